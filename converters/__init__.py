@@ -1,0 +1,12 @@
+"""Importing this package registers trtquant's converters and lowering pass with Torch-TensorRT.
+
+That import is the public interface; the modules in the package are private.
+"""
+
+from trtquant.converters import modelopt_nodes, packed_ops, rewrite
+
+__all__: list[str] = []
+
+packed_ops.register()
+modelopt_nodes.register()
+rewrite.register()

@@ -1,0 +1,76 @@
+"""NVFP4 weights in TensorRT's own FP4 type: two constants under two dequantize layers.
+
+Both layers give float32, and a cast follows. A block dequantize must give the type of its scales, and
+in 16 bits the scales would be rounded, or underflow for small weights. The cast does not hinder fusion.
+"""
+
+from torch import Tensor
+
+from trtquant.backend.torch_trt import trt
+from trtquant.converters.net import DataType, ITensor, Net
+from trtquant.formats import ActivationQuant, Element, QuantizedWeight
+from trtquant.formats.activation import NVFP4_BLOCK
+from trtquant.target import Target
+
+
+class Fp4Matmul:
+    """With NVFP4 inputs, the builder fuses all of it into one FP4 matmul."""
+
+    name = "fp4_matmul"
+
+    def refusal(self, weight: QuantizedWeight, inputs: ActivationQuant | None, target: Target) -> str | None:
+        if reason := _refusal(weight, target):
+            return reason
+        if inputs is None or inputs.format != "nvfp4":
+            return "needs NVFP4 inputs"
+        if weight.block != NVFP4_BLOCK:
+            return f"needs blocks of {NVFP4_BLOCK}, got {weight.block}"
+        return None
+
+    def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
+        scale_codes, global_scale = _scale_parts(net, weight)
+        return _decode(net, weight, net.dequantize(scale_codes, net.floats(global_scale)), dtype)
+
+
+class Fp4Dequantize:
+    """With other inputs, a kernel decodes the weight on every run."""
+
+    name = "fp4_dequantize"
+
+    def refusal(self, weight: QuantizedWeight, inputs: ActivationQuant | None, target: Target) -> str | None:
+        if reason := _refusal(weight, target):
+            return reason
+        return "needs more than one row" if weight.count == weight.stored_shape[-1] else None
+
+    def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
+        # Under a single scale the builder would fold the FP8 scales to floats; under one per row it does not.
+        scale_codes, global_scale = _scale_parts(net, weight)
+        rows, per_row = scale_codes.shape
+        repeated = net.floats(global_scale.expand(rows), rows, 1)
+        return _decode(net, weight, net.dequantize(scale_codes, repeated, block_shape=(1, per_row)), dtype)
+
+
+def _refusal(weight: QuantizedWeight, target: Target) -> str | None:
+    scales = weight.scales
+    if weight.element is not Element.FP4:
+        return f"needs fp4 codes, got {weight.element}"
+    if not target.has_fp4:
+        return f"needs FP4, which {target} lacks"
+    if isinstance(scales, Tensor) or scales.element is not Element.FP8 or scales.blocks != 1:
+        return "needs FP8 block scales under one global scale"
+    if weight.stored_shape[-1] % weight.block or weight.stored_shape[-1] == weight.block:
+        return "needs two or more whole blocks in a row"
+    return None
+
+
+def _scale_parts(net: Net, weight: QuantizedWeight) -> tuple[ITensor, Tensor]:
+    scales = weight.scales
+    assert isinstance(scales, QuantizedWeight)
+    assert isinstance(scales.scales, Tensor)
+    per_row = weight.stored_shape[-1] // weight.block
+    return net.constant(scales.codes, trt.fp8, (weight.blocks // per_row, per_row)), scales.scales
+
+
+def _decode(net: Net, weight: QuantizedWeight, scales: ITensor, dtype: DataType) -> ITensor:
+    codes = net.constant(weight.low_first_codes(), trt.fp4, (scales.shape[0], weight.stored_shape[-1]))
+    return net.reshape(net.cast(net.dequantize(codes, scales, axis=1), dtype), *weight.stored_shape)

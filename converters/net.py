@@ -1,0 +1,103 @@
+"""Shorthands for adding layers to the network, on tensors in and tensors out."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from trtquant.backend.torch_trt import get_trt_tensor, keep_alive, trt
+from trtquant.errors import InputError
+
+ITensor: TypeAlias = Any
+"""A ``tensorrt.ITensor``."""
+DataType: TypeAlias = Any
+"""A ``tensorrt.DataType``."""
+
+FLOAT_TYPES = {torch.float32: trt.float32, torch.float16: trt.float16, torch.bfloat16: trt.bfloat16}
+
+
+class Net:
+    """The layers of one graph node."""
+
+    def __init__(self, ctx: Any, name: str) -> None:
+        self.settings = ctx.compilation_settings
+        if not self.settings.immutable_weights:
+            raise InputError(
+                "Torch-TensorRT cannot refit packed weights or their scales, and its engine cache relies on "
+                "refitting. Compile with immutable_weights=True."
+            )
+        if self.settings.max_aux_streams is None:
+            warnings.warn(
+                "max_aux_streams is unset, so each layer may get scratch memory of its own. "
+                "Pass **trtquant.settings() to torch_tensorrt.compile.",
+                stacklevel=1,
+            )
+        self._ctx, self._name = ctx, name
+        self.last: Any = None
+        """The layer added last."""
+
+    def add(self, kind: str, *arguments: Any, **attributes: Any) -> ITensor:
+        self.last = getattr(self._ctx.net, f"add_{kind}")(*arguments)
+        self.last.name = f"{self._name}:{kind}{self._ctx.net.num_layers}"
+        for attribute, value in attributes.items():
+            setattr(self.last, attribute, value)
+        return self.last.get_output(0)
+
+    def tensor(self, value: Tensor | ITensor) -> ITensor:
+        """An operand that may have been folded to a constant."""
+        return get_trt_tensor(self._ctx, value, f"{self._name}:operand{self._ctx.net.num_layers}")
+
+    def constant(self, data: Tensor, dtype: DataType, shape: Sequence[int]) -> ITensor:
+        """Hands the bytes over as they are. The network keeps only a pointer to them."""
+        data = data.cpu().contiguous()
+        keep_alive(self._ctx, data)
+        return self.add("constant", tuple(shape), trt.Weights(dtype, data.data_ptr(), math.prod(shape)))
+
+    def floats(self, values: Tensor | float, *shape: int) -> ITensor:
+        return self.constant(torch.as_tensor(values, dtype=torch.float32), trt.float32, shape)
+
+    def cast(self, x: ITensor, dtype: DataType) -> ITensor:
+        return x if x.dtype == dtype else self.add("cast", x, dtype)
+
+    def multiply(self, a: ITensor, b: ITensor) -> ITensor:
+        return self.add("elementwise", a, b, trt.ElementWiseOperation.PROD)
+
+    def plus(self, a: ITensor, b: ITensor) -> ITensor:
+        return self.add("elementwise", a, b, trt.ElementWiseOperation.SUM)
+
+    def dequantize(self, codes: ITensor, scales: ITensor, dtype: DataType = trt.float32, **how: Any) -> ITensor:
+        """``how`` is ``axis=`` or ``block_shape=``, or nothing for a single scale."""
+        return self.add("dequantize", codes, scales, dtype, **how)
+
+    def reshape(self, x: ITensor, *shape: int) -> ITensor:
+        return x if tuple(x.shape) == shape else self.add("shuffle", x, reshape_dims=shape)
+
+    def unflatten_rows(self, rows: ITensor, like: ITensor, columns: int) -> ITensor:
+        """Gives a matrix the leading axes of ``like``."""
+        leading = tuple(like.shape)[:-1]
+        if leading.count(-1) <= 1:
+            return self.reshape(rows, *leading, columns)
+        shape = self._with_last_size(like, columns)
+        result = self.add("shuffle", rows)
+        self.last.set_input(1, shape)
+        return result
+
+    def resize_columns(self, x: ITensor, columns: int) -> ITensor:
+        """Crops a matrix's rows, or pads them with zeros."""
+        height, width = x.shape
+        if width == columns:
+            return x
+        mode = trt.SampleMode.FILL if columns > width else trt.SampleMode.STRICT_BOUNDS
+        shape = self._with_last_size(x, columns) if height == -1 else None
+        result = self.add("slice", x, (0, 0), (max(height, 1), columns), (1, 1), mode=mode)
+        if shape is not None:
+            self.last.set_input(2, shape)
+        return result
+
+    def _with_last_size(self, x: ITensor, size: int) -> ITensor:
+        leading = self.add("slice", self.add("shape", x), (0,), (len(x.shape) - 1,), (1,))
+        last = self.constant(torch.tensor([size], dtype=torch.int64), trt.int64, (1,))
+        return self.add("concatenation", [leading, last], axis=0)

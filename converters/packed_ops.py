@@ -1,0 +1,78 @@
+"""Converters for the ``trtquant::`` ops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from trtquant import ops
+from trtquant.backend.torch_trt import claim, exclude_from_folding, trt
+from trtquant.converters import activations
+from trtquant.converters.lowerings import BY_NAME
+from trtquant.converters.net import FLOAT_TYPES, DataType, ITensor, Net
+from trtquant.errors import InputError, about
+from trtquant.planning import PlannedLayer, layer_tag
+
+
+def register() -> None:
+    claim(ops.LINEAR, _convert_linear)
+    claim(ops.DEQUANTIZE, _convert_dequantize)
+    exclude_from_folding("trtquant_packed_weight", _keep_packed)
+
+
+def emit_weight(net: Net, planned: PlannedLayer, dtype: DataType) -> ITensor:
+    """The decoded weight, for any layer to read."""
+    weight = planned.layer.weight
+    values = BY_NAME[planned.lowering].emit(net, weight, dtype)
+    net.last.metadata = layer_tag(planned.layer.name)
+    if weight.padding:
+        rows = net.reshape(values, weight.count // weight.stored_shape[-1], weight.stored_shape[-1])
+        values = net.reshape(net.resize_columns(rows, weight.shape[-1]), *weight.shape)
+    return values
+
+
+def _keep_packed(node: Node) -> list[Node]:
+    return [node] if node.target is ops.DEQUANTIZE else []
+
+
+def _convert_dequantize(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
+    tensors, dtype, spec = args
+    planned = _planned(spec, tensors, name)
+    with about(planned.layer.name):
+        return emit_weight(Net(ctx, name), planned, FLOAT_TYPES.get(dtype, trt.float32))
+
+
+def _convert_linear(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
+    """Always a product of two matrices, with the width taken from the weight and therefore static."""
+    x, tensors, bias, spec = args
+    planned = _planned(spec, tensors, name)
+    with about(planned.layer.name):
+        net = Net(ctx, name)
+    weight, activation = planned.layer.weight, planned.activation
+    (outputs, features), stored = weight.shape, weight.stored_shape[-1]
+    x = net.tensor(x)
+    rows = net.reshape(x, -1, features)
+    if activation is not None and activation.format == "nvfp4":
+        rows = activations.nvfp4(net, rows, activation, stored)
+    else:
+        rows = net.resize_columns(rows, stored)
+        rows = rows if activation is None else activations.fp8(net, rows, activation)
+    values = BY_NAME[planned.lowering].emit(net, weight, x.dtype)
+    if net.settings.use_fp32_acc and x.dtype == trt.float16:
+        rows, values = net.cast(rows, trt.float32), net.cast(values, trt.float32)
+    plain, transposed = trt.MatrixOperation.NONE, trt.MatrixOperation.TRANSPOSE
+    y = net.add("matrix_multiply", rows, plain, values, transposed, metadata=layer_tag(planned.layer.name))
+    y = net.cast(y, x.dtype)
+    if bias is not None:
+        y = net.plus(y, net.reshape(net.tensor(bias), 1, outputs))
+    return net.unflatten_rows(y, x, outputs)
+
+
+def _planned(spec: str, tensors: Sequence[Any], name: str) -> PlannedLayer:
+    if not all(isinstance(tensor, Tensor) for tensor in tensors):
+        raise InputError(
+            f"{name}: its packed weight is an input of the graph and not a constant. "
+            'Compile with ir="dynamo", which exports the model with its weights.'
+        )
+    return PlannedLayer.assemble(spec, tensors)

@@ -1,0 +1,3 @@
+from trtquant.cli.main import main
+
+raise SystemExit(main())

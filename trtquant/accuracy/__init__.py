@@ -1,0 +1,1 @@
+"""Private. The eager side of a comparison."""

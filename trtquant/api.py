@@ -1,0 +1,151 @@
+"""The public functions. docs/reference.md describes the arguments that they share."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+from torch.utils import _pytree as pytree
+
+from trtquant import preparation
+from trtquant.backend import builder, export
+from trtquant.backend.driverless import answering_device_queries
+from trtquant.backend.torch_trt import SETTINGS, torch_tensorrt
+from trtquant.converters.rewrite import is_quantized
+from trtquant.engine.engine import Engine
+from trtquant.errors import InputError
+from trtquant.lowered import Lowered, lower_program, progress
+from trtquant.report import Report
+from trtquant.target import Target
+
+Model = nn.Module | ExportedProgram
+Inputs = Sequence[Any] | Tensor
+Prefer = Literal["size", "speed"]
+
+
+def settings() -> dict[str, Any]:
+    """The options that ``torch_tensorrt.compile`` needs for a prepared or a ModelOpt model."""
+    return dict(SETTINGS)
+
+
+def inspect(model: Model, *, target: str | None = None, prefer: Prefer = "size", requantize: None = None) -> Report:
+    """How each layer would be lowered, and why. A module is neither run nor exported."""
+    gpu = _target(target, prefer, requantize)
+    if isinstance(model, ExportedProgram):
+        args, kwargs = model.example_inputs
+        return lower(model, args, kwargs=kwargs, target=target).report
+    prepared = _prepare(model, gpu)
+    return Report(str(gpu), prepared.layers, notes=prepared.notes)
+
+
+def prepare(
+    model: nn.Module, *, target: str | None = None, prefer: Prefer = "size", requantize: None = None
+) -> nn.Module:
+    """A new module that ``torch_tensorrt.compile`` takes. It shares storage and leaves ``model`` as it was."""
+    return _prepare(model, _target(target, prefer, requantize)).module
+
+
+def lower(
+    model: Model,
+    inputs: Inputs = (),
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    target: str | None = None,
+    prefer: Prefer = "size",
+    requantize: None = None,
+) -> Lowered:
+    """Defines the TensorRT network. With TensorRT-RTX it needs no GPU, and takes any target."""
+    gpu = _target(target, prefer, requantize)
+    builder.check_can_define()
+    if isinstance(model, ExportedProgram):
+        call = export.Call.of_program(model, dynamic_shapes)
+        return lower_program(model, call.parameters, call.leaves, gpu, (), ())
+    prepared = _prepare(model, gpu)
+    call = export.Call.of_module(prepared.module, _arguments(inputs), kwargs or {}, dynamic_shapes)
+    progress.info("Exporting the model")
+    program = call.export(prepared.module)
+    return lower_program(program, call.parameters, call.leaves, gpu, prepared.layers, prepared.notes + call.notes)
+
+
+def build(
+    model: Model,
+    inputs: Inputs = (),
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    target: str | None = None,
+    prefer: Prefer = "size",
+    requantize: None = None,
+) -> Engine:
+    """``lower`` and ``Lowered.build`` in one."""
+    builder.check_can_build(_target(target, prefer, requantize))
+    return lower(
+        model, inputs, kwargs=kwargs, dynamic_shapes=dynamic_shapes, target=target, prefer=prefer
+    ).build()
+
+
+def compile(
+    model: Model,
+    inputs: Inputs = (),
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    target: str | None = None,
+    prefer: Prefer = "size",
+    requantize: None = None,
+    **options: Any,
+) -> nn.Module:
+    """``prepare``, then ``torch_tensorrt.compile`` with ``settings()`` and these options. Needs a GPU."""
+    if Target.present() is None and not options.get("dryrun"):
+        raise InputError("trtquant.compile needs a GPU. Without one, use trtquant.build with a target.")
+    gpu = _target(target, prefer, requantize)
+    args, kwargs = _arguments(inputs), dict(kwargs or {})
+    if isinstance(model, nn.Module):
+        model = _prepare(model, gpu).module
+        # Torch-TensorRT exports by itself from its own Input specs.
+        if not any(isinstance(leaf, torch_tensorrt.Input) for leaf in pytree.tree_leaves((args, kwargs))):
+            model = export.Call.of_module(model, args, kwargs, dynamic_shapes).export(model)
+    if isinstance(model, ExportedProgram):
+        # The graph has the shapes; compile only wants tensors to look at.
+        leaves = pytree.tree_leaves((args, kwargs) if args or kwargs else model.example_inputs)
+        args, kwargs = tuple(leaf for leaf in leaves if isinstance(leaf, Tensor | torch_tensorrt.Input)), {}
+    with answering_device_queries(gpu):
+        compiled: nn.Module = torch_tensorrt.compile(
+            model, arg_inputs=args, kwarg_inputs=kwargs, **{"ir": "dynamo", **SETTINGS, **options}
+        )
+    return compiled
+
+
+def _target(target: str | None, prefer: str, requantize: object) -> Target:
+    """Also checks the options that go with it. No format yet has a faster exact form for ``prefer``."""
+    if prefer not in ("size", "speed"):
+        raise InputError(f'prefer is {prefer!r}. Use "size" or "speed".')
+    if requantize is not None:
+        raise InputError(f"requantize={requantize!r} is not offered: weights keep their format. Leave it out.")
+    return Target.resolve(target)
+
+
+def _arguments(inputs: Inputs) -> tuple[Any, ...]:
+    if isinstance(inputs, Tensor | torch_tensorrt.Input):
+        return (inputs,)
+    if not isinstance(inputs, tuple | list):
+        raise InputError(
+            f"inputs is a {type(inputs).__name__}. Pass a tuple of example tensors, and named ones as kwargs=."
+        )
+    return tuple(inputs)
+
+
+def _prepare(model: nn.Module, target: Target) -> preparation.Prepared:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"the model is a {type(model).__name__}. Pass a torch.nn.Module.")
+    progress.info("Reading the quantized layers")
+    prepared = preparation.prepare(model, target)
+    graphs = (module for module in model.modules() if isinstance(module, GraphModule))
+    if not prepared.layers and not any(map(is_quantized, graphs)):
+        raise InputError(
+            f"{type(model).__name__} has no quantized layer that trtquant reads. Quantize it with ModelOpt or "
+            "bitsandbytes first; on the command line, add --quantize nvfp4, fp8 or nf4."
+        )
+    return prepared

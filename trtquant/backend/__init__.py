@@ -1,0 +1,1 @@
+"""Private. The only users of Torch-TensorRT's private names, and of what differs between the TensorRTs."""

@@ -1,0 +1,113 @@
+"""Reduces a lowered graph's boundary to plain tensors, and records what was there as a Signature."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from trtquant import structure
+from trtquant.backend.definition import input_specs
+from trtquant.errors import InputError
+from trtquant.signature import Binding, Signature, dtype_name
+
+_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.bool)
+
+
+def check_boundary(module: GraphModule) -> None:
+    """Before the passes, which would quietly change a double or complex tensor's type."""
+    results = module.graph.output_node().all_input_nodes
+    for node in (*module.graph.find_nodes(op="placeholder"), *results):
+        value, role = node.meta.get("val"), "input" if node.op == "placeholder" else "result"
+        if isinstance(value, Tensor) and value.dtype not in (*_TYPES, torch.uint8):
+            raise InputError(f"{role} {node.name} is {value.dtype}, which TensorRT lacks. Use float32.")
+        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+            raise InputError(f"{role} {node.name} is a number that varies. Make it a tensor.")
+
+
+def flatten_boundary(
+    module: GraphModule, out_spec: pytree.TreeSpec, parameters: Sequence[str], leaves: Mapping[str, Any]
+) -> Signature:
+    """Changes the graph: only tensor inputs and distinct tensor results remain."""
+    paths, constants = _keep_tensor_inputs(module, leaves)
+    inputs = [_input_binding(spec) for spec in input_specs(module)]
+    results, returns = _keep_tensor_results(module, out_spec, taken=set(paths.values()))
+    module.graph.set_codegen(torch.fx.graph.CodeGen())
+    module.recompile()
+    outputs = [_output_binding(name, node.meta["val"]) for node, name in results.items()]
+    return Signature(inputs, outputs, list(parameters), paths, constants, returns)
+
+
+def unbounded_inputs(module: GraphModule) -> list[str]:
+    """Inputs with a dynamic axis that has no upper bound, for which Torch-TensorRT picks one."""
+    return [
+        node.name
+        for node in module.graph.find_nodes(op="placeholder")
+        for size in node.meta["val"].shape
+        if isinstance(size, torch.SymInt) and not size.node.shape_env.bound_sympy(size.node.expr).upper.is_Integer
+    ]
+
+
+def _keep_tensor_inputs(module: GraphModule, leaves: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
+    paths, constants = {}, {}
+    for node, (path, value) in zip(module.graph.find_nodes(op="placeholder"), leaves.items(), strict=True):
+        if isinstance(value, Tensor):
+            node.target = paths[path] = node.name
+        elif isinstance(value, bool | int | float | str | None):
+            constants[path] = value
+            module.graph.erase_node(node)
+        else:
+            raise InputError(f"input {path} is a {type(value).__name__}. Pass tensors, numbers or text.")
+    return paths, constants
+
+
+def _keep_tensor_results(
+    module: GraphModule, out_spec: pytree.TreeSpec, taken: set[str]
+) -> tuple[dict[Node, str], Any]:
+    """A result is named after its field, such as ``logits``, where it has one."""
+    output = module.graph.output_node()
+    leaves = pytree.tree_leaves(output.args[0])
+    keyed = pytree.tree_flatten_with_path(pytree.tree_unflatten(leaves, out_spec))[0]
+    names: dict[Node, str] = {}
+    for keys, leaf in keyed:
+        if isinstance(leaf, Node) and leaf not in names:
+            name = str(getattr(keys[-1], "key", getattr(keys[-1], "name", ""))) if keys else ""
+            name = name if name.isascii() and name.isidentifier() else f"output{len(names)}"
+            while name in taken:
+                name += "_"
+            taken.add(name)
+            names[leaf] = name
+    if not names:
+        raise InputError("the model returns no tensor, so there is nothing for an engine to compute.")
+    output.args = (tuple(names),)
+    marks = [structure.Output(names[leaf]) if isinstance(leaf, Node) else leaf for leaf in leaves]
+    return names, structure.describe(pytree.tree_unflatten(marks, out_spec))
+
+
+def _input_binding(spec: Any) -> Binding:
+    keys = ("min_shape", "opt_shape", "max_shape")
+    shapes = [list(spec.shape[key] if isinstance(spec.shape, dict) else spec.shape) for key in keys]
+    return Binding(spec.name, dtype_name(spec.dtype.to(torch.dtype)), *shapes)
+
+
+def _output_binding(name: str, value: Tensor) -> Binding:
+    ranges = [_size_range(size) for size in value.shape]
+    return Binding(name, dtype_name(value.dtype), *([sizes[i] for sizes in ranges] for i in range(3)))
+
+
+def _size_range(size: int | torch.SymInt) -> tuple[int, int, int]:
+    """The least, usual and greatest size, each -1 where it has no known bound."""
+    if isinstance(size, int):
+        return size, size, size
+    known = size.node.shape_env.var_to_range
+    # Export assumes that a dynamic size is at least 2; Torch-TensorRT builds such an axis from 1.
+    ranges = {
+        symbol: ValueRanges(1 if known[symbol].lower == 2 else known[symbol].lower, known[symbol].upper)
+        for symbol in size.node.expr.free_symbols
+    }
+    bounds = bound_sympy(size.node.expr, ranges)
+    low, high = (int(bound) if bound.is_Integer else -1 for bound in (bounds.lower, bounds.upper))
+    return low, -1 if size.node.hint is None else int(size.node.hint), high

@@ -1,0 +1,79 @@
+"""Captures TensorRT's log, which is the only view of a plan that needs no GPU."""
+
+import logging
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+# TensorRT keeps the first logger that it is given, and Torch-TensorRT's writes to this one.
+_LOGGER = logging.getLogger("torch_tensorrt [TensorRT Conversion Context]")
+_NOT_KERNELS = ("signal", "wait", "shape_call")
+_MATMULS = ("gemm", "runtime_fusion", "correlation")
+_PACKED_TYPES = ("FP4E2M1", "FP8", "Int4", "Int8")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    kind: str
+    constants: tuple[tuple[str, int], ...]
+    """The type and element count of each constant that it reads."""
+    metadata: str
+
+
+class BuilderLog(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.errors: list[str] = []
+        self.totals: dict[str, int] = {}
+        """Bytes of "Weights" and "Activation" memory."""
+        self.kernels: list[Kernel] | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()
+        if record.levelno >= logging.ERROR:
+            self.errors.append(" ".join(text.split()))
+        elif total := re.match(r"Total (Weights|Activation) Memory: (\d+)", text):
+            self.totals[total[1]] = int(total[2])
+        elif listing := re.search(r"^Layers:$", text, re.MULTILINE):
+            lines = text[listing.end() :].split("\nName: ")
+            self.kernels = [kernel for line in lines if (kernel := _kernel(line))] or None
+        if record.levelno == logging.WARNING or logging.getLogger().isEnabledFor(logging.DEBUG):
+            logging.getLogger("trtquant.tensorrt").log(record.levelno, "%s", text)
+
+    def fused(self, tag: str, weights: int) -> bool | None:
+        """Whether the tagged layer's matmuls read its packed weight. None if the log does not show it."""
+        tagged = [kernel for kernel in self.kernels or () if tag in kernel.metadata]
+        if not tagged:
+            return None
+        matmuls = [kernel for kernel in tagged if kernel.kind in _MATMULS]
+        return bool(matmuls) and all(
+            any(dtype in _PACKED_TYPES and count >= weights for dtype, count in kernel.constants)
+            for kernel in matmuls
+        )
+
+
+@contextmanager
+def capture_log() -> Iterator[BuilderLog]:
+    log, level, propagate = BuilderLog(), _LOGGER.level, _LOGGER.propagate
+    _LOGGER.addHandler(log)
+    _LOGGER.setLevel(logging.DEBUG)
+    _LOGGER.propagate = False
+    try:
+        yield log
+    finally:
+        _LOGGER.removeHandler(log)
+        _LOGGER.setLevel(level)
+        _LOGGER.propagate = propagate
+
+
+def _kernel(line: str) -> Kernel | None:
+    match = re.search(
+        r", LayerType: (\w+), .*, Constants: \[(.*?)\], Outputs: .*?, Metadata: (.*)", line, re.DOTALL
+    )
+    if match is None or match[1] in _NOT_KERNELS:
+        return None
+    tensors = re.findall(r"Dimensions: \[([-\d,]*)\].*?Datatype: (\w+)", match[2])
+    constants = tuple((dtype, math.prod(int(d) for d in dims.split(",") if d)) for dims, dtype in tensors)
+    return Kernel(match[1], constants, match[3])

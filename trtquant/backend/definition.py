@@ -1,0 +1,108 @@
+"""From an exported program to a TensorRT network, by the steps that ``torch_tensorrt.compile`` takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx import GraphModule, Node
+
+from trtquant.backend.builder_log import capture_log
+from trtquant.backend.torch_trt import SETTINGS, torch_tensorrt
+from trtquant.errors import BuildError, InputError, TrtQuantError, summary
+from trtquant.report import some
+
+dynamo = torch_tensorrt.dynamo
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A network, and the interpreter that owns the memory behind its constants."""
+
+    interpreter: Any
+
+    @property
+    def network(self) -> Any:
+        return self.interpreter.ctx.net
+
+    @property
+    def constant_bytes(self) -> int:
+        """What was handed to TensorRT. A weight that is used twice counts twice."""
+        return sum(tensor.nbytes for tensor in self.interpreter.ctx.cpu_weights_reference_holder)
+
+
+def default_settings() -> Any:
+    return dynamo.CompilationSettings(**SETTINGS)
+
+
+def decompose(program: ExportedProgram, settings: Any) -> GraphModule:
+    program = dynamo.lowering.pre_export_lowering(program, settings)
+    program = program.run_decompositions(dynamo.lowering.get_decompositions())
+    outputs = program.graph_signature.output_specs
+    if mutated := [str(spec.target) for spec in outputs if spec.kind is not OutputKind.USER_OUTPUT]:
+        raise InputError(
+            f"the model changes {some(mutated)} as it runs, which a saved engine cannot. "
+            "Call model.eval(), or pass such state in and return it."
+        )
+    module: GraphModule = program.module()
+    return module
+
+
+def run_passes(module: GraphModule, settings: Any) -> GraphModule:
+    lowered: GraphModule = dynamo.lowering.post_lowering(module, settings)
+    return lowered
+
+
+def input_specs(module: GraphModule) -> list[Any]:
+    """A ``torch_tensorrt.Input`` for each placeholder."""
+    return list(dynamo.partitioning.construct_submodule_inputs(module))
+
+
+def define(
+    module: GraphModule, inputs: Sequence[Any], settings: Any, output_names: Sequence[str] | None = None
+) -> Definition:
+    """Runs the converters. Stops short of the interpreter's own build, which needs a GPU to finish."""
+    _refuse_unconvertible(module, settings)
+    dtypes = dynamo.conversion._conversion.infer_module_output_dtypes(module, settings.truncate_double)
+    interpreter = _Interpreter(module, inputs, dtypes, settings, output_binding_names=output_names)
+    interpreter.extra_traceback = False
+    with capture_log() as log:
+        try:
+            interpreter._construct_trt_network_def()
+        except TrtQuantError:
+            raise
+        except Exception as error:  # Converters raise whatever they run into.
+            raise BuildError(
+                f"{interpreter._cur_node_name}: Torch-TensorRT could not convert this op "
+                f"({' '.join([summary(error), *log.errors[:1]])}). Express it another way, or use "
+                "trtquant.compile with torch_executed_ops to leave it to PyTorch."
+            ) from error
+    return Definition(interpreter)
+
+
+class _Interpreter(dynamo.conversion.TRTInterpreter):  # type: ignore[name-defined,misc]
+    def output(self, target: str, args: Any, kwargs: Any) -> Any:
+        """A tensor has one name, so a result that is also an input or another result needs a copy."""
+        results: list[Any] = []
+        for result in args[0] if isinstance(args[0], tuple | list) else args:
+            if getattr(result, "is_network_input", False) or any(result is other for other in results):
+                result = self.ctx.net.add_identity(result).get_output(0)
+            results.append(result)
+        return super().output(target, (results,), kwargs)
+
+
+def _refuse_unconvertible(module: GraphModule, settings: Any) -> None:
+    registry = dynamo.conversion.DYNAMO_CONVERTERS
+    registry.set_compilation_settings(settings)
+    missing = [node for node in module.graph.nodes if node.op.startswith("call_") and node not in registry]
+    if missing:
+        raise BuildError(
+            f"Torch-TensorRT has no converter for {some([_describe(node) for node in missing], 3)}. "
+            "A saved engine needs one for every op; trtquant.compile leaves such ops to PyTorch."
+        )
+
+
+def _describe(node: Node) -> str:
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return f"{node.target} in {paths[-1]}" if paths and paths[-1] else str(node.target)

@@ -1,0 +1,36 @@
+"""Runs a plan on Torch-TensorRT's runtime."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from trtquant.backend.torch_trt import FLAVOUR, SETTINGS, VERSION, torch_tensorrt
+from trtquant.errors import InputError
+from trtquant.signature import Signature
+from trtquant.target import Target
+
+
+class Runtime:
+    def __init__(self, plan: bytes, signature: Signature, target: str, flavour: str, version: str) -> None:
+        if (flavour, version) != (FLAVOUR, VERSION):
+            raise InputError(
+                f"this engine was built by TensorRT {version} ({flavour}), but {VERSION} ({FLAVOUR}) is "
+                "installed, and a plan runs only on the version that built it. Build it again here."
+            )
+        present = Target.present()
+        if present is None:
+            raise InputError("running an engine needs a GPU. Without one, use trtquant.lower(...).simulate.")
+        if str(present) != target:
+            raise InputError(f"this engine is for {target}, but the GPU is {present}. Build it for {present}.")
+        self._inputs = [binding.name for binding in signature.inputs]
+        self._outputs = [binding.name for binding in signature.outputs]
+        settings = torch_tensorrt.dynamo.CompilationSettings(**SETTINGS)
+        self._module = torch_tensorrt.dynamo.runtime.TorchTensorRTModule(
+            plan, self._inputs, self._outputs, name="trtquant", settings=settings
+        )
+        # Otherwise the next call may overwrite the tensors that this one returned.
+        self._module.set_output_tensors_as_unowned(True)
+
+    def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        results = self._module(*(inputs[name] for name in self._inputs))
+        return dict(zip(self._outputs, [results] if isinstance(results, Tensor) else results, strict=True))

@@ -1,0 +1,73 @@
+"""Imports Torch-TensorRT, with or without a driver, and wraps its registries."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from trtquant.backend.driverless import answering_device_queries
+from trtquant.errors import InputError, require
+from trtquant.target import Target
+
+# The import asks only whether the GPU is a Jetson, so any desktop target does.
+with answering_device_queries(Target(120)):
+    torch_tensorrt = require("torch_tensorrt", "Compiling", "rtx")
+
+    # Torch-TensorRT has made this name stand for whichever TensorRT it was built with.
+    import tensorrt as trt
+    from torch_tensorrt.dynamo.conversion import ConverterPriority, dynamo_tensorrt_converter
+    from torch_tensorrt.dynamo.conversion.converter_utils import get_trt_tensor
+    from torch_tensorrt.dynamo.lowering.constant_fold_exclusions import register_constant_fold_exclusion_rule
+    from torch_tensorrt.dynamo.lowering.passes._aten_lowering_pass import _aten_lowering_pass
+
+__all__ = ["get_trt_tensor", "torch_tensorrt", "trt"]
+
+IS_RTX: bool = torch_tensorrt.ENABLED_FEATURES.tensorrt_rtx
+FLAVOUR = "rtx" if IS_RTX else "standard"
+VERSION: str = trt.__version__
+
+SETTINGS = {
+    # With fewer than five ops, compile would return the graph uncompiled.
+    "min_block_size": 1,
+    # Otherwise each layer that decodes its weight gets scratch memory of its own.
+    "max_aux_streams": 0,
+    "truncate_double": True,
+    # Otherwise an attention mask, padding included, may be replaced by a causal one.
+    "attn_bias_is_causal": False,
+}
+
+
+def claim(op: object, convert: Callable[[Any, Sequence[Any], str], Any]) -> None:
+    """Makes ``convert(ctx, args, name)`` the converter of every node of this op."""
+
+    def converter(ctx: Any, target: object, args: Sequence[Any], kwargs: object, name: str) -> Any:
+        return convert(ctx, args, name)
+
+    dynamo_tensorrt_converter(op, priority=ConverterPriority.HIGH, supports_dynamic_shapes=True)(converter)
+
+
+def run_first(lowering_pass: Callable[[GraphModule, Any], GraphModule]) -> None:
+    _aten_lowering_pass(index=0)(lowering_pass)
+
+
+def exclude_from_folding(name: str, rule: Callable[[Node], list[Node]]) -> None:
+    register_constant_fold_exclusion_rule(name)(rule)
+
+
+def keep_alive(ctx: Any, data: Tensor) -> None:
+    """Until the build ends. A weight on a GPU reaches a converter as a temporary copy."""
+    ctx.cpu_weights_reference_holder.append(data)
+
+
+def current_node(ctx: Any) -> Node:
+    node: Node = ctx.current_node
+    return node
+
+
+def device_target(settings: Any) -> Target:
+    """The GPU that the stock entry point is compiling for."""
+    target = Target.present(settings.device.gpu_id)
+    if target is None:
+        raise InputError("torch_tensorrt.compile needs a GPU. Without one, use trtquant.build with a target.")
+    return target

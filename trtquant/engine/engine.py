@@ -1,0 +1,52 @@
+"""A built engine."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trtquant import structure
+from trtquant.engine import storage
+from trtquant.engine.manifest import Manifest
+from trtquant.report import Report
+
+if TYPE_CHECKING:
+    from trtquant.backend.runtime import Runtime
+
+
+class Engine:
+    """A TensorRT plan with its report. It comes from ``trtquant.build`` or ``Engine.load``."""
+
+    def __init__(self, _manifest: Manifest, _plan: bytes) -> None:
+        self._manifest, self._plan = _manifest, _plan
+
+    @property
+    def plan(self) -> bytes:
+        """The serialized engine. Rely only on its being bytes-like."""
+        return self._plan
+
+    @property
+    def report(self) -> Report:
+        return self._manifest.report
+
+    def save(self, directory: str | os.PathLike[str]) -> None:
+        """Writes ``model.plan`` and ``engine.json``. If it fails, an engine that was there stays whole."""
+        storage.save(Path(directory).expanduser(), self._manifest, self._plan)
+
+    @classmethod
+    def load(cls, directory: str | os.PathLike[str]) -> "Engine":
+        """Checks the plan's checksum. Needs neither a GPU nor TensorRT, and unpickles nothing."""
+        return cls(*storage.load(Path(directory).expanduser()))
+
+    def __call__(self, /, *inputs: Any, **kwargs: Any) -> Any:
+        """Runs on the GPU, with the model's own arguments and result."""
+        signature = self._manifest.signature
+        tensors = signature.bind(inputs, kwargs)
+        return structure.restore(signature.returns, self._runtime(tensors))
+
+    @cached_property
+    def _runtime(self) -> "Runtime":
+        from trtquant.backend.runtime import Runtime
+
+        built = self._manifest
+        return Runtime(self._plan, built.signature, built.target, built.tensorrt.flavour, built.tensorrt.version)

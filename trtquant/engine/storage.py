@@ -1,0 +1,137 @@
+"""An engine's directory: at any moment it holds a whole engine, the old or the new.
+
+A new directory is written beside its place and renamed. In one that exists, which may be a mount point
+or hold the user's other files, the new plan is first written under a name made from its checksum.
+Replacing ``engine.json`` then commits it, and a reader finds it under either name.
+"""
+
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from threading import get_ident
+
+from trtquant.engine.manifest import Manifest
+from trtquant.errors import BuildError, InputError, about
+
+PLAN, MANIFEST = "model.plan", "engine.json"
+MANIFEST_LIMIT = 64 << 20
+_PARTIAL = ".trtquant-partial"
+
+
+def check_destination(directory: Path) -> None:
+    """Lets a long build fail before it starts."""
+    existing = next(path for path in (directory, *directory.absolute().parents) if os.path.lexists(path))
+    if not existing.is_dir():
+        raise InputError(f"{existing} is not a directory. Choose another place for the engine.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise InputError(f"{existing} is not writable. Choose another place for the engine.")
+    for name in (PLAN, MANIFEST):
+        if (directory / name).is_dir():
+            raise InputError(f"{directory / name} is a directory. Choose another place for the engine.")
+
+
+def save(directory: Path, manifest: Manifest, plan: bytes) -> None:
+    check_destination(directory)
+    try:
+        if directory.exists():
+            _replace(directory, manifest, plan)
+        else:
+            _create(directory, manifest, plan)
+    except OSError as error:
+        raise BuildError(
+            f"{directory}: could not write the engine ({error.strerror}). What was there is unchanged."
+        ) from error
+
+
+def load(directory: Path) -> tuple[Manifest, bytes]:
+    if not (directory / MANIFEST).is_file():
+        raise InputError(f"{directory} holds no {MANIFEST}. Give the directory that an engine was saved to.")
+    try:
+        with _locked(directory, fcntl.LOCK_SH):
+            manifest = _read_manifest(directory)
+            committed = _partial_plan(directory, manifest)
+            plan = (committed if committed.exists() else directory / PLAN).read_bytes()
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}. Copy or build the engine again.") from error
+    if hashlib.sha256(plan).hexdigest() != manifest.plan_sha256:
+        raise InputError(
+            f"{directory / PLAN} does not match the checksum in {MANIFEST}: it is damaged, or from another "
+            "build. Copy or build the engine again."
+        )
+    return manifest, plan
+
+
+def tidy(directory: Path, pid: int) -> None:
+    """Clears up after a process that died while saving."""
+    for staging in directory.absolute().parent.glob(f"{_PARTIAL}-{pid}-*"):
+        shutil.rmtree(staging, ignore_errors=True)
+    with suppress(OSError), _locked(directory, fcntl.LOCK_EX):
+        _settle(directory)
+
+
+def _create(directory: Path, manifest: Manifest, plan: bytes) -> None:
+    staging = directory.absolute().parent / f"{_PARTIAL}-{os.getpid()}-{get_ident()}"
+    staging.mkdir(parents=True, exist_ok=True)
+    try:
+        _replace(staging, manifest, plan)
+        staging.rename(directory)
+    except OSError:
+        if not directory.is_dir():
+            raise
+        _replace(directory, manifest, plan)  # Another build made it meanwhile.
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _replace(directory: Path, manifest: Manifest, plan: bytes) -> None:
+    with _locked(directory, fcntl.LOCK_EX):
+        _settle(directory)
+        try:
+            _write(_partial_plan(directory, manifest), plan)
+            _write(directory / MANIFEST, manifest.to_json().encode())
+        finally:
+            _settle(directory)
+
+
+def _settle(directory: Path) -> None:
+    """Gives a committed plan its final name, and removes whatever was not committed."""
+    with suppress(InputError, FileNotFoundError):
+        _partial_plan(directory, _read_manifest(directory)).replace(directory / PLAN)
+    for leftover in directory.glob(f"{_PARTIAL}.*"):
+        leftover.unlink()
+
+
+def _write(path: Path, data: bytes) -> None:
+    temporary = path.with_name(f"{_PARTIAL}.tmp")
+    with temporary.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    temporary.replace(path)
+
+
+def _read_manifest(directory: Path) -> Manifest:
+    path = directory / MANIFEST
+    with about(path):
+        if path.stat().st_size > MANIFEST_LIMIT:
+            raise InputError(f"it is over the limit of {MANIFEST_LIMIT >> 20} MiB. Build the engine again.")
+        return Manifest.from_json(path.read_bytes())
+
+
+def _partial_plan(directory: Path, manifest: Manifest) -> Path:
+    return directory / f"{_PARTIAL}.{manifest.plan_sha256}"
+
+
+@contextmanager
+def _locked(directory: Path, mode: int) -> Iterator[None]:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # NFS cannot lock a directory; the checksum still exposes a mix of two saves.
+            fcntl.flock(descriptor, mode)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,50 @@
+"""Every error that trtquant raises. A message names the layer or file, the cause and the way out."""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+
+class TrtQuantError(Exception):
+    """The base of every error that trtquant raises."""
+
+
+class InputError(TrtQuantError):
+    """The model, a file or the call is wrong. The command line exits with 2."""
+
+
+class BuildError(TrtQuantError):
+    """The input was acceptable, but no engine came of it. The command line exits with 1."""
+
+
+class SimulationError(TrtQuantError):
+    """The simulator does not know a layer, or the network breaks one of TensorRT's rules."""
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Puts a layer's or file's name before the message of any of our errors."""
+    try:
+        yield
+    except TrtQuantError as error:
+        error.args = (f"{subject}: {error}",)
+        raise
+
+
+def summary(error: BaseException, lines: int = 3) -> str:
+    """The start of another library's message, on one line."""
+    text = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return f"{type(error).__name__}: {' '.join(text[:lines])}"
+
+
+def require(library: str, purpose: str, extra: str) -> ModuleType:
+    """Imports a library that only some users need."""
+    try:
+        return importlib.import_module(library)
+    except ImportError as error:
+        state = "is not installed" if error.name == library else f"does not import ({summary(error)})"
+        raise InputError(
+            f"{purpose} needs {library}, which {state}. "
+            f'Install it with pip install ".[{extra}]" in the trtquant checkout.'
+        ) from error

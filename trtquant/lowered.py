@@ -1,0 +1,133 @@
+"""A model as a TensorRT network, ready to be simulated or built."""
+
+import dataclasses
+import hashlib
+import logging
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from trtquant import structure
+from trtquant.backend import boundary, builder, definition
+from trtquant.backend.builder_log import BuilderLog
+from trtquant.backend.driverless import answering_device_queries
+from trtquant.backend.torch_trt import FLAVOUR, VERSION, trt
+from trtquant.converters.rewrite import Record
+from trtquant.engine.engine import Engine
+from trtquant.engine.manifest import Manifest, TensorRT
+from trtquant.errors import BuildError, InputError
+from trtquant.network.layers import Network
+from trtquant.network.reading import read_network
+from trtquant.network.simulator import simulate
+from trtquant.planning import layer_tag
+from trtquant.report import LayerReport, Report, some
+from trtquant.signature import Signature
+from trtquant.target import Target
+
+progress = logging.getLogger("trtquant.progress")
+
+# The builder pads and rearranges constants. Decoding even FP8 weights would double them.
+_GROWTH, _SLACK = 1.5, 2 << 20
+_UNUSED = "The model did not call this layer, so it is not in the engine."
+
+
+class Lowered:
+    """It comes from ``trtquant.lower``."""
+
+    def __init__(self, _definition: definition.Definition, _signature: Signature, _report: Report) -> None:
+        self._definition, self._signature, self._report = _definition, _signature, _report
+
+    @property
+    def network(self) -> Any:
+        """The ``tensorrt.INetworkDefinition``. It points into this object's memory, so keep both."""
+        return self._definition.network
+
+    @property
+    def report(self) -> Report:
+        """Without the figures that only the builder can give."""
+        return self._report
+
+    def simulate(self, /, *inputs: Any, **kwargs: Any) -> Any:
+        """Runs that very network on the CPU, and returns what the model's forward returns."""
+        outputs = simulate(self._layers, self._signature.bind(inputs, kwargs))
+        return structure.restore(self._signature.returns, outputs)
+
+    def build(self) -> Engine:
+        """Runs TensorRT's builder in this process."""
+        progress.info("Building the engine")
+        target = Target.parse(self._report.target)
+        plan, log = builder.build_plan(self._definition, target)
+        report = self._measured(len(plan), log)
+        self._check_size(report)
+        checksum = hashlib.sha256(plan).hexdigest()
+        return Engine(Manifest(str(target), TensorRT(FLAVOUR, VERSION), checksum, self._signature, report), plan)
+
+    @cached_property
+    def _layers(self) -> Network:
+        return read_network(trt, self.network, owner=self._definition)
+
+    def _measured(self, plan_bytes: int, log: BuilderLog) -> Report:
+        layers = tuple(
+            dataclasses.replace(row, fused=log.fused(layer_tag(row.name), row.weights))
+            for row in self._report.layers
+        )
+        return dataclasses.replace(
+            self._report,
+            layers=layers,
+            plan_bytes=plan_bytes,
+            weight_bytes=log.totals.get("Weights"),
+            scratch_bytes=log.totals.get("Activation"),
+            kernels=None if log.kernels is None else len(log.kernels),
+        )
+
+    def _check_size(self, report: Report) -> None:
+        planned = self._definition.constant_bytes
+        if report.weight_bytes is not None and report.weight_bytes > _GROWTH * planned + _SLACK:
+            unfused = [row.name for row in report.layers if row.weights and not row.fused]
+            raise BuildError(
+                f"TensorRT grew {planned / 1e6:.1f} MB of weights to {report.weight_bytes / 1e6:.1f} MB, so it "
+                f"has decoded some while building (not fused: {some(unfused) or 'none'}). Build with "
+                "TensorRT-RTX 1.6, and report this as a fault in trtquant."
+            )
+
+
+def lower_program(
+    program: ExportedProgram,
+    parameters: Sequence[str],
+    leaves: Mapping[str, Any],
+    target: Target,
+    expected: Sequence[LayerReport],
+    notes: Sequence[str],
+) -> Lowered:
+    """``expected`` is what ``prepare`` found, which the graph may not all reach."""
+    record = Record(target)
+    with answering_device_queries(target):
+        progress.info("Lowering the graph")
+        settings = definition.default_settings()
+        module = definition.decompose(program, settings)
+        boundary.check_boundary(module)
+        record.attach(module)
+        module = definition.run_passes(module, settings)
+        if not record.layers:
+            raise InputError(
+                "nothing quantized takes part in this call, so the engine would be an ordinary dense one. "
+                "Quantize the model first, or use torch_tensorrt.compile."
+            )
+        signature = boundary.flatten_boundary(module, program.call_spec.out_spec, parameters, leaves)
+        progress.info("Defining the network")
+        names = [binding.name for binding in signature.outputs]
+        network = definition.define(module, definition.input_specs(module), settings, names)
+    unused = [
+        dataclasses.replace(row, lowering="unused", note=_UNUSED)
+        for row in expected
+        if row.weights and not {row.name, f"{row.name}.weight"} & record.layers.keys()
+    ]
+    unbounded = boundary.unbounded_inputs(module)
+    limits = [
+        f"{binding.name}: a dynamic axis has no max, so the engine takes {binding.describe()}."
+        for binding in signature.inputs
+        if binding.name in unbounded
+    ]
+    return Lowered(network, signature, Report(str(target), (*record.layers.values(), *unused), notes=(*notes, *limits)))

@@ -1,0 +1,81 @@
+"""The quantize and dequantize layers, by TensorRT's documented arithmetic.
+
+The builder accepts a wrong axis without a word, so scale shapes are checked here.
+"""
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch import Tensor
+
+from trtquant.network.values import NARROW_TYPES, TORCH_TYPES, Data, Narrow, only, require
+
+_RANGES = {"FP8": (-448.0, 448.0), "FP4": (-6.0, 6.0), "INT8": (-128.0, 127.0), "INT4": (-8.0, 7.0)}
+
+Dims = tuple[int, ...] | None
+
+
+def to_codes(x: Tensor, dtype: str) -> Data:
+    """Saturates, and rounds to nearest with ties to even."""
+    only("to_type", dtype, *_RANGES)
+    x = x.clamp(*_RANGES[dtype])
+    if dtype == "INT8":
+        return x.round().to(torch.int8)
+    if dtype == "INT4":
+        return Narrow(dtype, x.round())
+    return Narrow(dtype, torch.from_numpy(np.asarray(x.numpy().astype(NARROW_TYPES[dtype]), np.float32)))
+
+
+def quantize(x: Tensor, scale: Tensor, *, axis: int, block_shape: Dims, to_type: str) -> Data:
+    require(x.is_floating_point(), "its input must be a float")
+    require((scale > 0).all(), "its scales must be positive")
+    blocks, scales = _align(x.float(), scale, axis, block_shape)
+    return to_codes((blocks / scales).reshape(x.shape), to_type)
+
+
+def dequantize(codes: Data, scale: Tensor, *, axis: int, block_shape: Dims, to_type: str) -> Tensor:
+    require(isinstance(codes, Narrow) or codes.dtype == torch.int8, "its input must be quantized")
+    require(not (scale < 0).any(), "its scales must not be negative")
+    numbers = codes.numbers if isinstance(codes, Narrow) else codes.float()
+    blocks, scales = _align(numbers, scale, axis, block_shape)
+    return (blocks * scales).reshape(codes.shape).to(TORCH_TYPES[to_type])
+
+
+def dynamic_quantize(
+    x: Tensor, global_scale: Tensor, *, axis: int, block_size: int, block_shape: Dims, to_type: str, scale_type: str
+) -> tuple[Data, Data]:
+    """A block's scale maps its largest value to FP4's, and is itself quantized under the global scale."""
+    only("to_type", to_type, "FP4")
+    only("scale_type", scale_type, "FP8")
+    only("block_shape", block_shape or None, None)
+    only("block_size", block_size, 16)
+    axis %= x.ndim
+    require(x.ndim in (2, 3) and axis >= x.ndim - 2, "it takes one of the last two axes of 2 or 3")
+    require(x.shape[axis] % block_size == 0, f"{block_size} must divide the axis, which is {x.shape[axis]}")
+    require(global_scale.numel() == 1 and global_scale > 0, "its global scale must be one positive number")
+    outer = global_scale.float().reshape(())
+    blocks = x.float().unflatten(axis, (-1, block_size))
+    largest = float(ml_dtypes.finfo(NARROW_TYPES[to_type]).max)
+    scales = to_codes(blocks.abs().amax(axis + 1) / (largest * outer), scale_type)
+    assert isinstance(scales, Narrow)
+    step = (scales.numbers * outer).unsqueeze(axis + 1)
+    # A block whose scale is zero dequantizes to zeros whatever its codes are.
+    return to_codes(torch.where(step == 0, 0.0, blocks / step).reshape(x.shape), to_type), scales
+
+
+def _align(x: Tensor, scale: Tensor, axis: int, block_shape: Dims) -> tuple[Tensor, Tensor]:
+    """Views of the two in which they broadcast."""
+    scale = scale.float()
+    mismatch = f"scales {list(scale.shape)} do not fit {list(x.shape)} on axis {axis}, blocks {block_shape}"
+    if scale.ndim <= 1 and scale.numel() == 1:
+        return x, scale.reshape(())
+    if scale.ndim == 1 and not block_shape:
+        require(0 <= axis < x.ndim and x.shape[axis] == len(scale), mismatch)
+        return x, scale.reshape([-1 if i == axis else 1 for i in range(x.ndim)])
+    require(scale.ndim == x.ndim, mismatch)
+    if not block_shape:
+        require(0 <= axis < x.ndim, mismatch)
+        block_shape = tuple(x.shape[i] // scale.shape[i] if i == axis else 1 for i in range(x.ndim))
+    pairs = list(zip(scale.shape, block_shape, strict=True))
+    require([count * size for count, size in pairs] == list(x.shape), mismatch)
+    return x.reshape([n for pair in pairs for n in pair]), scale.reshape([n for c, _ in pairs for n in (c, 1)])

@@ -1,0 +1,82 @@
+"""How the simulator holds a tensor of each TensorRT type."""
+
+import math
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch import Tensor
+
+from trtquant.errors import SimulationError
+from trtquant.network.layers import Weights
+
+TORCH_TYPES = {
+    "FLOAT": torch.float32,
+    "HALF": torch.float16,
+    "BF16": torch.bfloat16,
+    "INT64": torch.int64,
+    "INT32": torch.int32,
+    "INT8": torch.int8,
+    "UINT8": torch.uint8,
+    "BOOL": torch.bool,
+}
+NARROW_TYPES = {"FP8": ml_dtypes.float8_e4m3fn, "FP4": ml_dtypes.float4_e2m1fn, "INT4": ml_dtypes.int4}
+_NAMES = {dtype: name for name, dtype in TORCH_TYPES.items()}
+
+
+@dataclass(frozen=True)
+class Narrow:
+    """FP8, FP4 or INT4 codes, held as the float32 numbers that they stand for."""
+
+    dtype: str
+    numbers: Tensor
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.numbers.shape
+
+
+Data = Tensor | Narrow
+
+
+def type_of(data: Data) -> str:
+    return data.dtype if isinstance(data, Narrow) else _NAMES.get(data.dtype, str(data.dtype))
+
+
+def require(condition: object, rule: str) -> None:
+    if not condition:
+        raise SimulationError(f"{rule}.")
+
+
+def only(name: str, value: object, *known: object) -> None:
+    """Refuses an attribute's value that the simulator does not implement."""
+    require(value in known, f"the simulator does not know {name}={value}")
+
+
+def from_weights(weights: Weights, shape: tuple[int, ...]) -> Data:
+    require(math.prod(shape) == weights.count, f"{weights.count} values do not fill the shape {shape}")
+    data = np.frombuffer(weights.data, np.uint8)
+    if weights.dtype in TORCH_TYPES:
+        return torch.from_numpy(data.copy()).view(TORCH_TYPES[weights.dtype]).reshape(shape)
+    only("type", weights.dtype, *NARROW_TYPES)
+    byte = np.arange(256, dtype=np.uint8)
+    # A 4-bit constant holds its first element in the low nibble.
+    codes = byte if weights.dtype == "FP8" else np.stack([byte & 0xF, byte >> 4], axis=1)
+    numbers = codes.view(NARROW_TYPES[weights.dtype]).astype(np.float32).take(data, axis=0)
+    return Narrow(weights.dtype, torch.from_numpy(numbers).flatten()[: weights.count].reshape(shape))
+
+
+def axes_of(mask: int) -> list[int]:
+    return [axis for axis in range(mask.bit_length()) if mask >> axis & 1]
+
+
+def same_type(*tensors: Tensor) -> torch.dtype:
+    """A strongly typed network promotes nothing."""
+    types = {tensor.dtype for tensor in tensors}
+    require(len(types) == 1, f"its inputs must have one type, but have {sorted(map(str, types))}")
+    return types.pop()
+
+
+def same_rank(*tensors: Tensor) -> None:
+    require(len({tensor.ndim for tensor in tensors}) == 1, "its inputs must have one rank")

@@ -1,0 +1,45 @@
+"""The ``trtquant::`` ops, each with a plain PyTorch implementation.
+
+``weight`` and ``spec`` are a PlannedLayer taken apart. ``linear`` takes the activation as well because
+Torch-TensorRT's constant folder executes any op on constants alone, which costs a dense copy.
+"""
+
+import json
+
+import torch
+from torch import Tensor
+
+from trtquant.planning import PlannedLayer
+
+
+@torch.library.custom_op("trtquant::linear", mutates_args=())
+def linear(x: Tensor, weight: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
+    """Quantizes the input as planned, and multiplies in the input's type."""
+    planned = PlannedLayer.assemble(spec, weight)
+    if planned.activation is not None:
+        x = planned.activation.apply(x)
+    return torch.nn.functional.linear(x, planned.layer.weight.decode().to(x.dtype), bias)
+
+
+@linear.register_fake
+def _(x: Tensor, weight: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
+    layer = json.loads(spec)
+    rows, columns = layer["weight"]["shape"]
+    torch._check(x.shape[-1] == columns, lambda: f"{layer['name']} takes {columns} features, not {x.shape[-1]}")
+    torch._check(x.is_floating_point(), lambda: f"{layer['name']} takes floats, not {x.dtype}")
+    return x.new_empty((*x.shape[:-1], rows))
+
+
+@torch.library.custom_op("trtquant::dequantize", mutates_args=())
+def dequantize(weight: list[Tensor], dtype: torch.dtype, spec: str) -> Tensor:
+    """For a packed weight that something other than a linear layer reads."""
+    return PlannedLayer.assemble(spec, weight).layer.weight.decode().to(dtype)
+
+
+@dequantize.register_fake
+def _(weight: list[Tensor], dtype: torch.dtype, spec: str) -> Tensor:
+    return weight[0].new_empty(json.loads(spec)["weight"]["shape"], dtype=dtype)
+
+
+LINEAR = torch.ops.trtquant.linear.default
+DEQUANTIZE = torch.ops.trtquant.dequantize.default

@@ -1,0 +1,66 @@
+"""The structure of a model's result as JSON, so that a saved engine returns what the model returns.
+
+A node is ``{"output": name}``, ``{"value": constant}``, ``{"tuple": [nodes]}``, ``{"list": [nodes]}`` or
+``{"dict": [[key, node], ...]}``. A dict node that stands for a dataclass or a named tuple also has
+``"class"``, as ``module:name``.
+"""
+
+import dataclasses
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trtquant.errors import InputError
+
+
+@dataclass(frozen=True)
+class Output:
+    """Stands where a tensor will be."""
+
+    name: str
+
+
+def describe(result: Any) -> dict[str, Any]:
+    kind = type(result)
+    if isinstance(result, Output):
+        return {"output": result.name}
+    if isinstance(result, bool | int | float | str | None):
+        return {"value": result}
+    if isinstance(result, Mapping):
+        fields = dict(result)
+    elif dataclasses.is_dataclass(result):
+        fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    elif isinstance(result, tuple) and hasattr(result, "_fields"):
+        fields = dict(zip(result._fields, result, strict=True))
+    elif isinstance(result, tuple | list):
+        return {"tuple" if isinstance(result, tuple) else "list": [describe(item) for item in result]}
+    else:
+        raise InputError(
+            f"the model returns a {kind.__name__}, which an engine cannot. "
+            "Return tensors, in tuples, lists, dicts or dataclasses."
+        )
+    if not all(isinstance(key, str | int) for key in fields):
+        raise InputError("the model returns a dict whose keys are not text or integers. Change the keys.")
+    node: dict[str, Any] = {"dict": [[key, describe(item)] for key, item in fields.items()]}
+    return node | {"class": f"{kind.__module__}:{kind.__qualname__}"} if _is_record(kind) else node
+
+
+def restore(node: Mapping[str, Any], outputs: Mapping[str, Any]) -> Any:
+    """A file never makes us import a module: a record whose class is not loaded comes back as a dict."""
+    if "output" in node:
+        return outputs[node["output"]]
+    if "value" in node:
+        return node["value"]
+    if "tuple" in node:
+        return tuple(restore(item, outputs) for item in node["tuple"])
+    if "list" in node:
+        return [restore(item, outputs) for item in node["list"]]
+    fields = {key: restore(item, outputs) for key, item in node["dict"]}
+    module, _, name = node.get("class", "").partition(":")
+    kind = vars(sys.modules[module]).get(name) if module in sys.modules else None
+    return kind(**fields) if isinstance(kind, type) and _is_record(kind) else fields
+
+
+def _is_record(kind: type) -> bool:
+    return dataclasses.is_dataclass(kind) or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
