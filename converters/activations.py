@@ -11,16 +11,21 @@ def fp8(net: Net, x: ITensor, activation: ActivationQuant) -> ITensor:
     return net.dequantize(net.add("quantize", x, scale, trt.fp8), scale, x.dtype)
 
 
-def nvfp4(net: Net, rows: ITensor, activation: ActivationQuant, columns: int) -> ITensor:
-    """Takes a matrix of static width, and gives one that is cropped or zero-padded to ``columns``.
+def nvfp4(net: Net, x: ITensor, activation: ActivationQuant, width: int, columns: int) -> ITensor:
+    """Takes any rank with ``width`` values on the last axis, and gives a matrix of ``columns`` columns.
 
-    A matrix, because TensorRT-RTX 1.6 fails on any other rank when a length is dynamic. Two blocks at
-    least, because TensorRT takes a single block scale for a malformed per-tensor one.
+    A matrix, because TensorRT-RTX 1.6 fails on an FP4 matmul of rank 3 with a dynamic length. The
+    quantize layer itself takes rank 3, which is used where flattening first would cost a kernel. It needs
+    two blocks at least, because TensorRT takes a single block scale for a malformed per-tensor one.
     """
-    blocks = max(2, -(-rows.shape[1] // NVFP4_BLOCK))
-    padded = net.resize_columns(rows, blocks * NVFP4_BLOCK)
-    global_scale = net.floats(activation.scale)
-    codes = net.add("dynamic_quantize", padded, 1, NVFP4_BLOCK, trt.fp4, trt.fp8)
+    padded = max(2, -(-width // NVFP4_BLOCK)) * NVFP4_BLOCK
+    shape = tuple(x.shape)
+    flattening_copies = len(shape) == 3 and -1 in shape[:2] and 1 not in shape[:2]
+    if not flattening_copies or shape[-1] != padded:
+        x = net.resize_columns(net.reshape(x, -1, width), padded)
+    axis, global_scale = len(x.shape) - 1, net.floats(activation.scale)
+    codes = net.add("dynamic_quantize", x, axis, NVFP4_BLOCK, trt.fp4, trt.fp8)
     net.last.set_input(1, global_scale)
     scales = net.dequantize(net.last.get_output(1), global_scale)
-    return net.resize_columns(net.cast(net.dequantize(codes, scales, axis=1), rows.dtype), columns)
+    rows = net.reshape(net.dequantize(codes, scales, axis=axis), -1, padded)
+    return net.resize_columns(net.cast(rows, x.dtype), columns)

@@ -73,7 +73,9 @@ class Net:
         return self.add("dequantize", codes, scales, dtype, **how)
 
     def reshape(self, x: ITensor, *shape: int) -> ITensor:
-        return x if tuple(x.shape) == shape else self.add("shuffle", x, reshape_dims=shape)
+        """The tensor itself if it has that shape, for which -1 stands for any one size."""
+        same = len(x.shape) == len(shape) and all(n in (-1, m) for m, n in zip(x.shape, shape, strict=True))
+        return x if same else self.add("shuffle", x, reshape_dims=shape)
 
     def unflatten_rows(self, rows: ITensor, like: ITensor, columns: int) -> ITensor:
         """Gives a matrix the leading axes of ``like``."""

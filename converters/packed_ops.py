@@ -52,11 +52,10 @@ def _convert_linear(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
     weight, activation = planned.layer.weight, planned.activation
     (outputs, features), stored = weight.shape, weight.stored_shape[-1]
     x = net.tensor(x)
-    rows = net.reshape(x, -1, features)
     if activation is not None and activation.format == "nvfp4":
-        rows = activations.nvfp4(net, rows, activation, stored)
+        rows = activations.nvfp4(net, x, activation, features, stored)
     else:
-        rows = net.resize_columns(rows, stored)
+        rows = net.resize_columns(net.reshape(x, -1, features), stored)
         rows = rows if activation is None else activations.fp8(net, rows, activation)
     values = BY_NAME[planned.lowering].emit(net, weight, x.dtype)
     if net.settings.use_fp32_acc and x.dtype == trt.float16:

@@ -32,6 +32,17 @@ def about(subject: object) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def blaming_input(failure: str, way_out: str = "Add -v to see where.") -> Iterator[None]:
+    """Around the user's own code or another library's loader, which can raise anything."""
+    try:
+        yield
+    except (TrtQuantError, MemoryError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{failure} ({summary(error)}). {way_out}") from error
+
+
 def summary(error: BaseException, lines: int = 3) -> str:
     """The start of another library's message, on one line."""
     text = [line.strip() for line in str(error).splitlines() if line.strip()]

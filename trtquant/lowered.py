@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 
 from trtquant import structure
 from trtquant.backend import boundary, builder, definition
-from trtquant.backend.builder_log import BuilderLog
+from trtquant.backend.builder_log import BuilderLog, capture_log
 from trtquant.backend.driverless import answering_device_queries
 from trtquant.backend.torch_trt import FLAVOUR, VERSION, trt
 from trtquant.converters.rewrite import Record
@@ -66,7 +66,8 @@ class Lowered:
 
     @cached_property
     def _layers(self) -> Network:
-        return read_network(trt, self.network, owner=self._definition)
+        with capture_log(quiet=True):  # TensorRT warns of each attribute that an input overrides.
+            return read_network(trt, self.network, owner=self._definition)
 
     def _measured(self, plan_bytes: int, log: BuilderLog) -> Report:
         layers = tuple(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 # TensorRT keeps the first logger that it is given, and Torch-TensorRT's writes to this one.
 _LOGGER = logging.getLogger("torch_tensorrt [TensorRT Conversion Context]")
-_NOT_KERNELS = ("signal", "wait", "shape_call")
+_NOT_KERNELS = ("signal", "wait", "shape_call", "allocate", "deallocate")
 _MATMULS = ("gemm", "runtime_fusion", "correlation")
 _PACKED_TYPES = ("FP4E2M1", "FP8", "Int4", "Int8")
 
@@ -23,8 +23,9 @@ class Kernel:
 
 
 class BuilderLog(logging.Handler):
-    def __init__(self) -> None:
+    def __init__(self, *, quiet: bool) -> None:
         super().__init__()
+        self._quiet = quiet
         self.errors: list[str] = []
         self.totals: dict[str, int] = {}
         """Bytes of "Weights" and "Activation" memory."""
@@ -39,7 +40,7 @@ class BuilderLog(logging.Handler):
         elif listing := re.search(r"^Layers:$", text, re.MULTILINE):
             lines = text[listing.end() :].split("\nName: ")
             self.kernels = [kernel for line in lines if (kernel := _kernel(line))] or None
-        if record.levelno == logging.WARNING or logging.getLogger().isEnabledFor(logging.DEBUG):
+        if record.levelno <= logging.WARNING and not self._quiet:  # Errors go into our own.
             logging.getLogger("trtquant.tensorrt").log(record.levelno, "%s", text)
 
     def fused(self, tag: str, weights: int) -> bool | None:
@@ -55,8 +56,8 @@ class BuilderLog(logging.Handler):
 
 
 @contextmanager
-def capture_log() -> Iterator[BuilderLog]:
-    log, level, propagate = BuilderLog(), _LOGGER.level, _LOGGER.propagate
+def capture_log(*, quiet: bool = False) -> Iterator[BuilderLog]:
+    log, level, propagate = BuilderLog(quiet=quiet), _LOGGER.level, _LOGGER.propagate
     _LOGGER.addHandler(log)
     _LOGGER.setLevel(logging.DEBUG)
     _LOGGER.propagate = False

@@ -10,16 +10,26 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from trtquant.errors import InputError, TrtQuantError, summary
+from trtquant.errors import InputError, blaming_input
 from trtquant.signature import flatten_arguments
 
 _NO_CACHE = "The model is exported with use_cache=False, so it returns no key-value cache."
 
 
+def positional_names(module: nn.Module, given: int) -> list[str]:
+    """``*args`` counts as ``args_0``, ``args_1`` and so on, up to the number of arguments given."""
+    names: list[str] = []
+    for parameter in inspect.signature(module.forward).parameters.values():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            names += [f"{parameter.name}_{i}" for i in range(given - len(names))]
+        elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            names.append(parameter.name)
+    return names
+
+
 @dataclass(frozen=True)
 class Call:
     parameters: list[str]
-    """The names of the positional parameters; ``*args`` counts as ``args_0``, ``args_1`` and so on."""
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     dynamic_shapes: Any = None
@@ -29,13 +39,7 @@ class Call:
     def of_module(
         cls, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
     ) -> "Call":
-        declared = inspect.signature(module.forward).parameters
-        names: list[str] = []
-        for parameter in declared.values():
-            if parameter.kind is parameter.VAR_POSITIONAL:
-                names += [f"{parameter.name}_{i}" for i in range(len(args) - len(names))]
-            elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
-                names.append(parameter.name)
+        declared, names = inspect.signature(module.forward).parameters, positional_names(module, len(args))
         # By default a Hugging Face language model returns a cache object, which export refuses.
         caches = "use_cache" in declared and getattr(getattr(module, "config", None), "use_cache", False)
         if not caches or "use_cache" in (*kwargs, *names[: len(args)]):
@@ -68,13 +72,6 @@ class Call:
         shapes = self.dynamic_shapes
         if isinstance(shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
             shapes = shapes.dynamic_shapes(module, self.args, self.kwargs)
-        try:
-            with torch.no_grad():
-                return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
-        except TrtQuantError:
-            raise
-        except Exception as error:  # The model's own code runs here, so it can be anything.
-            raise InputError(
-                f"torch.export cannot trace the model with these inputs ({summary(error)}). Check the inputs' "
-                "shapes and types, and give each dynamic axis an example size of 2 or more."
-            ) from error
+        advice = "Check their shapes and types, and give each dynamic axis an example size of 2 or more."
+        with blaming_input("torch.export cannot trace the model with these inputs", advice), torch.no_grad():
+            return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)

@@ -1,0 +1,92 @@
+"""What the user asked for, and the checks that need no heavy import."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from trtquant.cli import calibration
+from trtquant.cli.input_spec import InputSpec
+from trtquant.engine import storage
+from trtquant.errors import InputError
+from trtquant.target import Target
+
+RECIPES = ("nvfp4", "fp8", "nf4")
+DTYPES = ("float16", "bfloat16", "float32")
+
+SourceKind = Literal["engine", "huggingface", "function", "program"]
+
+_SOURCES = "SOURCE is a Hugging Face directory or id, file.py:function, module:function or a .pt2 file."
+_FILE_SUFFIXES = (".py", ".pt2", ".pt", ".pth", ".bin", ".safetensors", ".gguf", ".onnx", ".json", ".plan")
+
+
+@dataclass(frozen=True)
+class Job:
+    """Plain data, so that it can go to the child process as JSON."""
+
+    source: str
+    output: str | None = None
+    """Where to save the engine. Without it, the job only inspects."""
+    target: str | None = None
+    quantize: str | None = None
+    calibration: str | None = None
+    """The text itself, since a pipe can be read only once."""
+    inputs: tuple[str, ...] = ()
+    dtype: str | None = None
+    trust: bool = False
+    verbose: bool = False
+
+    @property
+    def path(self) -> Path:
+        return Path(self.source).expanduser()
+
+    @property
+    def specs(self) -> list[InputSpec]:
+        return [InputSpec.parse(text) for text in self.inputs]
+
+    @property
+    def calibration_text(self) -> str:
+        return self.calibration or calibration.read_text(None)
+
+    @property
+    def kind(self) -> SourceKind:
+        path = self.path
+        if (path / "config.json").is_file() and not ((path / storage.MANIFEST).is_file() and not self.output):
+            return "huggingface"
+        if (path / storage.MANIFEST).is_file():
+            return "engine"
+        if path.is_dir():
+            raise InputError(f"{path} holds neither config.json nor {storage.MANIFEST}. {_SOURCES}")
+        if path.is_file():
+            if path.suffix != ".pt2":
+                raise InputError(f"{path} is not a file that trtquant can build from. {_SOURCES}")
+            return "program"
+        place, colon, function = self.source.rpartition(":")
+        if colon and function.isidentifier():
+            if place.endswith(".py") and not Path(place).expanduser().is_file():
+                raise InputError(f"{place} does not exist. {_SOURCES}")
+            return "function"
+        is_hub_id = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", self.source) and path.suffix not in _FILE_SUFFIXES
+        if not is_hub_id:
+            raise InputError(f"{self.source or 'an empty name'} does not exist. {_SOURCES}")
+        return "huggingface"
+
+    def check(self) -> None:
+        if self.target is not None:
+            Target.parse(self.target)
+        kind, specs = self.kind, self.specs
+        given = {"--quantize": self.quantize, "--input": specs, "--dtype": self.dtype}
+        if kind == "engine":
+            given["--target"] = self.target
+            if self.output:
+                raise InputError(f"{self.path} is a built engine. Build from the model that it came from.")
+        if kind in ("engine", "program") and (flags := [flag for flag, value in given.items() if value]):
+            raise InputError(f"{flags[0]} cannot change {self.path}, where that is fixed. Leave it out.")
+        if kind == "program" and not self.trust:
+            raise InputError(f"loading {self.path} can run code. If you trust the file, add --trust.")
+        if self.calibration is not None and (self.quantize in (None, "nf4") or kind != "huggingface"):
+            raise InputError(
+                "--calibration is only for a Hugging Face text model with --quantize nvfp4 or fp8. Leave it out."
+            )
+        if self.output is not None:
+            storage.check_destination(Path(self.output).expanduser())

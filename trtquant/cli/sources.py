@@ -1,0 +1,67 @@
+"""Loads the model that SOURCE names."""
+
+import importlib
+import sys
+from dataclasses import dataclass, field
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from trtquant.cli import huggingface
+from trtquant.cli.job import Job
+from trtquant.errors import InputError, about, blaming_input
+
+
+@dataclass
+class Source:
+    model: nn.Module | ExportedProgram
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    default_input: str | None = None
+    """An ``--input`` spec for when the user gives none."""
+
+
+def load(job: Job) -> Source:
+    dtype = getattr(torch, job.dtype) if job.dtype else None
+    with about(job.source):
+        if job.kind == "program":
+            with blaming_input("torch.export cannot load it"):
+                return Source(torch.export.load(job.path))
+        if job.kind == "function":
+            return _from_function(job.source, dtype)
+        model = huggingface.load_model(job, dtype)
+        return Source(model, default_input=huggingface.default_input(model))
+
+
+def _from_function(source: str, dtype: torch.dtype | None) -> Source:
+    place, _, name = source.rpartition(":")
+    with blaming_input(f"importing {place} failed"):
+        if place.endswith(".py"):
+            path = Path(place).expanduser().resolve()
+            sys.path.insert(0, str(path.parent))
+            loader = SourceFileLoader("trtquant_source", str(path))
+            module = sys.modules[loader.name] = ModuleType(loader.name)
+            module.__file__ = loader.path
+            loader.exec_module(module)
+        else:
+            sys.path.insert(0, str(Path.cwd()))
+            module = importlib.import_module(place)
+    if not callable(getattr(module, name, None)):
+        raise InputError(f"{place} has no function {name}. Name one that returns (model, inputs).")
+    with blaming_input("it failed"):
+        result = getattr(module, name)()
+    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], nn.Module)):
+        raise InputError(f"it returned a {type(result).__name__}. Return (model, inputs), with an nn.Module.")
+    model, inputs = result
+    if dtype is not None:
+        model = model.to(dtype)
+        inputs = pytree.tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, inputs)
+    if hasattr(inputs, "keys"):
+        return Source(model.eval(), kwargs=dict(inputs))
+    return Source(model.eval(), tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,))
