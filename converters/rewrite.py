@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 
 from trtquant import ops
 from trtquant.backend.torch_trt import device_target, run_first
-from trtquant.converters import modelopt_nodes
+from trtquant.converters import cumsum, modelopt_nodes
 from trtquant.converters.graph_constants import Constants
 from trtquant.converters.lowerings import LOWERINGS
 from trtquant.errors import about
@@ -53,6 +53,7 @@ def pack_quantized_weights(module: GraphModule, settings: Any) -> GraphModule:
     record = attached or Record(device_target(settings))
     with torch.no_grad(), torch.utils._python_dispatch._disable_current_modes():
         _Rewrite(module, record, replan=attached is not None).run()
+    cumsum.mark(module.graph)
     inexact = [layer for layer in record.layers.values() if not layer.exact]
     if inexact and attached is None:  # The stock entry point returns no report.
         warnings.warn(f"{some([layer.name for layer in inexact])}: {inexact[0].note}", stacklevel=1)

@@ -5,6 +5,9 @@ import copy
 import bitsandbytes as bnb
 import modelopt.torch.quantization as mtq
 import torch
+import transformers
+from modelopt.torch.quantization.config import QuantizerAttributeConfig
+from modelopt.torch.quantization.nn import TensorQuantizer
 from torch import nn
 
 from trtquant.accuracy.modelopt_cpu import Nvfp4OnCpu
@@ -70,3 +73,45 @@ def error(actual, expected):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     assert expected.any()
     return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def quantizer(format, amax, **changes):
+    """A ModelOpt quantizer on its own, for a model whose own code calls it."""
+    config = {"num_bits": (4, 3), "axis": None}
+    if format == "nvfp4":
+        config = {"num_bits": (2, 1), "block_sizes": {-1: 16, "type": "dynamic", "scale_bits": (4, 3)}}
+    return TensorQuantizer(QuantizerAttributeConfig(**config | changes), amax=amax)
+
+
+def exported(model, *args, **options):
+    with torch.no_grad():
+        return torch.export.export(model, args, **options)
+
+
+def tiny_llama(dtype=torch.float16):
+    config = transformers.LlamaConfig(
+        vocab_size=300,
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=64,
+        tie_word_embeddings=True,
+        initializer_range=0.1,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+class Function(nn.Module):
+    """A model whose forward is ``function(self, *inputs)``."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, member)
+        self.eval()
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)

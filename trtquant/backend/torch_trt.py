@@ -38,13 +38,22 @@ SETTINGS = {
 }
 
 
-def claim(op: object, convert: Callable[[Any, Sequence[Any], str], Any]) -> None:
-    """Makes ``convert(ctx, args, name)`` the converter of every node of this op."""
+def claim(
+    op: object,
+    convert: Callable[[Any, Sequence[Any], str], Any],
+    only: Callable[[Node], bool] = lambda node: True,
+) -> None:
+    """Makes ``convert(ctx, args, name)`` the converter of this op's nodes, ahead of any other."""
 
     def converter(ctx: Any, target: object, args: Sequence[Any], kwargs: object, name: str) -> Any:
         return convert(ctx, args, name)
 
-    dynamo_tensorrt_converter(op, priority=ConverterPriority.HIGH, supports_dynamic_shapes=True)(converter)
+    dynamo_tensorrt_converter(
+        op,
+        capability_validator=lambda node, settings: only(node),
+        priority=ConverterPriority.HIGH,
+        supports_dynamic_shapes=True,
+    )(converter)
 
 
 def run_first(lowering_pass: Callable[[GraphModule, Any], GraphModule]) -> None:

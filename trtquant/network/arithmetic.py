@@ -86,6 +86,11 @@ def reduce(x: Tensor, *, op: str, axes: int, keep_dims: bool) -> Tensor:
     return functools.reduce(step, reversed(axes_of(axes)), _wide(x)).to(x.dtype)
 
 
+def cumulative(x: Tensor, axis: Tensor, *, op: str, exclusive: bool, reverse: bool) -> Tensor:
+    only("op, exclusive, reverse", (op, exclusive, reverse), ("SUM", False, False))
+    return _wide(x).cumsum(int(axis)).to(x.dtype)
+
+
 def softmax(x: Tensor, *, axes: int) -> Tensor:
     require(len(axes_of(axes)) == 1, "it takes one axis")
     return x.float().softmax(axes_of(axes)[0]).to(x.dtype)

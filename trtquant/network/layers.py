@@ -60,7 +60,7 @@ def in_order(layers: Iterable[Layer], wanted: Iterable[Value]) -> tuple[Layer, .
         if not sources:
             done[stack.pop()] = None
         elif layer in entered:
-            raise SimulationError(f"{layer.name} depends on its own output.")
+            raise SimulationError(f"{layer.name} is part of a loop, which the simulator does not know.")
         else:
             entered.add(layer)
             stack += sorted(sources, key=position.__getitem__, reverse=True)

@@ -9,7 +9,6 @@ import numpy as np
 
 from trtquant.errors import SimulationError
 from trtquant.network.layers import Layer, Network, Value, Weights, in_order
-from trtquant.network.loops import gather_loops
 
 _BITS = {"FP4": 4, "INT4": 4, "FP8": 8, "E8M0": 8, "BF16": 16}
 _BOOKKEEPING = ("name", "metadata", "num_inputs", "num_outputs", "is_alpha_beta_int64")
@@ -31,7 +30,7 @@ class _Reader:
         layers = [self.layer(network.get_layer(i)) for i in range(network.num_layers)]
         inputs = tuple(self.value(network.get_input(i)) for i in range(network.num_inputs))
         outputs = tuple(self.value(network.get_output(i)) for i in range(network.num_outputs))
-        return Network(inputs, outputs, in_order(gather_loops(layers), outputs), owner)
+        return Network(inputs, outputs, in_order(layers, outputs), owner)
 
     def value(self, tensor: Any) -> Value:
         if tensor not in self.values:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -10,8 +10,7 @@ from torch import Tensor
 from trtquant.errors import SimulationError, about, summary
 from trtquant.network import arithmetic, movement, quantization
 from trtquant.network.layers import Layer, Network, Value
-from trtquant.network.loops import Loop
-from trtquant.network.values import Data, Narrow, only, require, type_of
+from trtquant.network.values import Data, Narrow, require, type_of
 
 # A kernel takes the layer's inputs by position, and every one of its attributes by name.
 _KERNELS: dict[str, Callable[..., Data | tuple[Data, ...]]] = {
@@ -21,6 +20,7 @@ _KERNELS: dict[str, Callable[..., Data | tuple[Data, ...]]] = {
     "CONCATENATION": movement.concatenation,
     "CONSTANT": movement.constant,
     "CONVOLUTION": arithmetic.convolution,
+    "CUMULATIVE": arithmetic.cumulative,
     "DEQUANTIZE": quantization.dequantize,
     "DYNAMIC_QUANTIZE": quantization.dynamic_quantize,
     "ELEMENTWISE": arithmetic.elementwise,
@@ -42,7 +42,7 @@ _KERNELS: dict[str, Callable[..., Data | tuple[Data, ...]]] = {
 }
 _signature = functools.cache(inspect.signature)
 
-Values = dict[Value | None, Data]
+Values = dict[Value, Data]
 
 
 def simulate(network: Network, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -50,21 +50,16 @@ def simulate(network: Network, inputs: Mapping[str, Tensor]) -> dict[str, Tensor
     for value in network.inputs:
         with about(f"input {value.name}"):
             _store(values, value, inputs[value.name].detach().cpu())
+    last_use = {value: layer for layer in network.layers for value in layer.inputs}
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        _run(network.layers, values, keep=network.outputs)
-    return {value.name: _tensor(values, value).clone() for value in network.outputs}
-
-
-def _run(layers: Sequence[Layer], values: Values, keep: Collection[Value | None]) -> None:
-    last_use = {value: layer for layer in layers for value in layer.inputs}
-    for layer in layers:
-        with about(f"{layer.kind} layer {layer.name}"):
-            results = _loop(layer, values) if layer.kind == "LOOP" else _call(layer, values)
-            for output, data in zip(layer.outputs, results, strict=True):
-                _store(values, output, data)
-        for value in layer.inputs:
-            if last_use[value] is layer and value not in keep:
-                values.pop(value, None)
+        for layer in network.layers:
+            with about(f"{layer.kind} layer {layer.name}"):
+                for output, data in zip(layer.outputs, _call(layer, values), strict=True):
+                    _store(values, output, data)
+            for read in set(layer.inputs).difference(network.outputs):
+                if read is not None and last_use[read] is layer:
+                    del values[read]
+    return {value.name: _result(values[value]) for value in network.outputs}
 
 
 def _call(layer: Layer, values: Values) -> tuple[Data, ...]:
@@ -85,32 +80,6 @@ def _call(layer: Layer, values: Values) -> tuple[Data, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def _loop(layer: Layer, outer: Values) -> tuple[Data, ...]:
-    loop: Loop = layer.attributes["loop"]
-    only("trip limits", [limit.attributes["kind"] for limit in loop.limits], ["COUNT"])
-    trips = int(_tensor(outer, loop.limits[0].inputs[0]))
-    require(trips > 0, "the simulator does not know a loop of no trips")
-    values: Values = {value: outer[value] for value in layer.inputs}
-    carried = [values[recurrence.inputs[0]] for recurrence in loop.recurrences]
-    history: list[list[Tensor]] = [[] for _ in loop.results]
-    keep = {*layer.inputs, *(value for end in (*loop.recurrences, *loop.results) for value in end.inputs)}
-    for trip in range(trips):
-        for iterator in loop.iterators:
-            index = -1 - trip if iterator.attributes["reverse"] else trip
-            whole = _tensor(values, iterator.inputs[0])
-            _store(values, iterator.outputs[0], whole.select(iterator.attributes["axis"], index))
-        for recurrence, data in zip(loop.recurrences, carried, strict=True):
-            _store(values, recurrence.outputs[0], data)
-        _run(loop.body, values, keep)
-        carried = [values[recurrence.inputs[1]] for recurrence in loop.recurrences]
-        for result, seen in zip(loop.results, history, strict=True):
-            seen.append(_tensor(values, result.inputs[0]))
-    for result in loop.results:
-        only("output kind", result.attributes["kind"], "CONCATENATE")
-        only("output length", int(_tensor(values, result.inputs[1])), trips)
-    return tuple(torch.stack(seen, end.attributes["axis"]) for end, seen in zip(loop.results, history, strict=True))
-
-
 def _store(values: Values, value: Value, data: Data) -> None:
     sizes = zip(value.shape, data.shape, strict=False)
     fits = len(value.shape) == len(data.shape) and all(expected in (-1, size) for expected, size in sizes)
@@ -122,8 +91,8 @@ def _store(values: Values, value: Value, data: Data) -> None:
     values[value] = data
 
 
-def _tensor(values: Values, value: Value | None) -> Tensor:
-    data = values[value]
+def _result(data: Data) -> Tensor:
+    """A tensor of its own, as an engine gives."""
     if isinstance(data, Narrow):
-        raise SimulationError(f"only a dequantize layer may read {data.dtype} codes.")
-    return data
+        raise SimulationError(f"the simulator cannot return {data.dtype} codes.")
+    return data.clone(memory_format=torch.contiguous_format)
