@@ -38,11 +38,13 @@ class Net:
         self._ctx, self._name = ctx, name
         self.last: Any = None
         """The layer added last."""
+        self.metadata = ""
+        """Goes on each layer from here on, and from there into the builder's log."""
 
     def add(self, kind: str, *arguments: Any, **attributes: Any) -> ITensor:
         self.last = getattr(self._ctx.net, f"add_{kind}")(*arguments)
         self.last.name = f"{self._name}:{kind}{self._ctx.net.num_layers}"
-        for attribute, value in attributes.items():
+        for attribute, value in {"metadata": self.metadata, **attributes}.items():
             setattr(self.last, attribute, value)
         return self.last.get_output(0)
 
@@ -68,7 +70,9 @@ class Net:
     def plus(self, a: ITensor, b: ITensor) -> ITensor:
         return self.add("elementwise", a, b, trt.ElementWiseOperation.SUM)
 
-    def dequantize(self, codes: ITensor, scales: ITensor, dtype: DataType = trt.float32, **how: Any) -> ITensor:
+    def dequantize(
+        self, codes: ITensor, scales: ITensor, dtype: DataType = trt.float32, **how: Any
+    ) -> ITensor:
         """``how`` is ``axis=`` or ``block_shape=``, or nothing for a single scale."""
         return self.add("dequantize", codes, scales, dtype, **how)
 

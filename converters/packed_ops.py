@@ -24,8 +24,8 @@ def register() -> None:
 def emit_weight(net: Net, planned: PlannedLayer, dtype: DataType) -> ITensor:
     """The decoded weight, for any layer to read."""
     weight = planned.layer.weight
+    net.metadata = layer_tag(planned.layer.name)
     values = BY_NAME[planned.lowering].emit(net, weight, dtype)
-    net.last.metadata = layer_tag(planned.layer.name)
     if weight.padding:
         rows = net.reshape(values, weight.count // weight.stored_shape[-1], weight.stored_shape[-1])
         values = net.reshape(net.resize_columns(rows, weight.shape[-1]), *weight.shape)

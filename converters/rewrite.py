@@ -43,7 +43,9 @@ def register() -> None:
 
 
 def is_quantized(module: GraphModule) -> bool:
-    return any(node.target in (*modelopt_nodes.OPS, ops.LINEAR, ops.DEQUANTIZE) for node in module.graph.nodes)
+    return any(
+        node.target in (*modelopt_nodes.OPS, ops.LINEAR, ops.DEQUANTIZE) for node in module.graph.nodes
+    )
 
 
 def pack_quantized_weights(module: GraphModule, settings: Any) -> GraphModule:
@@ -136,7 +138,9 @@ class _Rewrite:
             node.replace_all_uses_with(node.all_input_nodes[0])
             row = LayerReport(name, SOURCE, activation.format, "unquantized", False, note=reason)
         else:
-            row = LayerReport(name, SOURCE, activation.format, "activation", True, input_format=activation.format)
+            row = LayerReport(
+                name, SOURCE, activation.format, "activation", True, input_format=activation.format
+            )
         self.record.layers[name] = row
 
     def _is_activation(self, node: Node) -> bool:

@@ -44,12 +44,17 @@ def linear4bit(dense, *, nested=False, blocksize=64, storage=torch.uint8, quant_
 
 
 def bnb_weight(layer):
-    """bitsandbytes' own dequantization, in whole blocks: its AVX512 kernel errs on ones that straddle rows."""
+    """bitsandbytes' own decode, in whole blocks: its AVX512 kernel errs on ones that straddle rows."""
     state = copy.copy(layer.weight.quant_state)
     count, data = state.shape.numel(), layer.weight.data.reshape(-1).view(torch.uint8)
     blocks = -(-count // state.blocksize)
     data = nn.functional.pad(data, (0, blocks * state.blocksize // 2 - len(data)))
-    shape, state.shape, dtype, state.dtype = state.shape, (blocks, state.blocksize), state.dtype, torch.float32
+    shape, state.shape, dtype, state.dtype = (
+        state.shape,
+        (blocks, state.blocksize),
+        state.dtype,
+        torch.float32,
+    )
     return bnb.functional.dequantize_4bit(data.view(-1, 1), state).flatten()[:count].view(shape).to(dtype)
 
 

@@ -89,7 +89,9 @@ def test_nvfp4_weight_block_size_is_honoured(block, target):
     layer.weight_quantizer = quantizer("nvfp4", weight.abs().max(), block_sizes=blocks)
     expected = eager(layer.weight_quantizer, weight)
     assert not torch.equal(expected, nvfp4_values(weight))
-    assert assert_decodes_weight(layer, expected, target).bits_per_weight == pytest.approx(4 + 8 / block, 0.01)
+    assert assert_decodes_weight(layer, expected, target).bits_per_weight == pytest.approx(
+        4 + 8 / block, 0.01
+    )
 
 
 @given(
@@ -160,3 +162,16 @@ def test_activation(dtype, format, amax):
     layer = modelopt_layer(format, 6 * torch.eye(64, dtype=dtype))
     layer.input_quantizer, layer.weight_quantizer = alone, quantizer(format, UNIT_AMAX[format])
     assert_computes(layer, x, 6 * expected, "sm120")
+
+
+@pytest.mark.parametrize("amax", [7.0, 7.3, 0.1182, 1000.0])
+def test_every_half_value_as_an_fp8_activation(amax):
+    """ModelOpt multiplies by 448 / amax where TensorRT divides by the scale, so a tie may fall either way."""
+    x = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+    x, alone = x[x.isfinite()], quantizer("fp8", torch.tensor(amax).half())
+    actual = trtquant.lower(Function(lambda m, x: m.q(x), q=alone), (x,), target="sm89").simulate(x)
+
+    codes = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).double()
+    is_tie = torch.isin(x.double().abs() * 448, (codes[1:] + codes[:-1]) / 2 * alone.amax.double())
+    assert is_tie.float().mean() < 0.01
+    assert_same(actual[~is_tie], eager(alone, x)[~is_tie])

@@ -80,7 +80,7 @@ def test_an_axis_with_no_upper_bound_is_reported():
     x = torch.randn(4, 64).half()
     lowered = trtquant.lower(quantize(mlp(), "nf4"), (x,), dynamic_shapes=({0: Dim("b")},), target="sm120")
     assert lowered.report.notes == ("input: a dynamic axis has no max, so the engine takes 1..4096x64.",)
-    with pytest.raises(trtquant.TrtQuantError, match="input is 5000x64, but the engine takes 1..4096x64"):
+    with pytest.raises(trtquant.TrtQuantError, match=r"input is 5000x64, but the engine takes 1..4096x64"):
         lowered.simulate(torch.zeros(5000, 64).half())
 
 

@@ -65,7 +65,9 @@ def test_the_builders_log_shows_one_narrow_matmul(format, target, operand, dtype
     with caplog.at_level(logging.DEBUG, "trtquant.tensorrt"):
         report = trtquant.build(model, (x,), target=target).report
 
-    (matmul,) = re.findall(r"LayerType: (?:gemm|runtime_fusion), Inputs: (.*)Constants: (.*)Outputs", caplog.text)
+    (matmul,) = re.findall(
+        r"LayerType: (?:gemm|runtime_fusion), Inputs: (.*)Constants: (.*)Outputs", caplog.text
+    )
     assert all(f"Datatype: {operand}" in side for side in matmul)
     assert f"Total Activation Memory: {report.scratch_bytes} bytes" in caplog.text
     assert report.kernels == len(re.findall(r"LayerType: (?:gemm|runtime_fusion|kgen)", caplog.text))
@@ -157,7 +159,9 @@ def test_scratch_does_not_grow_with_depth_behind_a_cumsum():
         layers = nn.Sequential(*(nn.Linear(1024, 1024).half() for _ in range(depth)))
         model = quantize(Function(lambda m, x: m.layers(x.cumsum(0)), layers=layers), "nf4")
         x = torch.randn(4, 1024).half()
-        return trtquant.build(model, (x,), dynamic_shapes=(({0: BATCH},),), target="sm120").report.scratch_bytes
+        return trtquant.build(
+            model, (x,), dynamic_shapes=(({0: BATCH},),), target="sm120"
+        ).report.scratch_bytes
 
     assert scratch(8) < scratch(2) + 2 * 1024 * 1024
 

@@ -88,7 +88,9 @@ def test_a_pre_quant_scale_and_an_output_quantizer_are_kept():
 
 def test_an_activation_that_the_target_cannot_quantize_is_reported():
     x = torch.randn(8, 64).half()
-    lowered = trtquant.lower(Function(lambda m, x: m.q(x) * 2, q=quantizer("nvfp4", 3.0)), (x,), target="sm89")
+    lowered = trtquant.lower(
+        Function(lambda m, x: m.q(x) * 2, q=quantizer("nvfp4", 3.0)), (x,), target="sm89"
+    )
 
     (row,) = lowered.build().report.layers
     assert (row.name, row.lowering, row.exact) == ("q", "unquantized", False)
@@ -97,7 +99,7 @@ def test_an_activation_that_the_target_cannot_quantize_is_reported():
 
 def test_nvfp4_along_a_dynamic_axis_is_refused():
     model, dynamic = Function(lambda m, x: m.q(x), q=quantizer("nvfp4", 3.0)), (({1: Dim("k", max=64)},),)
-    with pytest.raises(trtquant.TrtQuantError, match="q/.*axis of dynamic length"):
+    with pytest.raises(trtquant.TrtQuantError, match=r"q/.*axis of dynamic length"):
         trtquant.lower(model, (torch.randn(8, 32),), dynamic_shapes=dynamic, target="sm120")
 
 
@@ -129,7 +131,9 @@ def test_other_blocks_and_widths_are_refused(export_first, role, changes, messag
 def test_uncalibrated_quantizers_are_refused(export_first, config):
     x = torch.randn(8, 64).half()
     model = mtq.quantize(mlp(), copy.deepcopy(getattr(mtq, config)))
-    with pytest.raises(trtquant.TrtQuantError, match=r"^0\W+input_quantizer: this quantizer is not calibrated"):
+    with pytest.raises(
+        trtquant.TrtQuantError, match=r"^0\W+input_quantizer: this quantizer is not calibrated"
+    ):
         trtquant.lower(exported(model, x) if export_first else model, (x,), target="sm120")
 
 

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import re
+from pathlib import Path
 from types import MethodType
 
 import bitsandbytes as bnb
@@ -88,7 +90,9 @@ def test_the_compute_type_of_bitsandbytes_is_kept():
 def test_a_layer_that_a_cpu_forward_has_repacked(nested):
     layer = linear4bit(nn.Linear(128, 64, bias=False), nested=nested)
     expected = bnb_weight(layer)
-    layer.weight.data, _ = bnb.functional._convert_weight_packed_for_cpu(layer.weight.data, layer.weight.quant_state)
+    layer.weight.data, _ = bnb.functional._convert_weight_packed_for_cpu(
+        layer.weight.data, layer.weight.quant_state
+    )
     lowered = trtquant.lower(layer, (torch.eye(128),), target="sm120")
 
     # The repacking has rounded the scales to bfloat16, which has 8 significant bits.
@@ -105,7 +109,12 @@ def test_inspect_reports_without_guessing_the_builders_figures():
     data = json.loads(json.dumps(report.to_dict()))
 
     assert data == report.to_dict()
-    assert [data[key] for key in ("target", "plan_bytes", "scratch_bytes", "kernels")] == ["sm89", None, None, None]
+    assert [data[key] for key in ("target", "plan_bytes", "scratch_bytes", "kernels")] == [
+        "sm89",
+        None,
+        None,
+        None,
+    ]
     fields = ("name", "source", "format", "lowering", "exact", "fused", "weight_error", "note")
     assert [[layer[field] for field in fields] for layer in data["layers"][1:3]] == [
         ["0.2", "modelopt", "fp8", "fp8_matmul", True, None, 0, ""],
@@ -193,10 +202,33 @@ def test_a_quantized_tensor_that_no_reader_knows():
         ({"target": "sm120", "requantize": "int3"}, "requantize='int3'"),
         ({"target": "sm120", "inputs": {"input": X}}, "inputs is a dict"),
         ({"target": "sm120", "inputs": (X[:, :32],)}, "0 takes 64 features, not 32"),
-        ({"target": "sm120", "inputs": (X.double(),)}, "input input is torch.float64"),
+        ({"target": "sm120", "inputs": (X.double(),)}, "input .* is torch.float64"),
         ({"target": "h100"}, "TensorRT-RTX cannot build for sm90.*datacenter"),
     ],
 )
 def test_wrong_arguments(arguments, message):
     with pytest.raises(trtquant.TrtQuantError, match=message):
         trtquant.build(quantize(mlp(), "nf4"), **{"inputs": (X,)} | arguments)
+
+
+def documented_lowerings():
+    page = (Path(__file__).parents[1] / "docs" / "formats.md").read_text()
+    return re.findall(r"^\| (NVFP4|FP8|NF4) \| (\w+) \| (`.*) \| (`.*) \| (`.*) \|$", page, re.MULTILINE)
+
+
+def test_the_documented_lowerings_are_the_planned_ones():
+    assert len(documented_lowerings()) == 5
+    for format, inputs, *cells in documented_lowerings():
+        model = quantize(mlp(), format.lower(), X)
+        if inputs == "float" and format != "NF4":
+            mtq.disable_quantizer(model, "*input_quantizer")
+        for cell, targets in zip(cells, (["sm100", "sm120"], ["sm89", "sm90"], ["sm86"]), strict=True):
+            for target in targets:
+                layer = trtquant.lower(model, (X,), target=target).report.layers[0]
+                assert cell == f"`{layer.lowering}`" + ("" if layer.exact else ", not exact")
+
+
+def test_bitsandbytes_fp4_uses_its_own_table():
+    layer = linear4bit(nn.Linear(64, 64, bias=False).half(), quant_type="fp4")
+    x = torch.eye(64).half()
+    assert torch.equal(trtquant.lower(layer, (x,), target="sm120").simulate(x).t(), bnb_weight(layer))

@@ -18,7 +18,9 @@ from trtquant.network.simulator import simulate
 
 OPS = {
     "unary": lambda x: x.abs().sqrt().log().neg().exp() + x.sin() * x.cos() + x.erf() + x.floor() + x.sign(),
-    "activations": lambda x: x.relu() + x.tanh() + x.sigmoid() + functional.leaky_relu(x, 0.2) + functional.elu(x),
+    "activations": lambda x: (
+        x.relu() + x.tanh() + x.sigmoid() + functional.leaky_relu(x, 0.2) + functional.elu(x)
+    ),
     "gelu": lambda x: functional.gelu(x) - functional.gelu(x, approximate="tanh") * 0.5,
     "clamp": lambda x: x.clamp(-0.2, 0.3) + functional.hardtanh(x, -0.1, 0.1) + functional.softplus(x, 2),
     "compare": lambda x: torch.where((x > 0.1) & ~(x >= 0.5) | (x < -0.5), x, x.pow(2)),
@@ -26,16 +28,20 @@ OPS = {
     "reduce": lambda x: x.sum(0) + x.mean((0, 1), keepdim=True)[0] + x.amax(0) - x.amin(0),
     "softmax": lambda x: x.softmax(1),
     "cumsum": lambda x: x.cumsum(1) + (x > 0).cumsum(-1),
-    "layer norm": lambda x: functional.layer_norm(x, (64,), torch.linspace(1, 2, 64), torch.linspace(0, 1, 64)),
+    "layer norm": lambda x: functional.layer_norm(
+        x, (64,), torch.linspace(1, 2, 64), torch.linspace(0, 1, 64)
+    ),
     "shuffle": lambda x: x.permute(2, 0, 1).reshape(8, 8, -1).unsqueeze(1).squeeze(1),
     "slice": lambda x: torch.cat([x[:, 1:, ::2], x[:, :-1, 1::2].flip(2)], 1),
     "pad": lambda x: functional.pad(x, (2, 3), value=1.5) + functional.pad(x, (3, 2), mode="replicate"),
     "expand": lambda x: x[:, :1].expand(-1, 3, -1) * torch.arange(2, 8, 2).view(3, 1),
     "arange": lambda x: x + torch.arange(x.shape[1]).view(-1, 1),
     "index": lambda x: x[:, :, torch.tensor([[3, 1], [0, -1]])],
-    "gather": lambda x: x.gather(2, (x.abs() * 10).long().clamp(0, 63)),
+    "embedding": lambda x: functional.embedding((x.abs() * 10).long().clamp(0, 7), torch.eye(8)),
     "matmul": lambda x: x @ x.transpose(1, 2) + (x @ torch.linspace(0, 1, 64)).unsqueeze(2),
-    "causal attention": lambda x: functional.scaled_dot_product_attention(*[x.unsqueeze(0)] * 3, is_causal=True),
+    "causal attention": lambda x: functional.scaled_dot_product_attention(
+        *[x.unsqueeze(0)] * 3, is_causal=True
+    ),
     "attention with a bias": lambda x: functional.scaled_dot_product_attention(
         *[x.unsqueeze(0)] * 3, attn_mask=x[..., :1] * x[..., :1].mT
     ),
@@ -49,6 +55,15 @@ def test_ordinary_ops(op):
     lowered = trtquant.lower(model, (torch.randn(2, 5, 64),), dynamic_shapes=dynamic, target="sm120")
     x = torch.randn(2, 7, 64)
     assert error(lowered.simulate(x), eager(model, x)) < 1e-5
+
+
+def test_gather_by_element():
+    model = Function(lambda m, x, index: m.fc(x).gather(1, index), fc=linear4bit(nn.Linear(64, 64)))
+    x, index = torch.randn(4, 64), torch.randint(64, (4, 9))
+    assert (
+        error(trtquant.lower(model, (x, index), target="sm120").simulate(x, index), eager(model, x, index))
+        < 1e-5
+    )
 
 
 def test_a_convolution_with_its_weights_in_the_layer():
@@ -100,16 +115,22 @@ def test_a_wrong_axis_is_caught():
 def test_an_unknown_layer_is_refused():
     made = Handmade()
     x = made.net.add_input("x", trt.float32, (1, 4, 4, 4))
-    with pytest.raises(trtquant.TrtQuantError, match="LRN layer .*does not know this kind"):
+    with pytest.raises(trtquant.TrtQuantError, match=r"LRN layer .*does not know this kind"):
         simulate(made.read(made.net.add_lrn(x, 3, 1.0, 1.0, 1.0)), {"x": torch.ones(1, 4, 4, 4)})
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda layer: {"attributes": layer.attributes | {"novel": 1}}, "does not know its inputs or attributes"),
+        (
+            lambda layer: {"attributes": layer.attributes | {"novel": 1}},
+            "does not know its inputs or attributes",
+        ),
         (lambda layer: {"attributes": layer.attributes | {"to_type": "HALF"}}, "infers FLOAT .* has HALF"),
-        (lambda layer: {"outputs": (Value("y", "FLOAT", (4, 2)),)}, r"infers FLOAT \[4, 2\].* has FLOAT \[2, 4\]"),
+        (
+            lambda layer: {"outputs": (Value("y", "FLOAT", (4, 2)),)},
+            r"infers FLOAT \[4, 2\].* has FLOAT \[2, 4\]",
+        ),
     ],
 )
 def test_disagreement_with_tensorrt_is_caught(change, message):

@@ -48,8 +48,9 @@ class Partition(nn.Module):
 @pytest.fixture
 def gpu(monkeypatch, request):
     monkeypatch.setattr(torch_tensorrt.dynamo._compiler, "convert_module", Partition)
-    # Given a module, the entry point first moves the inputs to the GPU.
-    monkeypatch.setattr(torch_tensorrt.dynamo._tracer, "to_torch_device", lambda device: torch.device("cpu"))
+    # Where it would move example inputs and PyTorch's partitions to the GPU, they stay.
+    for module in (torch_tensorrt.dynamo._tracer, torch_tensorrt.dynamo._compiler):
+        monkeypatch.setattr(module, "to_torch_device", lambda device: torch.device("cpu"))
     with answering_device_queries(Target(getattr(request, "param", 120))):
         yield
 
@@ -116,9 +117,11 @@ def test_a_single_layer_is_compiled_despite_the_minimum_block_size(gpu):
 
 def test_a_double_constant_is_truncated(gpu):
     x = torch.randn(4, 64)
-    model = Function(lambda m, x: (m.fc(x) * m.gain).float(), fc=nn.Linear(64, 64), gain=torch.rand(64).double())
+    model = Function(
+        lambda m, x: (m.fc(x) * m.gain).float(), fc=nn.Linear(64, 64), gain=torch.rand(64).double()
+    )
     model = quantize(model, "nf4")
-    assert error(stock(trtquant.prepare(model), x)(x), eager(model, x)) < LIMITS["nf4"]
+    assert error(stock(exported(trtquant.prepare(model), x), x)(x), eager(model, x)) < LIMITS["nf4"]
 
 
 def test_unset_aux_streams_warn(gpu):
@@ -148,7 +151,10 @@ def test_a_modelopt_model_is_planned_for_the_gpu_that_is_present(gpu):
     x = torch.randn(4, 64).half()
     with pytest.warns(UserWarning, match="0, 2: sm89 has no FP4"):
         partition = only_partition(stock(quantize(mlp(), "nvfp4", x), x))
-    assert {"INT4"} == {v.dtype for layer in partition.network.layers for v in layer.outputs} & {"INT4", "FP4"}
+    assert {"INT4"} == {v.dtype for layer in partition.network.layers for v in layer.outputs} & {
+        "INT4",
+        "FP4",
+    }
 
 
 def test_a_node_that_we_cannot_lower_never_falls_to_the_stock_converter(gpu):
@@ -200,16 +206,14 @@ def test_weights_that_arrive_as_temporary_copies_give_the_same_plan(gpu, monkeyp
 @pytest.mark.parametrize("format", ["nvfp4", "nf4"])
 def test_refitting_is_refused(gpu, format):
     x = torch.randn(4, 64).half()
-    with pytest.raises(trtquant.TrtQuantError, match="^0: .*immutable_weights=True"):
+    with pytest.raises(trtquant.TrtQuantError, match=r"^0: .*immutable_weights=True"):
         trtquant.compile(quantize(mlp(), format, x), (x,), immutable_weights=False)
 
 
 def test_a_layer_left_to_pytorch_still_works(gpu):
     x = torch.randn(4, 64).half()
     model = quantize(mlp(), "nvfp4", x)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch_tensorrt.dynamo._compiler, "to_torch_device", lambda device: torch.device("cpu"))
-        compiled = stock(model, x, torch_executed_ops={torch.ops.trtquant.linear.default})
+    compiled = stock(model, x, torch_executed_ops={torch.ops.trtquant.linear.default})
     assert len(list(compiled.children())) == 3
     assert error(compiled(x), eager(model, x)) < LIMITS["nvfp4"]
 
@@ -224,7 +228,7 @@ def test_fp32_accumulation_keeps_fp4_fused(gpu):
 
 def test_without_a_gpu_compile_says_so_and_a_dry_run_works():
     x, model = torch.randn(4, 64).half(), quantize(mlp(), "nf4")
-    with pytest.raises(trtquant.TrtQuantError, match="needs a GPU.*trtquant.build"):
+    with pytest.raises(trtquant.TrtQuantError, match=r"needs a GPU.*trtquant.build"):
         trtquant.compile(model, (x,), target="sm120")
     compiled = trtquant.compile(model, (x,), target="sm120", dryrun=True)
     assert [name for name, _ in compiled.named_children()] == ["_run_on_acc_0"]

@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from trtquant.errors import TrtQuantError
+from trtquant.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from trtquant.api import build, compile, inspect, lower, prepare, settings
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from trtquant.lowered import Lowered
     from trtquant.report import Report
 
-__version__ = "0.1.0"
 __all__ = [
     "Engine",
     "Lowered",

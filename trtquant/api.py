@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
@@ -29,7 +30,9 @@ def settings() -> dict[str, Any]:
     return dict(SETTINGS)
 
 
-def inspect(model: Model, *, target: str | None = None, prefer: Prefer = "size", requantize: None = None) -> Report:
+def inspect(
+    model: Model, *, target: str | None = None, prefer: Prefer = "size", requantize: None = None
+) -> Report:
     """How each layer would be lowered, and why. A module is neither run nor exported."""
     gpu = _target(target, prefer, requantize)
     if isinstance(model, ExportedProgram):
@@ -42,7 +45,7 @@ def inspect(model: Model, *, target: str | None = None, prefer: Prefer = "size",
 def prepare(
     model: nn.Module, *, target: str | None = None, prefer: Prefer = "size", requantize: None = None
 ) -> nn.Module:
-    """A new module that ``torch_tensorrt.compile`` takes. It shares storage and leaves ``model`` as it was."""
+    """A new module for ``torch_tensorrt.compile``. It shares storage and leaves ``model`` as it was."""
     return _prepare(model, _target(target, prefer, requantize)).module
 
 
@@ -66,7 +69,9 @@ def lower(
     call = export.Call.of_module(prepared.module, _arguments(inputs), kwargs or {}, dynamic_shapes)
     progress.info("Exporting the model")
     program = call.export(prepared.module)
-    return lower_program(program, call.parameters, call.leaves, gpu, prepared.layers, prepared.notes + call.notes)
+    return lower_program(
+        program, call.parameters, call.leaves, gpu, prepared.layers, prepared.notes + call.notes
+    )
 
 
 def build(
@@ -111,10 +116,10 @@ def compile(
         # The graph has the shapes; compile only wants tensors to look at.
         leaves = pytree.tree_leaves((args, kwargs) if args or kwargs else model.example_inputs)
         args, kwargs = tuple(leaf for leaf in leaves if isinstance(leaf, Tensor | torch_tensorrt.Input)), {}
+    # Truncation moves the example inputs to the GPU, which a dry run may lack.
+    options = {"ir": "dynamo", **SETTINGS, "truncate_double": torch.cuda.is_available(), **options}
     with answering_device_queries(gpu):
-        compiled: nn.Module = torch_tensorrt.compile(
-            model, arg_inputs=args, kwarg_inputs=kwargs, **{"ir": "dynamo", **SETTINGS, **options}
-        )
+        compiled: nn.Module = torch_tensorrt.compile(model, arg_inputs=args, kwarg_inputs=kwargs, **options)
     return compiled
 
 
@@ -123,7 +128,9 @@ def _target(target: str | None, prefer: str, requantize: object) -> Target:
     if prefer not in ("size", "speed"):
         raise InputError(f'prefer is {prefer!r}. Use "size" or "speed".')
     if requantize is not None:
-        raise InputError(f"requantize={requantize!r} is not offered: weights keep their format. Leave it out.")
+        raise InputError(
+            f"requantize={requantize!r} is not offered: weights keep their format. Leave it out."
+        )
     return Target.resolve(target)
 
 
@@ -132,7 +139,7 @@ def _arguments(inputs: Inputs) -> tuple[Any, ...]:
         return (inputs,)
     if not isinstance(inputs, tuple | list):
         raise InputError(
-            f"inputs is a {type(inputs).__name__}. Pass a tuple of example tensors, and named ones as kwargs=."
+            f"inputs is a {type(inputs).__name__}. Pass a tuple of tensors, and named ones in kwargs."
         )
     return tuple(inputs)
 
@@ -145,7 +152,7 @@ def _prepare(model: nn.Module, target: Target) -> preparation.Prepared:
     graphs = (module for module in model.modules() if isinstance(module, GraphModule))
     if not prepared.layers and not any(map(is_quantized, graphs)):
         raise InputError(
-            f"{type(model).__name__} has no quantized layer that trtquant reads. Quantize it with ModelOpt or "
-            "bitsandbytes first; on the command line, add --quantize nvfp4, fp8 or nf4."
+            f"{type(model).__name__} has no quantized layer that trtquant reads. Quantize it with ModelOpt "
+            "or bitsandbytes first; on the command line, add --quantize nvfp4, fp8 or nf4."
         )
     return prepared

@@ -62,7 +62,9 @@ class Lowered:
         report = self._measured(len(plan), log)
         self._check_size(report)
         checksum = hashlib.sha256(plan).hexdigest()
-        return Engine(Manifest(str(target), TensorRT(FLAVOUR, VERSION), checksum, self._signature, report), plan)
+        return Engine(
+            Manifest(str(target), TensorRT(FLAVOUR, VERSION), checksum, self._signature, report), plan
+        )
 
     @cached_property
     def _layers(self) -> Network:
@@ -131,4 +133,6 @@ def lower_program(
         for binding in signature.inputs
         if binding.name in unbounded
     ]
-    return Lowered(network, signature, Report(str(target), (*record.layers.values(), *unused), notes=(*notes, *limits)))
+    return Lowered(
+        network, signature, Report(str(target), (*record.layers.values(), *unused), notes=(*notes, *limits))
+    )

@@ -25,7 +25,9 @@ def linear(x: Tensor, weight: list[Tensor], bias: Tensor | None, spec: str) -> T
 def _(x: Tensor, weight: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
     layer = json.loads(spec)
     rows, columns = layer["weight"]["shape"]
-    torch._check(x.shape[-1] == columns, lambda: f"{layer['name']} takes {columns} features, not {x.shape[-1]}")
+    torch._check(
+        x.shape[-1] == columns, lambda: f"{layer['name']} takes {columns} features, not {x.shape[-1]}"
+    )
     torch._check(x.is_floating_point(), lambda: f"{layer['name']} takes floats, not {x.dtype}")
     return x.new_empty((*x.shape[:-1], rows))
 

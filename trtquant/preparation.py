@@ -67,7 +67,9 @@ def prepare(model: nn.Module, target: Target) -> Prepared:
 
 def _replace(module: nn.Module, found: Linear, target: Target) -> tuple[PackedLinear, LayerReport]:
     planned = plan(found.layer, target, LOWERINGS)
-    bare = dataclasses.replace(found.layer, name=f"{found.layer.name}.weight", activation=None, note=_BARE_NOTE)
+    bare = dataclasses.replace(
+        found.layer, name=f"{found.layer.name}.weight", activation=None, note=_BARE_NOTE
+    )
     replacement = PackedLinear(found, planned, plan(bare, target, LOWERINGS))
     replacement.training = module.training
     for table in _HOOK_TABLES:

@@ -20,6 +20,10 @@ class Binding:
     opt_shape: list[int]
     max_shape: list[int]
 
+    def __post_init__(self) -> None:
+        if not len(self.min_shape) == len(self.opt_shape) == len(self.max_shape):
+            raise ValueError("its three shapes differ in rank")
+
     def describe(self) -> str:
         ranges = zip(self.min_shape, self.max_shape, strict=True)
         return "x".join(str(low) if low == high else f"{low}..{high}" for low, high in ranges) or "scalar"

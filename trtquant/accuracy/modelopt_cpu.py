@@ -17,7 +17,11 @@ class Nvfp4OnCpu(TorchFunctionMode):
     """
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         op = torch.ops.tensorrt.dynamic_block_quantize_op
         if func in (op, op.default) and tuple(args[3:7]) == (4, 2, 8, 4) and not args[0].is_cuda:

@@ -1,5 +1,6 @@
 """Reduces a lowered graph's boundary to plain tensors, and records what was there as a Signature."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -33,7 +34,7 @@ def flatten_boundary(
 ) -> Signature:
     """Changes the graph: only tensor inputs and distinct tensor results remain."""
     paths, constants = _keep_tensor_inputs(module, leaves)
-    inputs = [_input_binding(spec) for spec in input_specs(module)]
+    inputs = list(map(_input_binding, paths.values(), input_specs(module)))
     results, returns = _keep_tensor_results(module, out_spec, taken=set(paths.values()))
     module.graph.set_codegen(torch.fx.graph.CodeGen())
     module.recompile()
@@ -44,18 +45,21 @@ def flatten_boundary(
 def unbounded_inputs(module: GraphModule) -> list[str]:
     """Inputs with a dynamic axis that has no upper bound, for which Torch-TensorRT picks one."""
     return [
-        node.name
+        str(node.target)
         for node in module.graph.find_nodes(op="placeholder")
         for size in node.meta["val"].shape
-        if isinstance(size, torch.SymInt) and not size.node.shape_env.bound_sympy(size.node.expr).upper.is_Integer
+        if isinstance(size, torch.SymInt)
+        and not size.node.shape_env.bound_sympy(size.node.expr).upper.is_Integer
     ]
 
 
-def _keep_tensor_inputs(module: GraphModule, leaves: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
-    paths, constants = {}, {}
+def _keep_tensor_inputs(
+    module: GraphModule, leaves: Mapping[str, Any]
+) -> tuple[dict[str, str], dict[str, Any]]:
+    paths, constants, taken = {}, {}, set[str]()
     for node, (path, value) in zip(module.graph.find_nodes(op="placeholder"), leaves.items(), strict=True):
         if isinstance(value, Tensor):
-            node.target = paths[path] = node.name
+            node.target = paths[path] = _free_name(re.sub(r"\W+", "_", path).strip("_"), "input", taken)
         elif isinstance(value, bool | int | float | str | None):
             constants[path] = value
             module.graph.erase_node(node)
@@ -75,11 +79,7 @@ def _keep_tensor_results(
     for keys, leaf in keyed:
         if isinstance(leaf, Node) and leaf not in names:
             name = str(getattr(keys[-1], "key", getattr(keys[-1], "name", ""))) if keys else ""
-            name = name if name.isascii() and name.isidentifier() else f"output{len(names)}"
-            while name in taken:
-                name += "_"
-            taken.add(name)
-            names[leaf] = name
+            names[leaf] = _free_name(name, f"output{len(names)}", taken)
     if not names:
         raise InputError("the model returns no tensor, so there is nothing for an engine to compute.")
     output.args = (tuple(names),)
@@ -87,10 +87,18 @@ def _keep_tensor_results(
     return names, structure.describe(pytree.tree_unflatten(marks, out_spec))
 
 
-def _input_binding(spec: Any) -> Binding:
+def _free_name(wanted: str, otherwise: str, taken: set[str]) -> str:
+    name = wanted if wanted.isascii() and wanted.isidentifier() else otherwise
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name
+
+
+def _input_binding(name: str, spec: Any) -> Binding:
     keys = ("min_shape", "opt_shape", "max_shape")
     shapes = [list(spec.shape[key] if isinstance(spec.shape, dict) else spec.shape) for key in keys]
-    return Binding(spec.name, dtype_name(spec.dtype.to(torch.dtype)), *shapes)
+    return Binding(name, dtype_name(spec.dtype.to(torch.dtype)), *shapes)
 
 
 def _output_binding(name: str, value: Tensor) -> Binding:

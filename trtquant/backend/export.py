@@ -54,7 +54,9 @@ class Call:
     def of_program(cls, program: ExportedProgram, dynamic_shapes: Any) -> "Call":
         """The call that the program was exported with."""
         if dynamic_shapes is not None:
-            raise InputError("an exported program has its shapes already. Give dynamic_shapes to torch.export.")
+            raise InputError(
+                "an exported program has its shapes already. Give dynamic_shapes to torch.export."
+            )
         fed = {spec.arg.name for spec in program.graph_signature.input_specs if spec.target is None}
         values = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in fed]
         args, kwargs = pytree.tree_unflatten(values, program.call_spec.in_spec)

@@ -21,7 +21,9 @@ class Runtime:
         if present is None:
             raise InputError("running an engine needs a GPU. Without one, use trtquant.lower(...).simulate.")
         if str(present) != target:
-            raise InputError(f"this engine is for {target}, but the GPU is {present}. Build it for {present}.")
+            raise InputError(
+                f"this engine is for {target}, but the GPU is {present}. Build it for {present}."
+            )
         self._inputs = [binding.name for binding in signature.inputs]
         self._outputs = [binding.name for binding in signature.outputs]
         settings = torch_tensorrt.dynamo.CompilationSettings(**SETTINGS)

@@ -31,7 +31,9 @@ def _read(path: Path) -> bytes:
     except OSError as error:
         raise InputError(f"{error.strerror}. Give --calibration a text file.") from error
     if len(data) > SIZE_LIMIT:
-        raise InputError(f"it is over the limit of {SIZE_LIMIT >> 20} MiB. A part of it is enough to calibrate.")
+        raise InputError(
+            f"it is over the limit of {SIZE_LIMIT >> 20} MiB. A part of it is enough to calibrate."
+        )
     return data
 
 
@@ -40,7 +42,9 @@ def _decode(data: bytes) -> str:
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
-        raise InputError(f"byte {error.start} is not {error.encoding} text. Save the file as UTF-8.") from error
+        raise InputError(
+            f"byte {error.start} is not {error.encoding} text. Save the file as UTF-8."
+        ) from error
     if "\0" in text:
         raise InputError("it is not a text file. Save the text as UTF-8.")
     return text

@@ -32,7 +32,15 @@ def run(job: Job) -> Report:
     with ours, tempfile.TemporaryFile() as log:
         with theirs:
             # -P: a torch.py in the current directory must not stand in for torch.
-            command = [sys.executable, "-P", "-X", "faulthandler", "-m", "trtquant.cli.worker", str(theirs.fileno())]
+            command = [
+                sys.executable,
+                "-P",
+                "-X",
+                "faulthandler",
+                "-m",
+                "trtquant.cli.worker",
+                str(theirs.fileno()),
+            ]
             output = sys.stderr if job.verbose else log
             process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, pass_fds=[theirs.fileno()]
@@ -57,7 +65,9 @@ def run(job: Job) -> Report:
         raise BuildError(_death(status, step, log))
 
 
-def _events(channel: socket.socket, job: Job, process: subprocess.Popen[bytes], progress: Progress) -> Iterator[Any]:
+def _events(
+    channel: socket.socket, job: Job, process: subprocess.Popen[bytes], progress: Progress
+) -> Iterator[Any]:
     pending = b""
     try:
         channel.sendall(json.dumps(dataclasses.asdict(job)).encode() + b"\n")

@@ -49,7 +49,9 @@ def token_windows(job: Job, model: Any) -> list[Tensor]:
         tokenizer = transformers.AutoTokenizer.from_pretrained(_location(job), trust_remote_code=job.trust)
         tokens = tokenizer(job.calibration_text, add_special_tokens=False)["input_ids"]
     if not set(tokens) - set(tokenizer.all_special_ids):
-        raise InputError(f"{job.source}: its tokenizer makes no tokens of the calibration text. Add its files.")
+        raise InputError(
+            f"{job.source}: its tokenizer makes no tokens of the calibration text. Add its files."
+        )
     # A model's largest activations are often at its first token, so one more row starts with that token.
     start = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
     length = _longest(model) - 2
@@ -83,9 +85,13 @@ def _check_quantization(job: Job, quantization: Any) -> None:
         quantization = {"quant_method": "modelopt"}
     if not quantization:
         return
-    method = quantization.get("quant_method", "bitsandbytes" if "load_in_4bit" in quantization else "an unknown method")
+    method = quantization.get(
+        "quant_method", "bitsandbytes" if "load_in_4bit" in quantization else "an unknown method"
+    )
     if method != "bitsandbytes":
-        raise InputError(f"trtquant cannot read checkpoints made by {method}. Use the float model with --quantize.")
+        raise InputError(
+            f"trtquant cannot read checkpoints made by {method}. Use the float model with --quantize."
+        )
     if job.quantize is not None:
         raise InputError("it is quantized already. Leave out --quantize.")
     require("bitsandbytes", "This checkpoint", "bitsandbytes")

@@ -12,7 +12,11 @@ ELEMENT_LIMIT = 2**31 - 1
 _USUAL_SIZE = 128
 _DTYPES = {
     **{name: name for name in ("float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8", "bool")},
-    **{"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"},
+    "fp32": "float32",
+    "float": "float32",
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
     "long": "int64",
 }
 
@@ -38,7 +42,9 @@ class InputSpec:
                 "an axis is SIZE, MIN..MAX or MIN..USUAL..MAX."
             )
 
-        match = re.fullmatch(r"(?:(\w+)[=:](?=\d))?([\d.x,*×]+)(?::(?:torch\.)?(\w+))?", "".join(text.split()))  # noqa: RUF001
+        match = re.fullmatch(
+            r"(?:(\w+)[=:](?=\d))?([\d.x,*×]+)(?::(?:torch\.)?(\w+))?", "".join(text.split())
+        )
         if match is None:
             raise wrong("it is not an input's shape")
         name, shape, dtype = match.groups()

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from trtquant import __version__
 from trtquant.cli import calibration, child
 from trtquant.cli.job import DTYPES, RECIPES, Job
 from trtquant.engine import storage
 from trtquant.errors import InputError, TrtQuantError
 from trtquant.report import Report, printable
+from trtquant.version import __version__
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -69,10 +69,24 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     shared = _Parser(add_help=False)
     add = shared.add_argument
-    add("source", metavar="SOURCE", help="a Hugging Face directory or id, file.py:function, module:function or .pt2")
+    add(
+        "source",
+        metavar="SOURCE",
+        help="a Hugging Face directory or id, file.py:function, module:function or .pt2",
+    )
     add("--target", help="the GPU: sm120, sm89, rtx5090, h100... (default: the one in this machine)")
-    add("--quantize", type=str.lower, choices=RECIPES, help="quantize a float model with its source library first")
-    add("--calibration", type=Path, metavar="FILE", help="text to calibrate nvfp4 or fp8 on (default: built in)")
+    add(
+        "--quantize",
+        type=str.lower,
+        choices=RECIPES,
+        help="quantize a float model with its source library first",
+    )
+    add(
+        "--calibration",
+        type=Path,
+        metavar="FILE",
+        help="text to calibrate nvfp4 or fp8 on (default: built in)",
+    )
     add(
         "--input",
         action="append",
@@ -89,10 +103,15 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"trtquant {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     # An abbreviation that works today could turn ambiguous when a flag is added.
-    build = commands.add_parser("build", parents=[shared], allow_abbrev=False, help="build and save an engine")
+    build = commands.add_parser(
+        "build", parents=[shared], allow_abbrev=False, help="build and save an engine"
+    )
     build.add_argument("-o", "--output", required=True, metavar="DIR", help="the directory for the engine")
     inspect = commands.add_parser(
-        "inspect", parents=[shared], allow_abbrev=False, help="show how a model would be lowered, or a saved engine"
+        "inspect",
+        parents=[shared],
+        allow_abbrev=False,
+        help="show how a model would be lowered, or a saved engine",
     )
     inspect.set_defaults(output=None)
     return parser

@@ -21,7 +21,12 @@ class Progress:
 
     def tick(self) -> None:
         if self._live and self._step:
-            print(f"\r{self._step}... {time.monotonic() - self._started:.0f} s", end="", file=sys.stderr, flush=True)
+            print(
+                f"\r{self._step}... {time.monotonic() - self._started:.0f} s",
+                end="",
+                file=sys.stderr,
+                flush=True,
+            )
 
     def finish(self) -> None:
         if self._live and self._step:

@@ -49,4 +49,6 @@ class Engine:
         from trtquant.backend.runtime import Runtime
 
         built = self._manifest
-        return Runtime(self._plan, built.signature, built.target, built.tensorrt.flavour, built.tensorrt.version)
+        return Runtime(
+            self._plan, built.signature, built.target, built.tensorrt.flavour, built.tensorrt.version
+        )

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from trtquant import __version__
 from trtquant.errors import InputError
 from trtquant.report import Report
 from trtquant.signature import Signature
+from trtquant.version import __version__
 
 FORMAT_VERSION = 1
 _AGAIN = "Copy or build the engine again."

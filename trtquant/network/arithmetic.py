@@ -191,6 +191,8 @@ def attention(
     # A row that is masked throughout gives zeros, as in PyTorch; TensorRT does not say what it gives.
     weights = torch.where(scores.amax(-1, keepdim=True) == -torch.inf, 0.0, scores.softmax(-1))
     if softmax_scale is not None:
-        codes = quantize(weights, softmax_scale, axis=-1, block_shape=None, to_type=normalization_quantize_to_type)
+        codes = quantize(
+            weights, softmax_scale, axis=-1, block_shape=None, to_type=normalization_quantize_to_type
+        )
         weights = dequantize(codes, softmax_scale, axis=-1, block_shape=None, to_type="FLOAT")
     return (weights @ values).to(same_type(query, key, value))

@@ -42,7 +42,14 @@ def dequantize(codes: Data, scale: Tensor, *, axis: int, block_shape: Dims, to_t
 
 
 def dynamic_quantize(
-    x: Tensor, global_scale: Tensor, *, axis: int, block_size: int, block_shape: Dims, to_type: str, scale_type: str
+    x: Tensor,
+    global_scale: Tensor,
+    *,
+    axis: int,
+    block_size: int,
+    block_shape: Dims,
+    to_type: str,
+    scale_type: str,
 ) -> tuple[Data, Data]:
     """A block's scale maps its largest value to FP4's, and is itself quantized under the global scale."""
     only("to_type", to_type, "FP4")
@@ -78,4 +85,6 @@ def _align(x: Tensor, scale: Tensor, axis: int, block_shape: Dims) -> tuple[Tens
         block_shape = tuple(x.shape[i] // scale.shape[i] if i == axis else 1 for i in range(x.ndim))
     pairs = list(zip(scale.shape, block_shape, strict=True))
     require([count * size for count, size in pairs] == list(x.shape), mismatch)
-    return x.reshape([n for pair in pairs for n in pair]), scale.reshape([n for c, _ in pairs for n in (c, 1)])
+    return x.reshape([n for pair in pairs for n in pair]), scale.reshape(
+        [n for c, _ in pairs for n in (c, 1)]
+    )

@@ -65,7 +65,9 @@ def simulate(network: Network, inputs: Mapping[str, Tensor]) -> dict[str, Tensor
 def _call(layer: Layer, values: Values) -> tuple[Data, ...]:
     kernel = _KERNELS.get(layer.kind)
     if kernel is None:
-        raise SimulationError("the simulator does not know this kind of layer. The engine can still be built.")
+        raise SimulationError(
+            "the simulator does not know this kind of layer. The engine can still be built."
+        )
     inputs = [None if value is None else values[value] for value in layer.inputs]
     readable = inputs[1:] if layer.kind == "DEQUANTIZE" else inputs
     require(not any(isinstance(x, Narrow) for x in readable), "only a dequantize layer may read narrow codes")
