@@ -90,8 +90,8 @@ class Lowered:
         if report.weight_bytes is not None and report.weight_bytes > _GROWTH * planned + _SLACK:
             unfused = [row.name for row in report.layers if row.weights and not row.fused]
             raise BuildError(
-                f"TensorRT grew {planned / 1e6:.1f} MB of weights to {report.weight_bytes / 1e6:.1f} MB, so it "
-                f"has decoded some while building (not fused: {some(unfused) or 'none'}). Build with "
+                f"TensorRT grew {planned / 1e6:.1f} MB of weights to {report.weight_bytes / 1e6:.1f} MB, "
+                f"so it has decoded some while building (not fused: {some(unfused) or 'none'}). Build with "
                 "TensorRT-RTX 1.6, and report this as a fault in trtquant."
             )
 

@@ -52,7 +52,7 @@ class PackedLinear(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """``.half()`` and the like skip integer buffers, but ``.weight`` must follow them."""
         self._dtype = fn(torch.empty(0, dtype=self._dtype)).dtype
-        return super()._apply(fn, recurse)
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:

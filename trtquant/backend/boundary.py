@@ -47,9 +47,7 @@ def unbounded_inputs(module: GraphModule) -> list[str]:
     return [
         str(node.target)
         for node in module.graph.find_nodes(op="placeholder")
-        for size in node.meta["val"].shape
-        if isinstance(size, torch.SymInt)
-        and not size.node.shape_env.bound_sympy(size.node.expr).upper.is_Integer
+        if any(_size_range(size)[2] == -1 for size in node.meta["val"].shape)
     ]
 
 
@@ -110,6 +108,7 @@ def _size_range(size: int | torch.SymInt) -> tuple[int, int, int]:
     """The least, usual and greatest size, each -1 where it has no known bound."""
     if isinstance(size, int):
         return size, size, size
+    assert size.node.shape_env is not None
     known = size.node.shape_env.var_to_range
     # Export assumes that a dynamic size is at least 2; Torch-TensorRT builds such an axis from 1.
     ranges = {

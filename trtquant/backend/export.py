@@ -73,7 +73,7 @@ class Call:
         args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (self.args, self.kwargs))
         shapes = self.dynamic_shapes
         if isinstance(shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
-            shapes = shapes.dynamic_shapes(module, self.args, self.kwargs)
+            shapes = self.dynamic_shapes.dynamic_shapes(module, self.args, self.kwargs)
         advice = "Check their shapes and types, and give each dynamic axis an example size of 2 or more."
         with blaming_input("torch.export cannot trace the model with these inputs", advice), torch.no_grad():
             return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)

@@ -38,19 +38,17 @@ class InputSpec:
     def parse(cls, text: str) -> "InputSpec":
         def wrong(cause: str) -> InputError:
             return InputError(
-                f"--input {text!r}: {cause}. Write [NAME=]SHAPE[:DTYPE], such as input_ids=1..4x1..512:int64; "
-                "an axis is SIZE, MIN..MAX or MIN..USUAL..MAX."
+                f"--input {text!r}: {cause}. Write [NAME=]SHAPE[:DTYPE], such as "
+                "input_ids=1..4x1..512:int64; an axis is SIZE, MIN..MAX or MIN..USUAL..MAX."
             )
 
-        match = re.fullmatch(
-            r"(?:(\w+)[=:](?=\d))?([\d.x,*×]+)(?::(?:torch\.)?(\w+))?", "".join(text.split())
-        )
+        match = re.fullmatch(r"(?:(\w+)[=:](?=\d))?([\d.x,*]+)(?::(?:torch\.)?(\w+))?", "".join(text.split()))
         if match is None:
             raise wrong("it is not an input's shape")
         name, shape, dtype = match.groups()
         if dtype is not None and dtype.lower() not in _DTYPES:
             raise wrong(f"{dtype} is not one of {', '.join(dict.fromkeys(_DTYPES.values()))}")
-        axes = []
+        axes: list[Axis] = []
         for axis in re.split(r"[^\d.]", shape):
             if not re.fullmatch(r"[0-9]{1,10}(\.\.[0-9]{1,10}){0,2}", axis):
                 raise wrong(f"{axis!r} is not an axis")

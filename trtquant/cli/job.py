@@ -86,7 +86,7 @@ class Job:
             raise InputError(f"loading {self.path} can run code. If you trust the file, add --trust.")
         if self.calibration is not None and (self.quantize in (None, "nf4") or kind != "huggingface"):
             raise InputError(
-                "--calibration is only for a Hugging Face text model with --quantize nvfp4 or fp8. Leave it out."
+                "--calibration is only for a Hugging Face model with --quantize nvfp4 or fp8. Leave it out."
             )
         if self.output is not None:
             storage.check_destination(Path(self.output).expanduser())

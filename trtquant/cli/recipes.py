@@ -41,8 +41,8 @@ def _calibration_loop(source: Source, job: Job) -> Callable[[nn.Module], object]
         return lambda model: model(*source.args, **source.kwargs)
     if not huggingface.takes_text(source.model):
         raise InputError(
-            f"{job.source}: --quantize {job.quantize} needs real inputs to calibrate on, and this model takes "
-            "no text. Give SOURCE as file.py:function that returns the model and such inputs."
+            f"{job.source}: --quantize {job.quantize} needs real inputs to calibrate on, and this model "
+            "takes no text. Give SOURCE as file.py:function that returns the model and such inputs."
         )
     windows = huggingface.token_windows(job, source.model)
 

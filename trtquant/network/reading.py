@@ -45,7 +45,8 @@ class _Reader:
         # The network hands out base-class objects; the attributes appear once the class is set.
         layer.__class__ = self.classes.get(kind.replace("_", ""), self.trt.ILayer)
         source = layer.attention if kind.startswith("ATTENTION") else layer
-        names = _attribute_names(type(source), self.trt.ILayer)
+        source_class: type = type(source)
+        names = _attribute_names(source_class, self.trt.ILayer)
         attributes = {name: self.plain(_attribute(source, name)) for name in names}
         inputs = [layer.get_input(i) for i in range(layer.num_inputs)]
         if kind == "ATTENTION_OUTPUT":  # The two halves make one layer.

@@ -23,7 +23,7 @@ def read(name: str, module: nn.Module) -> Found | None:
 
 def _is_plain_linear(module: Any, modules: Any) -> bool:
     """Any other layer keeps its own code, and its quantizers are read from the exported graph."""
-    if not isinstance(module, nn.Linear) or not isinstance(module, modules.QuantLinearConvBase):
+    if not all(isinstance(module, base) for base in (nn.Linear, modules.QuantLinearConvBase)):
         return False
     quantizers = [module.input_quantizer, module.weight_quantizer, module.output_quantizer]
     return (
