@@ -3,11 +3,11 @@
 That import is the public interface; the modules in the package are private.
 """
 
-from trtquant.converters import cumsum, modelopt_nodes, packed_ops, rewrite
+from trtquant.converters import modelopt_nodes, packed_ops, plain_ops, rewrite
 
 __all__: list[str] = []
 
 packed_ops.register()
 modelopt_nodes.register()
-cumsum.register()
+plain_ops.register()
 rewrite.register()

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from trtquant.converters.fp4 import Fp4Dequantize, Fp4Matmul
 from trtquant.converters.fp8 import Fp8Dequantize, Fp8Matmul
-from trtquant.converters.lookup import Lookup
+from trtquant.converters.lookup import ByteLookup, Lookup
 from trtquant.converters.net import DataType, ITensor, Net
 from trtquant.formats import QuantizedWeight
 from trtquant.planning import Candidate
@@ -17,5 +17,12 @@ class Lowering(Candidate, Protocol):
         """The decoded weight, in its stored shape."""
 
 
-LOWERINGS: tuple[Lowering, ...] = (Fp4Matmul(), Fp4Dequantize(), Fp8Matmul(), Fp8Dequantize(), Lookup())
+LOWERINGS: tuple[Lowering, ...] = (
+    Fp4Matmul(),
+    Fp4Dequantize(),
+    Fp8Matmul(),
+    Fp8Dequantize(),
+    Lookup(),
+    ByteLookup(),
+)
 BY_NAME = {lowering.name: lowering for lowering in LOWERINGS}

@@ -9,6 +9,7 @@ from torch.fx import Node
 from trtquant import ops
 from trtquant.backend.torch_trt import claim, exclude_from_folding, trt
 from trtquant.converters import activations
+from trtquant.converters.fp4 import Fp4Matmul
 from trtquant.converters.lowerings import BY_NAME
 from trtquant.converters.net import FLOAT_TYPES, DataType, ITensor, Net
 from trtquant.errors import InputError, about
@@ -63,6 +64,10 @@ def _convert_linear(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
     plain, transposed = trt.MatrixOperation.NONE, trt.MatrixOperation.TRANSPOSE
     y = net.add("matrix_multiply", rows, plain, values, transposed, metadata=layer_tag(planned.layer.name))
     y = net.cast(y, x.dtype)
+    if planned.lowering == Fp4Matmul.name:
+        # This changes no value, but keeps the builder from moving later slices and transposes into the
+        # matmul, after which TensorRT-RTX 1.6 decodes the weight (a fused QKV) or fails.
+        y = net.add("activation", y, trt.ActivationType.LEAKY_RELU, alpha=1.0)
     if bias is not None:
         y = net.plus(y, net.reshape(net.tensor(bias), 1, outputs))
     return net.unflatten_rows(y, x, outputs)

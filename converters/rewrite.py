@@ -4,6 +4,7 @@ It runs ahead of constant folding, which would execute those nodes, and they nee
 """
 
 import dataclasses
+import json
 import warnings
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,10 +14,10 @@ from torch.fx import GraphModule, Node
 
 from trtquant import ops
 from trtquant.backend.torch_trt import device_target, run_first
-from trtquant.converters import cumsum, modelopt_nodes
+from trtquant.converters import modelopt_nodes, plain_ops
 from trtquant.converters.graph_constants import Constants
 from trtquant.converters.lowerings import LOWERINGS
-from trtquant.errors import about
+from trtquant.errors import InputError, about
 from trtquant.formats import QuantizedLayer, QuantizedWeight
 from trtquant.planning import PlannedLayer, activation_refusal, plan
 from trtquant.readers.modelopt_quantizer import SOURCE, Quantizer, quantized_layer
@@ -48,14 +49,24 @@ def is_quantized(module: GraphModule) -> bool:
     )
 
 
+def packed_layers(module: GraphModule) -> set[str]:
+    """The names of the layers whose weights are in the graph."""
+    specs = (node.args[-1] for node in module.graph.nodes if node.target in (ops.LINEAR, ops.DEQUANTIZE))
+    return {json.loads(spec)["name"] for spec in specs}
+
+
 def pack_quantized_weights(module: GraphModule, settings: Any) -> GraphModule:
     attached = module.meta.pop(_META_KEY, None)
     if not is_quantized(module):
         return module
+    if settings.enable_autocast:
+        raise InputError(
+            "enable_autocast would round the quantized layers' scales. Use model.half() instead."
+        )
     record = attached or Record(device_target(settings))
     with torch.no_grad(), torch.utils._python_dispatch._disable_current_modes():
         _Rewrite(module, record, replan=attached is not None).run()
-    cumsum.mark(module.graph)
+    plain_ops.mark(module.graph)
     inexact = [layer for layer in record.layers.values() if not layer.exact]
     if inexact and attached is None:  # The stock entry point returns no report.
         warnings.warn(f"{some([layer.name for layer in inexact])}: {inexact[0].note}", stacklevel=1)
@@ -125,9 +136,13 @@ class _Rewrite:
     def _fed(self, weight: Node) -> Node | None:
         """The quantized input of the one convolution that reads this weight, which lets the two fuse."""
         user, *others = weight.users
+        if others or user.target is not aten.convolution.default:
+            return None
         x: Any = user.args[0]
-        is_convolution = not others and user.target is aten.convolution.default
-        return x if is_convolution and self._is_activation(x) and self._quantizer(x).format == "fp8" else None
+        _, channels, *kernel = weight.meta["val"].shape
+        # Transposed, thin or wide, TensorRT-RTX 1.6 would not fuse it, but fold its weight to 16 bits.
+        fuses = not user.args[6] and channels >= 8 and max(kernel) <= 5
+        return x if fuses and self._is_activation(x) and self._quantizer(x).format == "fp8" else None
 
     def _activation(self, node: Node) -> None:
         """Left in place where the target can do it: Torch-TensorRT looks for these around attention."""

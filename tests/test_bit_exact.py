@@ -55,10 +55,16 @@ def nvfp4_values(x):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("target", "inputs", "lowering"),
-    [("sm120", True, "fp4_matmul"), ("sm120", False, "fp4_dequantize"), ("sm89", True, "lookup")],
+    [
+        ("sm120", True, "fp4_matmul"),
+        ("sm120", False, "fp4_dequantize"),
+        ("sm89", True, "lookup"),
+        ("sm75", True, "byte_lookup"),
+    ],
 )
 @pytest.mark.parametrize("size", [1.0, 1e-4], ids=["usual", "global scale underflows fp16"])
 def test_nvfp4_weight(dtype, target, inputs, lowering, size):
+    dtype = torch.float16 if (target, dtype) == ("sm75", torch.bfloat16) else dtype
     weight = (torch.randn(48, 64) * size / 4).to(dtype)
     weight[3], weight[5, 16:32] = 0, 0
     layer = modelopt_layer("nvfp4", weight, inputs=inputs)
@@ -99,7 +105,7 @@ def test_nvfp4_weight_block_size_is_honoured(block, target):
     rows=st.integers(1, 40),
     columns=st.integers(1, 70),
     inputs=st.booleans(),
-    target=st.sampled_from(["sm120", "sm89", "sm86"]),
+    target=st.sampled_from(["sm120", "sm89", "sm86", "sm75"]),
 )
 @example(format="nvfp4", rows=1, columns=16, inputs=True, target="sm120")
 @example(format="nvfp4", rows=1, columns=32, inputs=False, target="sm120")
@@ -132,7 +138,7 @@ def test_nf4_weight(dtype, nested):
 def test_nf4_weight_of_any_shape(rows, columns, blocksize, nested):
     torch.manual_seed(rows)
     layer = linear4bit(nn.Linear(columns, rows, bias=False).half(), nested=nested, blocksize=blocksize)
-    assert_decodes_weight(layer, bnb_weight(layer), "sm89")
+    assert_decodes_weight(layer, bnb_weight(layer), "sm89" if rows % 2 else "sm75")
 
 
 def test_nf4_bytes_stored_as_another_type():

@@ -95,3 +95,16 @@ def test_a_model_that_changes_its_buffers_is_refused():
     model = nn.Sequential(linear4bit(nn.Linear(64, 64)), nn.BatchNorm1d(64).train())
     with pytest.raises(trtquant.TrtQuantError, match=r"changes 1\.running_mean.*model\.eval"):
         trtquant.lower(model, (torch.randn(4, 64),), target="sm120")
+
+
+def test_dropout_in_training_mode_is_refused():
+    model = nn.Sequential(linear4bit(nn.Linear(64, 64)), nn.Dropout())
+    with pytest.raises(trtquant.TrtQuantError, match=r"in 1 is in training mode. Call model\.eval"):
+        trtquant.lower(model, (torch.randn(4, 64),), target="sm120")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the decomposition fails only with no GPU")
+def test_a_failure_in_torch_tensorrts_passes_is_our_error():
+    model = Function(lambda m, x: torch.empty_like(x).copy_(m.fc(x)), fc=linear4bit(nn.Linear(64, 64)))
+    with pytest.raises(trtquant.TrtQuantError, match="Torch-TensorRT could not lower the graph"):
+        trtquant.lower(model, (torch.randn(4, 64),), target="sm120")

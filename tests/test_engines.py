@@ -175,3 +175,42 @@ def test_a_build_that_decodes_its_weights_fails(monkeypatch):
     model[2].input_quantizer.disable()
     with pytest.raises(trtquant.TrtQuantError, match=r"grew 8\.4 MB of weights to 16\.8 MB.*not fused: 0, 2"):
         trtquant.build(model, (x,), target="sm120")
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8"])
+@pytest.mark.parametrize("after", ["split into heads", "transposed"])
+def test_fusion_survives_what_follows_the_layer(format, after):
+    def attend(y):
+        heads = (part.unflatten(-1, (4, 64)).transpose(1, 2) for part in y.split(256, 2))
+        return nn.functional.scaled_dot_product_attention(*heads)
+
+    x, follow = (
+        torch.randn(2, 16, 256).half(),
+        attend if after == "split into heads" else lambda y: y.mT.contiguous(),
+    )
+    model = quantize(
+        Function(lambda m, x: follow(m.fc(x)), fc=nn.Linear(256, 768, bias=False).half()), format, x
+    )
+    lowered = trtquant.lower(model, (x,), dynamic_shapes=(({0: BATCH, 1: LENGTH},),), target="sm120")
+
+    assert lowered.build().report.layers[0].fused
+    assert error(lowered.simulate(x), eager(model, x)) < LIMITS["weight-only"]
+
+
+def test_a_small_weight_that_the_builder_decodes_is_reported(monkeypatch):
+    monkeypatch.setattr(fp8.Fp8Dequantize, "emit", fp8.Fp8Matmul.emit)
+    x = torch.randn(4, 64).half()
+    model = quantize(mlp(), "fp8", x)
+    model[0].input_quantizer.disable()
+    notes = [layer.note for layer in trtquant.build(model, (x,), target="sm120").report.layers]
+    assert notes == ["TensorRT decoded this weight while building, so the plan holds it dense.", ""]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="running an engine needs a GPU")
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_real_engine_agrees_with_the_simulator(format, tmp_path):
+    x = torch.randn(2, 8, 1024).half()
+    lowered = trtquant.lower(quantize(mlp(1024), format, x), (x,))
+    lowered.build().save(tmp_path)
+    assert error(trtquant.Engine.load(tmp_path)(x.cuda()).cpu(), lowered.simulate(x)) < LIMITS[format]

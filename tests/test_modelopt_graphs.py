@@ -151,3 +151,50 @@ def test_the_converters_alone_take_a_graph_that_skipped_the_passes(format):
 
     (actual,) = simulate(network, {network.inputs[0].name: x}).values()
     assert error(actual, eager(model, x)) < 0.001
+
+
+@pytest.mark.parametrize(
+    ("format", "make", "bits"),
+    [
+        ("fp8", lambda: nn.Conv2d(4, 768, 16, 16), 8),
+        ("fp8", lambda: nn.Conv2d(8, 512, 5), 8),
+        ("fp8", lambda: nn.Conv2d(2048, 2048, 7, groups=2048), 8),
+        ("fp8", lambda: nn.ConvTranspose2d(128, 128, 4, 2), 8),
+        ("nvfp4", lambda: nn.Conv2d(128, 128, 3), 8),
+        ("nvfp4", lambda: nn.Conv2d(4, 768, 16, 16), 4.5),
+    ],
+)
+def test_convolutions_of_any_kind_stay_packed(format, make, bits):
+    convolution = make().half()
+    x = torch.randn(1, convolution.in_channels, 32, 32).half()
+    report = trtquant.build(quantize(nn.Sequential(convolution), format, x), (x,), target="sm120").report
+    assert report.weight_bytes < 1.2 * bits * convolution.weight.numel() / 8 + 8 * convolution.out_channels
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8"])
+def test_multihead_attention_keeps_the_float_weight_that_eager_uses(format):
+    x = torch.randn(2, 8, 64)
+    layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True, activation=nn.SiLU()).eval()
+    model = quantize(nn.Sequential(layer), format, x)
+    lowered = trtquant.lower(model, (x,), target="sm120")
+
+    assert [row.name for row in lowered.report.layers] == ["0.linear1", "0.linear2"]
+    assert "0.self_attn.out_proj" in lowered.report.notes[0]
+    assert error(lowered.simulate(x), eager(model, x)) < 0.001
+
+
+def test_a_float_weight_read_outside_its_layer_is_not_exact():
+    x = torch.randn(4, 64)
+    model = quantize(Function(lambda m, x: m.fc(x) @ m.fc.weight, fc=nn.Linear(64, 32)), "fp8", x)
+    rows = trtquant.lower(model, (x,), target="sm120").report.layers
+    assert [(row.name, row.exact) for row in rows] == [("fc", True), ("fc.weight", False)]
+
+
+def test_autocast_in_the_models_own_code():
+    def forward(m, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return m.fc(x)
+
+    x = torch.randn(4, 64).bfloat16().float()
+    model = quantize(Function(forward, fc=nn.Linear(64, 32)), "fp8", x)
+    assert error(trtquant.lower(model, (x,), target="sm120").simulate(x), eager(model, x)) < 2**-7

@@ -10,7 +10,19 @@ import bitsandbytes as bnb
 import modelopt.torch.quantization as mtq
 import pytest
 import torch
-from models import FORMATS, LIMITS, Function, bnb_weight, eager, error, exported, linear4bit, mlp, quantize
+from models import (
+    FORMATS,
+    LIMITS,
+    Function,
+    bnb_weight,
+    eager,
+    error,
+    exported,
+    linear4bit,
+    mlp,
+    quantize,
+    tiny_llama,
+)
 from torch import nn
 
 import trtquant
@@ -203,6 +215,7 @@ def test_a_quantized_tensor_that_no_reader_knows():
         ({"target": "sm120", "inputs": {"input": X}}, "inputs is a dict"),
         ({"target": "sm120", "inputs": (X[:, :32],)}, "0 takes 64 features, not 32"),
         ({"target": "sm120", "inputs": (X.double(),)}, "input .* is torch.float64"),
+        ({"target": "sm75", "inputs": (X.bfloat16(),)}, "sm75 has no bfloat16"),
         ({"target": "h100"}, "TensorRT-RTX cannot build for sm90.*datacenter"),
     ],
 )
@@ -232,3 +245,22 @@ def test_bitsandbytes_fp4_uses_its_own_table():
     layer = linear4bit(nn.Linear(64, 64, bias=False).half(), quant_type="fp4")
     x = torch.eye(64).half()
     assert torch.equal(trtquant.lower(layer, (x,), target="sm120").simulate(x).t(), bnb_weight(layer))
+
+
+def test_a_prepared_model_refuses_other_weights():
+    first, second = (trtquant.prepare(quantize(mlp(), "fp8", X * gain), target="sm120") for gain in (1, 9))
+    with pytest.raises(trtquant.TrtQuantError, match=r"^0: a prepared layer cannot load"):
+        first.load_state_dict(second.state_dict())
+
+
+def test_a_layer_on_a_constant_is_reported_as_folded():
+    model = Function(lambda m, x: x + m.fc(m.query), fc=nn.Linear(64, 64).half(), query=X.clone())
+    (row,) = trtquant.lower(quantize(model, "nf4"), (X,), target="sm120").report.layers
+    assert (row.lowering, row.note.startswith("Its input is a constant")) == ("unused", True)
+
+
+def test_only_the_copy_stops_returning_a_cache():
+    model = quantize(tiny_llama(), "nf4")
+    ids = torch.tensor([[1, 2, 3]])
+    assert eager(trtquant.prepare(model, target="sm120"), ids).past_key_values is None
+    assert eager(model, ids).past_key_values is not None

@@ -37,6 +37,7 @@ OPS = {
     "expand": lambda x: x[:, :1].expand(-1, 3, -1) * torch.arange(2, 8, 2).view(3, 1),
     "arange": lambda x: x + torch.arange(x.shape[1]).view(-1, 1),
     "index": lambda x: x[:, :, torch.tensor([[3, 1], [0, -1]])],
+    "gather": lambda x: x.gather(2, (x.abs() * 10).long().clamp(0, 63)[:, :, :9]),
     "embedding": lambda x: functional.embedding((x.abs() * 10).long().clamp(0, 7), torch.eye(8)),
     "matmul": lambda x: x @ x.transpose(1, 2) + (x @ torch.linspace(0, 1, 64)).unsqueeze(2),
     "causal attention": lambda x: functional.scaled_dot_product_attention(
@@ -55,15 +56,6 @@ def test_ordinary_ops(op):
     lowered = trtquant.lower(model, (torch.randn(2, 5, 64),), dynamic_shapes=dynamic, target="sm120")
     x = torch.randn(2, 7, 64)
     assert error(lowered.simulate(x), eager(model, x)) < 1e-5
-
-
-def test_gather_by_element():
-    model = Function(lambda m, x, index: m.fc(x).gather(1, index), fc=linear4bit(nn.Linear(64, 64)))
-    x, index = torch.randn(4, 64), torch.randint(64, (4, 9))
-    assert (
-        error(trtquant.lower(model, (x, index), target="sm120").simulate(x, index), eager(model, x, index))
-        < 1e-5
-    )
 
 
 def test_a_convolution_with_its_weights_in_the_layer():

@@ -99,7 +99,7 @@ def test_lower_defines_the_network_that_the_stock_entry_point_does(gpu, format):
         return [(layer.kind, [(v.dtype, v.shape) for v in layer.outputs]) for layer in network.layers]
 
     assert outline(only_partition(compiled).network) == outline(lowered._layers)
-    assert torch.equal(compiled(ids[:1, :5], use_cache=False).logits, lowered.simulate(ids[:1, :5]).logits)
+    assert torch.equal(compiled(ids[:1, :5]).logits, lowered.simulate(ids[:1, :5]).logits)
 
 
 def test_compile_takes_torch_tensorrts_input_specs(gpu):
@@ -249,3 +249,17 @@ assert all(callable(getattr(trtquant, name)) for name in trtquant.__all__)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("gpu", [89], indirect=True)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target": "sm120"}, "the GPU is sm89, which lacks the types of sm120"),
+        ({"enable_autocast": True, "autocast_low_precision_type": torch.float16}, "would round .* scales"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(gpu, options, message):
+    x = torch.randn(4, 64)
+    with pytest.raises(trtquant.TrtQuantError, match=message):
+        trtquant.compile(quantize(mlp(dtype=torch.float32), "nvfp4", x), (x,), **options)

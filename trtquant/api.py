@@ -69,9 +69,7 @@ def lower(
     call = export.Call.of_module(prepared.module, _arguments(inputs), kwargs or {}, dynamic_shapes)
     progress.info("Exporting the model")
     program = call.export(prepared.module)
-    return lower_program(
-        program, call.parameters, call.leaves, gpu, prepared.layers, prepared.notes + call.notes
-    )
+    return lower_program(program, call.parameters, call.leaves, gpu, prepared.layers, prepared.notes)
 
 
 def build(
@@ -106,6 +104,11 @@ def compile(
     if Target.present() is None and not options.get("dryrun"):
         raise InputError("trtquant.compile needs a GPU. Without one, use trtquant.build with a target.")
     gpu = _target(target, prefer, requantize)
+    present = Target.present() or gpu
+    if gpu.has_fp4 > present.has_fp4 or gpu.has_fp8 > present.has_fp8:
+        raise InputError(
+            f"the GPU is {present}, which lacks the types of {gpu}. Use trtquant.build for that."
+        )
     args, kwargs = _arguments(inputs), dict(kwargs or {})
     if isinstance(model, nn.Module):
         model = _prepare(model, gpu).module

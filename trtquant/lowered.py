@@ -14,7 +14,7 @@ from trtquant.backend import boundary, builder, definition
 from trtquant.backend.builder_log import BuilderLog, capture_log
 from trtquant.backend.driverless import answering_device_queries
 from trtquant.backend.torch_trt import FLAVOUR, VERSION, trt
-from trtquant.converters.rewrite import Record
+from trtquant.converters.rewrite import Record, packed_layers
 from trtquant.engine.engine import Engine
 from trtquant.engine.manifest import Manifest, TensorRT
 from trtquant.errors import BuildError, InputError
@@ -30,6 +30,7 @@ progress = logging.getLogger("trtquant.progress")
 
 # The builder pads and rearranges constants. Decoding even FP8 weights would double them.
 _GROWTH, _SLACK = 1.5, 2 << 20
+_FOLDED = "Its input is a constant, so the engine holds its result and not its weight."
 _UNUSED = "The model did not call this layer, so it is not in the engine."
 
 
@@ -72,13 +73,9 @@ class Lowered:
             return read_network(trt, self.network, owner=self._definition)
 
     def _measured(self, plan_bytes: int, log: BuilderLog) -> Report:
-        layers = tuple(
-            dataclasses.replace(row, fused=log.fused(layer_tag(row.name), row.weights))
-            for row in self._report.layers
-        )
         return dataclasses.replace(
             self._report,
-            layers=layers,
+            layers=tuple(_as_built(row, log) for row in self._report.layers),
             plan_bytes=plan_bytes,
             weight_bytes=log.totals.get("Weights"),
             scratch_bytes=log.totals.get("Activation"),
@@ -91,9 +88,19 @@ class Lowered:
             unfused = [row.name for row in report.layers if row.weights and not row.fused]
             raise BuildError(
                 f"TensorRT grew {planned / 1e6:.1f} MB of weights to {report.weight_bytes / 1e6:.1f} MB, "
-                f"so it has decoded some while building (not fused: {some(unfused) or 'none'}). Build with "
-                "TensorRT-RTX 1.6, and report this as a fault in trtquant."
+                f"so it has decoded some while building (not fused: {some(unfused) or 'none'}). "
+                "Leave those layers unquantized, and report this as a fault in trtquant."
             )
+
+
+def _as_built(row: LayerReport, log: BuilderLog) -> LayerReport:
+    tag = layer_tag(row.name)
+    fused, note = log.fused(tag, row.weights), ""
+    if log.folded(tag, row.weights):
+        note = "TensorRT decoded this weight while building, so the plan holds it dense."
+    elif fused is False and row.lowering.endswith("_matmul"):
+        note = "TensorRT did not fuse this layer, so its weight is decoded on every run."
+    return dataclasses.replace(row, fused=fused, note=f"{row.note} {note}".strip())
 
 
 def lower_program(
@@ -111,6 +118,7 @@ def lower_program(
         settings = definition.default_settings()
         module = definition.decompose(program, settings)
         boundary.check_boundary(module)
+        builder.check_types(module, target)
         record.attach(module)
         module = definition.run_passes(module, settings)
         if not record.layers:
@@ -122,6 +130,14 @@ def lower_program(
         progress.info("Defining the network")
         names = [binding.name for binding in signature.outputs]
         network = definition.define(module, definition.input_specs(module), settings, names)
+    signature = dataclasses.replace(signature, data_dependent=network.is_data_dependent)
+    packed = packed_layers(module)
+    rows = [
+        dataclasses.replace(row, lowering="unused", note=_FOLDED)
+        if row.weights and name not in packed
+        else row
+        for name, row in record.layers.items()
+    ]
     unused = [
         dataclasses.replace(row, lowering="unused", note=_UNUSED)
         for row in expected
@@ -133,6 +149,4 @@ def lower_program(
         for binding in signature.inputs
         if binding.name in unbounded
     ]
-    return Lowered(
-        network, signature, Report(str(target), (*record.layers.values(), *unused), notes=(*notes, *limits))
-    )
+    return Lowered(network, signature, Report(str(target), (*rows, *unused), notes=(*notes, *limits)))

@@ -47,7 +47,7 @@ class PlannedLayer:
             source=layer.source,
             format=layer.weight.format,
             lowering=self.lowering,
-            exact=dropped is None,
+            exact=layer.exact and dropped is None,
             bits_per_weight=8 * layer.weight.nbytes / weights,
             weight_error=0.0,  # Every lowering hands the source's own codes and scales to TensorRT.
             note=" ".join(filter(None, (dropped, layer.note))),
@@ -65,6 +65,7 @@ class PlannedLayer:
                 "weight": layer.weight.layout(),
                 "activation": dataclasses.asdict(layer.activation) if layer.activation else None,
                 "note": layer.note,
+                "exact": layer.exact,
                 "sm": self.target.sm,
                 "lowering": self.lowering,
                 "declined": self.declined,
@@ -80,6 +81,7 @@ class PlannedLayer:
             weight=QuantizedWeight.assemble(data["weight"], iter(tensors)),
             activation=ActivationQuant(**data["activation"]) if data["activation"] else None,
             note=data["note"],
+            exact=data["exact"],
         )
         return cls(layer, Target(data["sm"]), data["lowering"], data["declined"])
 

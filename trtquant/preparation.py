@@ -3,6 +3,7 @@
 The source libraries' modules do not survive export and lowering as they are.
 """
 
+import copy
 import dataclasses
 import functools
 from collections import OrderedDict
@@ -16,13 +17,15 @@ from trtquant import readers
 from trtquant.converters.lowerings import LOWERINGS
 from trtquant.modules import PackedLinear
 from trtquant.planning import plan
-from trtquant.readers.found import InGraph, Linear
+from trtquant.readers.found import Bypassed, InGraph, Linear
 from trtquant.report import LayerReport, some
 from trtquant.target import Target
 
 PENDING = "pending"
 _PENDING_NOTE = "The model's own code calls this quantizer, so it is planned when the model is lowered."
+_NO_CACHE = "The model is exported with use_cache=False, so it returns no key-value cache."
 _BARE_NOTE = "The weight is read outside its own layer."
+_FLOAT_NOTE = "The weight is read outside its own layer, where eager sees it unquantized."
 _HOOK_TABLES = (
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
@@ -54,21 +57,34 @@ def prepare(model: nn.Module, target: Target) -> Prepared:
             replacements[module], row = _replace(module, found, target)
             rows.append(row)
             absorbed.update(module.modules())
+        elif isinstance(found, Bypassed):
+            absorbed.update(module.modules())
+            dense[module] = name
         elif isinstance(found, InGraph):
             rows.append(LayerReport(name, found.source, found.format, PENDING, None, note=_PENDING_NOTE))
             quantizers.add(module)
         elif any(parameter.ndim > 1 for parameter in module.parameters(recurse=False)):
             dense[module] = name
     names = [name for module, name in dense.items() if quantizers.isdisjoint(module.children())]
-    notes = (f"{some(names)}: not quantized in the source, and left so.",) if names else ()
+    notes: tuple[str, ...] = (f"{some(names)}: not quantized in the source, and left so.",) if names else ()
     copies: dict[int, Any] = {id(old): new for old, new in replacements.items()}
+    # By default a Hugging Face language model returns a cache object, which export refuses.
+    for config in (vars(module).get("config") for module in model.modules()):
+        if getattr(config, "use_cache", False) and id(config) not in copies:
+            copies[id(config)] = copy.copy(config)
+            copies[id(config)].use_cache = False
+            notes += () if _NO_CACHE in notes else (_NO_CACHE,)
     return Prepared(_copy(model, copies), tuple(rows), notes)
 
 
 def _replace(module: nn.Module, found: Linear, target: Target) -> tuple[PackedLinear, LayerReport]:
     planned = plan(found.layer, target, LOWERINGS)
     bare = dataclasses.replace(
-        found.layer, name=f"{found.layer.name}.weight", activation=None, note=_BARE_NOTE
+        found.layer,
+        name=f"{found.layer.name}.weight",
+        activation=None,
+        note=_FLOAT_NOTE if found.keeps_float_weight else _BARE_NOTE,
+        exact=not found.keeps_float_weight,
     )
     replacement = PackedLinear(found, planned, plan(bare, target, LOWERINGS))
     replacement.training = module.training

@@ -57,6 +57,8 @@ class Signature:
     """The other arguments, by path. Their values are built into the engine."""
     returns: Any
     """The result's structure; see trtquant.structure."""
+    data_dependent: bool = False
+    """Whether some size depends on the inputs' values, so that the runtime must allocate as it goes."""
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "dict[str, torch.Tensor]":
         """Checks a call against what was built, and gives the engine's inputs by name."""

@@ -27,6 +27,10 @@ class Target:
         return f"sm{self.sm}"
 
     @property
+    def has_int4(self) -> bool:
+        return self.sm >= 80
+
+    @property
     def has_fp8(self) -> bool:
         return self.sm >= 89
 

@@ -1,5 +1,8 @@
 """Runs TensorRT's builder."""
 
+import torch
+from torch.fx import GraphModule
+
 from trtquant.backend.builder_log import BuilderLog, capture_log
 from trtquant.backend.definition import Definition
 from trtquant.backend.torch_trt import IS_RTX, trt
@@ -27,6 +30,12 @@ def check_can_build(target: Target) -> None:
             f"standard TensorRT builds only for the GPU that is present, which is {Target.present()} "
             f"and not {target}. Build on the target machine."
         )
+
+
+def check_types(module: GraphModule, target: Target) -> None:
+    types = (getattr(node.meta.get("val"), "dtype", None) for node in module.graph.nodes)
+    if target.sm < 80 and torch.bfloat16 in types:
+        raise InputError(f"{target} has no bfloat16. Use model.half(), or --dtype float16.")
 
 
 def build_plan(definition: Definition, target: Target) -> tuple[bytes, BuilderLog]:

@@ -12,6 +12,7 @@ _LOGGER = logging.getLogger("torch_tensorrt [TensorRT Conversion Context]")
 _NOT_KERNELS = ("signal", "wait", "shape_call", "allocate", "deallocate")
 _MATMULS = ("gemm", "runtime_fusion", "correlation")
 _PACKED_TYPES = ("FP4E2M1", "FP8", "Int4", "Int8")
+_FLOAT_TYPES = ("Half", "BFloat16", "Float")
 
 
 @dataclass(frozen=True)
@@ -45,14 +46,21 @@ class BuilderLog(logging.Handler):
 
     def fused(self, tag: str, weights: int) -> bool | None:
         """Whether the tagged layer's matmuls read its packed weight. None if the log does not show it."""
-        tagged = [kernel for kernel in self.kernels or () if tag in kernel.metadata]
-        if not tagged:
+        if not any(tag in kernel.metadata for kernel in self.kernels or ()):
             return None
-        matmuls = [kernel for kernel in tagged if kernel.kind in _MATMULS]
-        return bool(matmuls) and all(
-            any(dtype in _PACKED_TYPES and count >= weights for dtype, count in kernel.constants)
-            for kernel in matmuls
-        )
+        packed = self._matmuls_read(tag, _PACKED_TYPES, weights)
+        return bool(packed) and all(packed)
+
+    def folded(self, tag: str, weights: int) -> bool:
+        """Whether the builder has decoded the tagged layer's weight, and stored it as floats."""
+        return not self.fused(tag, weights) and any(self._matmuls_read(tag, _FLOAT_TYPES, max(weights, 2)))
+
+    def _matmuls_read(self, tag: str, types: tuple[str, ...], weights: int) -> list[bool]:
+        return [
+            any(dtype in types and count >= weights for dtype, count in kernel.constants)
+            for kernel in self.kernels or ()
+            if tag in kernel.metadata and kernel.kind in _MATMULS
+        ]
 
 
 @contextmanager

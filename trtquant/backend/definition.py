@@ -1,6 +1,7 @@
 """From an exported program to a TensorRT network, by the steps that ``torch_tensorrt.compile`` takes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,10 @@ class Definition:
         return self.interpreter.ctx.net
 
     @property
+    def is_data_dependent(self) -> bool:
+        return bool(self.interpreter.ctx.requires_output_allocator)
+
+    @property
     def constant_bytes(self) -> int:
         """What was handed to TensorRT. A weight that is used twice counts twice."""
         return sum(tensor.nbytes for tensor in self.interpreter.ctx.cpu_weights_reference_holder)
@@ -36,6 +41,20 @@ def default_settings() -> Any:
     return dynamo.CompilationSettings(**SETTINGS)
 
 
+@contextmanager
+def _stock_failures() -> Iterator[None]:
+    try:
+        yield
+    except TrtQuantError:
+        raise
+    except Exception as error:  # Its passes raise whatever they run into.
+        raise BuildError(
+            f"Torch-TensorRT could not lower the graph ({summary(error)}). Some of its decompositions "
+            "need the model on a GPU; try there, or express that op another way."
+        ) from error
+
+
+@_stock_failures()
 def decompose(program: ExportedProgram, settings: Any) -> GraphModule:
     program = dynamo.lowering.pre_export_lowering(program, settings)
     program = program.run_decompositions(dynamo.lowering.get_decompositions())
@@ -49,6 +68,7 @@ def decompose(program: ExportedProgram, settings: Any) -> GraphModule:
     return module
 
 
+@_stock_failures()
 def run_passes(module: GraphModule, settings: Any) -> GraphModule:
     lowered: GraphModule = dynamo.lowering.post_lowering(module, settings)
     return lowered
@@ -96,6 +116,8 @@ def _refuse_unconvertible(module: GraphModule, settings: Any) -> None:
     registry = dynamo.conversion.DYNAMO_CONVERTERS
     registry.set_compilation_settings(settings)
     missing = [node for node in module.graph.nodes if node.op.startswith("call_") and node not in registry]
+    if dropout := [node for node in missing if "dropout" in str(node.target)]:
+        raise InputError(f"{_describe(dropout[0])} is in training mode. Call model.eval() first.")
     if missing:
         raise BuildError(
             f"Torch-TensorRT has no converter for {some([_describe(node) for node in missing], 3)}. "

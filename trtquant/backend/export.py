@@ -13,8 +13,6 @@ from torch.utils import _pytree as pytree
 from trtquant.errors import InputError, blaming_input
 from trtquant.signature import flatten_arguments
 
-_NO_CACHE = "The model is exported with use_cache=False, so it returns no key-value cache."
-
 
 def positional_names(module: nn.Module, given: int) -> list[str]:
     """``*args`` counts as ``args_0``, ``args_1`` and so on, up to the number of arguments given."""
@@ -33,22 +31,12 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     dynamic_shapes: Any = None
-    notes: tuple[str, ...] = ()
 
     @classmethod
     def of_module(
         cls, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
     ) -> "Call":
-        declared, names = inspect.signature(module.forward).parameters, positional_names(module, len(args))
-        # By default a Hugging Face language model returns a cache object, which export refuses.
-        caches = "use_cache" in declared and getattr(getattr(module, "config", None), "use_cache", False)
-        if not caches or "use_cache" in (*kwargs, *names[: len(args)]):
-            return cls(names, args, dict(kwargs), dynamic_shapes)
-        if isinstance(dynamic_shapes, dict):
-            dynamic_shapes = {**dynamic_shapes, "use_cache": None}
-        elif isinstance(dynamic_shapes, tuple | list):
-            dynamic_shapes = (*dynamic_shapes, None)
-        return cls(names, args, {**kwargs, "use_cache": False}, dynamic_shapes, (_NO_CACHE,))
+        return cls(positional_names(module, len(args)), args, dict(kwargs), dynamic_shapes)
 
     @classmethod
     def of_program(cls, program: ExportedProgram, dynamic_shapes: Any) -> "Call":

@@ -28,7 +28,12 @@ class Runtime:
         self._outputs = [binding.name for binding in signature.outputs]
         settings = torch_tensorrt.dynamo.CompilationSettings(**SETTINGS)
         self._module = torch_tensorrt.dynamo.runtime.TorchTensorRTModule(
-            plan, self._inputs, self._outputs, name="trtquant", settings=settings
+            plan,
+            self._inputs,
+            self._outputs,
+            name="trtquant",
+            settings=settings,
+            requires_output_allocator=signature.data_dependent,
         )
         # Otherwise the next call may overwrite the tensors that this one returned.
         self._module.set_output_tensors_as_unowned(True)

@@ -15,7 +15,10 @@ _NEEDS_TRUST = "Check the name or the files. Pickled weights and remote code nee
 
 def load_model(job: Job, dtype: torch.dtype | None) -> nn.Module:
     transformers = require("transformers", "A Hugging Face model", "huggingface")
-    with blaming_input("transformers cannot read its configuration", _NEEDS_TRUST):
+    unread = "transformers cannot read its configuration"
+    with blaming_input(
+        unread if job.path.is_dir() else f"no such directory, and {unread} from the hub", _NEEDS_TRUST
+    ):
         config = transformers.AutoConfig.from_pretrained(_location(job), trust_remote_code=job.trust)
     _check_quantization(job, getattr(config, "quantization_config", None))
     with blaming_input("transformers cannot load it", _NEEDS_TRUST):

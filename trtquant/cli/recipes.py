@@ -2,10 +2,11 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import modelopt.torch.quantization as mtq
 import torch
+from modelopt.torch.quantization.nn import TensorQuantizer
 from torch import nn
 
 from trtquant import readers
@@ -13,6 +14,8 @@ from trtquant.cli import huggingface
 from trtquant.cli.job import Job
 from trtquant.cli.sources import Source
 from trtquant.errors import InputError, blaming_input, require
+from trtquant.lowered import progress
+from trtquant.report import printable, some
 
 _MODELOPT = {"nvfp4": mtq.NVFP4_DEFAULT_CFG, "fp8": mtq.FP8_DEFAULT_CFG}
 
@@ -33,6 +36,16 @@ def quantize(source: Source, job: Job) -> nn.Module:
     run = _calibration_loop(source, job)
     with blaming_input(f"{job.source}: ModelOpt could not calibrate it"), torch.no_grad():
         quantized: nn.Module = mtq.quantize(model, copy.deepcopy(_MODELOPT[job.quantize]), run)
+    if unreached := [
+        name
+        for name, module in quantized.named_modules()
+        if isinstance(module, TensorQuantizer) and module.is_enabled and module.amax is None
+    ]:
+        progress.info(
+            "Disabling the quantizers that calibration did not reach: %s", printable(some(unreached))
+        )
+        for name in unreached:
+            cast(TensorQuantizer, quantized.get_submodule(name)).disable()
     return quantized
 
 

@@ -15,3 +15,5 @@ class QuantizedLayer:
     weight: QuantizedWeight
     activation: ActivationQuant | None = None
     note: str = ""
+    exact: bool = True
+    """False where this is not quite what the source computes; the note says how."""

@@ -19,6 +19,8 @@ class Linear:
     """The type of the weight before it was quantized."""
     compute_dtype: torch.dtype | None = None
     """The type that the input is cast to for the product, if it is."""
+    keeps_float_weight: bool = False
+    """Fake quantization: ``.weight`` is unquantized, and the product is PyTorch's, which follows autocast."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,12 @@ class InGraph:
     format: str
 
 
-Found = Linear | InGraph
+@dataclass(frozen=True)
+class Bypassed:
+    """A layer with quantizers that never run, so that its float weight is what the model uses."""
+
+
+Found = Linear | InGraph | Bypassed
 
 
 def forward_comes_from(module: nn.Module, classes: Collection[type]) -> bool:

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from trtquant.errors import InputError, about
-from trtquant.readers.found import Found, InGraph, Linear, forward_comes_from
+from trtquant.readers.found import Bypassed, Found, InGraph, Linear, forward_comes_from
 from trtquant.readers.modelopt_quantizer import SOURCE, Quantizer, format_of, quantized_layer, unsupported
 
 
@@ -18,6 +19,9 @@ def read(name: str, module: nn.Module) -> Found | None:
     if isinstance(module, modules.TensorQuantizer):
         quantizer = _quantizer(module)
         return None if quantizer is None else InGraph(SOURCE, quantizer.format)
+    # MultiheadAttention never calls its out_proj, which has this class, and only reads its weight.
+    if isinstance(module, NonDynamicallyQuantizableLinear) and isinstance(module, modules.QuantInputBase):
+        return Bypassed()
     return _linear(name, module) if _is_plain_linear(module, modules) else None
 
 
@@ -42,7 +46,7 @@ def _linear(name: str, module: Any) -> Linear | None:
     with about("input_quantizer"):
         for_input = _quantizer(module.input_quantizer)
     layer = quantized_layer(name, for_weight.pack(module.weight), for_input)
-    return Linear(layer, module.bias, module.weight.dtype)
+    return Linear(layer, module.bias, module.weight.dtype, keeps_float_weight=True)
 
 
 def _quantizer(q: Any) -> Quantizer | None:

@@ -98,16 +98,18 @@ class Quantizer:
         from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
         assert self.block is not None
+        # A row shorter than a block, as a convolution's is, has the same values with less padding.
+        block = min(self.block, weight.shape[-1] + weight.shape[-1] % 2)
         global_scale = self._scale().reshape(()).to(weight.device)
-        packed, scales, _ = NVFP4QTensor.quantize(weight, self.block, weights_scaling_factor_2=global_scale)
+        packed, scales, _ = NVFP4QTensor.quantize(weight, block, weights_scaling_factor_2=global_scale)
         return QuantizedWeight(
             format="nvfp4",
             element=Element.FP4,
             shape=tuple(weight.shape),
             codes=packed._quantized_data.reshape(-1),
-            block=self.block,
+            block=block,
             scales=_fp8("nvfp4 scale", scales, global_scale.reshape(1)),
-            padding=-weight.shape[-1] % self.block,
+            padding=-weight.shape[-1] % block,
         )
 
 
