@@ -11,21 +11,20 @@ def fp8(net: Net, x: ITensor, activation: ActivationQuant) -> ITensor:
     return net.dequantize(net.add("quantize", x, scale, trt.fp8), scale, x.dtype)
 
 
-def nvfp4(net: Net, x: ITensor, activation: ActivationQuant, width: int, columns: int) -> ITensor:
-    """Takes any rank with ``width`` values on the last axis, and gives a matrix of ``columns`` columns.
-
-    A matrix, because TensorRT-RTX 1.6 fails on an FP4 matmul of rank 3 with a dynamic length. The
-    quantize layer itself takes rank 3, which is used where flattening first would cost a kernel. It needs
-    two blocks at least, because TensorRT takes a single block scale for a malformed per-tensor one.
-    """
-    padded = max(2, -(-width // NVFP4_BLOCK)) * NVFP4_BLOCK
-    shape = tuple(x.shape)
-    flattening_copies = len(shape) == 3 and -1 in shape[:2] and 1 not in shape[:2]
-    if not flattening_copies or shape[-1] != padded:
-        x = net.resize_columns(net.reshape(x, -1, width), padded)
+def nvfp4(net: Net, x: ITensor, activation: ActivationQuant) -> ITensor:
+    """Takes rank 2 or 3, with a static last axis of two or more whole blocks."""
     axis, global_scale = len(x.shape) - 1, net.floats(activation.scale)
     codes = net.add("dynamic_quantize", x, axis, NVFP4_BLOCK, trt.fp4, trt.fp8)
     net.last.set_input(1, global_scale)
     scales = net.dequantize(net.last.get_output(1), global_scale)
-    rows = net.reshape(net.dequantize(codes, scales, axis=axis), -1, padded)
-    return net.resize_columns(net.cast(rows, x.dtype), columns)
+    return net.cast(net.dequantize(codes, scales, axis=axis), x.dtype)
+
+
+def nvfp4_rows(net: Net, x: ITensor, activation: ActivationQuant, width: int, columns: int) -> ITensor:
+    """Takes any rank with ``width`` values on the last axis, and gives a matrix of ``columns`` columns.
+
+    It pads to two blocks at least: TensorRT takes a single block scale for a malformed per-tensor one.
+    """
+    padded = max(2, -(-width // NVFP4_BLOCK)) * NVFP4_BLOCK
+    rows = net.resize_columns(net.reshape(x, -1, width), padded)
+    return net.resize_columns(nvfp4(net, rows, activation), columns)

@@ -68,5 +68,5 @@ def _convert(op: object, ctx: Any, args: Sequence[Any], name: str) -> ITensor:
         width = x.shape[-1] if x.shape[-1] != -1 else current_node(ctx).meta["val"].shape[-1]
         if not isinstance(width, int):
             raise unsupported("NVFP4 along an axis of dynamic length")
-        rows = activations.nvfp4(net, x, activation, width, width)
+        rows = activations.nvfp4_rows(net, x, activation, width, width)
         return net.unflatten_rows(rows, x, width)

@@ -45,20 +45,15 @@ def _convert_dequantize(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
 
 
 def _convert_linear(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
-    """Always a product of two matrices, with the width taken from the weight and therefore static."""
     x, tensors, bias, spec = args
     planned = _planned(spec, tensors, name)
     with about(planned.layer.name):
         net = Net(ctx, name)
-    weight, activation = planned.layer.weight, planned.activation
-    (outputs, features), stored = weight.shape, weight.stored_shape[-1]
-    x = net.tensor(x)
-    if activation is not None and activation.format == "nvfp4":
-        rows = activations.nvfp4(net, x, activation, features, stored)
-    else:
-        rows = net.resize_columns(net.reshape(x, -1, features), stored)
-        rows = rows if activation is None else activations.fp8(net, rows, activation)
+    x, weight = net.tensor(x), planned.layer.weight
+    rows = _left_operand(net, x, planned)
+    ones, outputs = [1] * (len(rows.shape) - 2), weight.shape[0]
     values = BY_NAME[planned.lowering].emit(net, weight, x.dtype)
+    values = net.reshape(values, *ones, *weight.stored_shape)
     if net.settings.use_fp32_acc and x.dtype == trt.float16:
         rows, values = net.cast(rows, trt.float32), net.cast(values, trt.float32)
     plain, transposed = trt.MatrixOperation.NONE, trt.MatrixOperation.TRANSPOSE
@@ -69,8 +64,21 @@ def _convert_linear(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
         # matmul, after which TensorRT-RTX 1.6 decodes the weight (a fused QKV) or fails.
         y = net.add("activation", y, trt.ActivationType.LEAKY_RELU, alpha=1.0)
     if bias is not None:
-        y = net.plus(y, net.reshape(net.tensor(bias), 1, outputs))
-    return net.unflatten_rows(y, x, outputs)
+        y = net.plus(y, net.reshape(net.tensor(bias), *ones, 1, outputs))
+    return y if ones else net.unflatten_rows(y, x, outputs)
+
+
+def _left_operand(net: Net, x: ITensor, planned: PlannedLayer) -> ITensor:
+    """The quantized input, as a rule a matrix. Its width comes from the weight, and so is static."""
+    weight, activation = planned.layer.weight, planned.activation
+    features, stored = weight.shape[-1], weight.stored_shape[-1]
+    if activation is None or activation.format == "fp8":
+        rows = net.resize_columns(net.reshape(x, -1, features), stored)
+        return rows if activation is None else activations.fp8(net, rows, activation)
+    shape = tuple(x.shape)
+    if planned.lowering == Fp4Matmul.name and shape[2:] == (stored,) and -1 in shape:
+        return activations.nvfp4(net, x, activation)  # Flattening this one would cost a kernel.
+    return activations.nvfp4_rows(net, x, activation, features, stored)
 
 
 def _planned(spec: str, tensors: Sequence[Any], name: str) -> PlannedLayer:

@@ -35,9 +35,17 @@ def packed_bytes(model, format):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("target", ["sm120", "sm89"])
-@pytest.mark.parametrize("dynamic", [None, ({0: BATCH, 1: LENGTH},)], ids=["static", "dynamic"])
-def test_mlp_stays_packed_and_matches_its_source(format, target, dynamic):
-    x = torch.randn(2, 8, 1024).half()
+@pytest.mark.parametrize(
+    ("dynamic", "shapes"),
+    [
+        (None, [(2, 8)]),
+        (({0: BATCH, 1: LENGTH},), [(2, 8), (1, 1), (8, 64)]),
+        (({1: LENGTH},), [(1, 8), (1, 1)]),
+    ],
+    ids=["static", "dynamic", "one sequence"],
+)
+def test_mlp_stays_packed_and_matches_its_source(format, target, dynamic, shapes):
+    x = torch.randn(*shapes[0], 1024).half()
     model = quantize(mlp(1024), format, x)
     lowered = trtquant.lower(model, (x,), target=target, dynamic_shapes=dynamic)
     engine = lowered.build()
@@ -49,7 +57,7 @@ def test_mlp_stays_packed_and_matches_its_source(format, target, dynamic):
         assert layer.fused is (format == "fp8" or (format, target) == ("nvfp4", "sm120"))
         assert layer.bits_per_weight == pytest.approx(packed_bytes(model, format) / 2**18, rel=0.001)
     reference, limit = (eager_weight_only, "weight-only") if loses_inputs else (eager, format)
-    for shape in [(1, 1), (2, 8), (8, 64)] if dynamic else [(2, 8)]:
+    for shape in shapes:
         x = torch.randn(*shape, 1024).half()
         assert error(lowered.simulate(x), reference(model, x)) < LIMITS[limit]
 
