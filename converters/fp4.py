@@ -7,21 +7,24 @@ in 16 bits the scales would be rounded, or underflow for small weights. The cast
 from torch import Tensor
 
 from trtquant.backend.torch_trt import trt
+from trtquant.converters.lowering import Lowering
 from trtquant.converters.net import DataType, ITensor, Net
-from trtquant.formats import ActivationQuant, Element, QuantizedWeight
+from trtquant.formats import Element, QuantizedWeight
 from trtquant.formats.activation import NVFP4_BLOCK
+from trtquant.planning import Use
 from trtquant.target import Target
 
 
-class Fp4Matmul:
+class Fp4Matmul(Lowering):
     """With NVFP4 inputs, the builder fuses all of it into one FP4 matmul."""
 
     name = "fp4_matmul"
+    narrow = True
 
-    def refusal(self, weight: QuantizedWeight, inputs: ActivationQuant | None, target: Target) -> str | None:
-        if reason := _refusal(weight, target):
+    def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
+        if reason := _refusal(weight, use.target):
             return reason
-        if inputs is None or inputs.format != "nvfp4":
+        if use.reader != "linear" or use.rounded or use.inputs is None or use.inputs.format != "nvfp4":
             return "needs NVFP4 inputs"
         if weight.block != NVFP4_BLOCK:
             return f"needs blocks of {NVFP4_BLOCK}, got {weight.block}"
@@ -32,13 +35,13 @@ class Fp4Matmul:
         return _decode(net, weight, net.dequantize(scale_codes, net.floats(global_scale)), dtype)
 
 
-class Fp4Dequantize:
+class Fp4Dequantize(Lowering):
     """With other inputs, a kernel decodes the weight on every run."""
 
     name = "fp4_dequantize"
 
-    def refusal(self, weight: QuantizedWeight, inputs: ActivationQuant | None, target: Target) -> str | None:
-        if reason := _refusal(weight, target):
+    def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
+        if reason := _refusal(weight, use.target):
             return reason
         return "needs more than one row" if weight.count == weight.stored_shape[-1] else None
 
@@ -58,6 +61,8 @@ def _refusal(weight: QuantizedWeight, target: Target) -> str | None:
         return f"needs FP4, which {target} lacks"
     if isinstance(scales, Tensor) or scales.element is not Element.FP8 or scales.blocks != 1:
         return "needs FP8 block scales under one global scale"
+    if scales.skip or weight.skip or not weight.is_symmetric or weight.tile[0] > 1:
+        return "needs plain blocks"
     if weight.stored_shape[-1] % weight.block or weight.stored_shape[-1] == weight.block:
         return "needs two or more whole blocks in a row"
     return None
@@ -72,5 +77,5 @@ def _scale_parts(net: Net, weight: QuantizedWeight) -> tuple[ITensor, Tensor]:
 
 
 def _decode(net: Net, weight: QuantizedWeight, scales: ITensor, dtype: DataType) -> ITensor:
-    codes = net.constant(weight.low_first_codes(), trt.fp4, (scales.shape[0], weight.stored_shape[-1]))
+    codes = net.constant(weight.tensorrt_codes(), trt.fp4, (scales.shape[0], weight.stored_shape[-1]))
     return net.reshape(net.cast(net.dequantize(codes, scales, axis=1), dtype), *weight.stored_shape)

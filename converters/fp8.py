@@ -1,51 +1,81 @@
-"""FP8 weights in TensorRT's own FP8 type, with one scale or one per row."""
+"""FP8 weights in TensorRT's own FP8 type, under float scales."""
+
+import math
 
 from torch import Tensor
 
 from trtquant.backend.torch_trt import trt
+from trtquant.converters.lowering import Lowering, has_row_scales
 from trtquant.converters.net import DataType, ITensor, Net
-from trtquant.formats import ActivationQuant, Element, QuantizedWeight
+from trtquant.formats import Element, QuantizedWeight
+from trtquant.planning import Cost, Use
 from trtquant.target import Target
 
 
-class Fp8Matmul:
+class Fp8Matmul(Lowering):
     """With FP8 inputs, the builder fuses the dequantize layers into an FP8 matmul or convolution."""
 
     name = "fp8_matmul"
+    narrow = True
 
-    def refusal(self, weight: QuantizedWeight, inputs: ActivationQuant | None, target: Target) -> str | None:
-        if reason := _refusal(weight, target):
+    def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
+        if reason := _refusal(weight, use.target):
             return reason
-        return "needs FP8 inputs" if inputs is None or inputs.format != "fp8" else None
+        if not weight.is_per_row or weight.padding:
+            return "needs one scale, or one per row"
+        fuses = has_row_scales(use.inputs, "fp8") and use.reader != "other" and not use.rounded
+        return None if fuses else "needs FP8 inputs with one scale, or one per token"
 
     def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
-        assert isinstance(weight.scales, Tensor)
-        codes = net.constant(weight.codes, trt.fp8, weight.shape)
-        if weight.blocks == 1:
-            return net.dequantize(codes, net.floats(weight.scales), dtype)
-        return net.dequantize(codes, net.floats(weight.scales, weight.blocks), dtype, axis=0)
+        return by_row(net, weight, trt.fp8, dtype)
 
 
-class Fp8Dequantize:
-    """With other inputs, a kernel decodes the weight on every run.
+class Fp8Dequantize(Lowering):
+    """With other inputs or other blocks, a kernel decodes the weight on every run.
 
     The scales go in as blocks. TensorRT-RTX 1.6 folds the plain form to a 16-bit weight while building.
     """
 
     name = "fp8_dequantize"
 
-    def refusal(self, weight: QuantizedWeight, inputs: ActivationQuant | None, target: Target) -> str | None:
-        if reason := _refusal(weight, target):
+    def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
+        if reason := _refusal(weight, use.target):
             return reason
-        return "needs more than one row and column" if weight.shape[0] in (1, weight.count) else None
+        if weight.skip or weight.count % weight.block:
+            return "needs whole blocks"
+        grid, block = _blocks(weight)
+        return "needs more than one block, and more than one value in each" if (1, 1) in (grid, block) else None
 
     def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
         assert isinstance(weight.scales, Tensor)
-        rows, columns = weight.shape[0], weight.count // weight.shape[0]
-        codes = net.constant(weight.codes, trt.fp8, (rows, columns))
-        scales = net.floats(weight.scales.expand(rows), rows, 1)
-        values = net.dequantize(codes, scales, block_shape=(1, columns))
-        return net.reshape(net.cast(values, dtype), *weight.shape)
+        (down, across), (tall, wide) = _blocks(weight)
+        codes = net.constant(weight.codes, trt.fp8, (down * tall, across * wide))
+        scales = net.floats(weight.scales.expand(down * across), down, across)
+        values = net.dequantize(codes, scales, block_shape=(tall, wide))
+        return net.reshape(net.cast(values, dtype), *weight.stored_shape)
+
+    def cost(self, weight: QuantizedWeight, use: Use) -> Cost:
+        return Cost(weight.codes.nbytes + 4 * math.prod(_blocks(weight)[0]))
+
+
+def by_row(net: Net, weight: QuantizedWeight, element: DataType, dtype: DataType) -> ITensor:
+    """The form of an 8-bit weight that the builder fuses."""
+    assert isinstance(weight.scales, Tensor)
+    codes = net.constant(weight.codes, element, weight.stored_shape)
+    if weight.blocks == 1:
+        return net.dequantize(codes, net.floats(weight.scales), dtype)
+    return net.dequantize(codes, net.floats(weight.scales, weight.blocks), dtype, axis=0)
+
+
+def _blocks(weight: QuantizedWeight) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The grid of scales, and the shape of a block. A single scale is repeated for each row."""
+    if weight.tile[0] > 1:
+        down, tall, across, wide = weight.grid
+        return (down, across), (tall, wide)
+    if weight.blocks == 1:
+        return (weight.shape[0], 1), (1, weight.row)
+    across = 1 if weight.row % weight.block else weight.row // weight.block
+    return (weight.blocks // across, across), (1, weight.block)
 
 
 def _refusal(weight: QuantizedWeight, target: Target) -> str | None:
@@ -53,7 +83,6 @@ def _refusal(weight: QuantizedWeight, target: Target) -> str | None:
         return f"needs fp8 codes, got {weight.element}"
     if not target.has_fp8:
         return f"needs FP8, which {target} lacks"
-    per_tensor_or_row = weight.block in (weight.count, weight.count // weight.shape[0])
-    if not per_tensor_or_row or not isinstance(weight.scales, Tensor):
-        return "needs one float scale, or one per row"
+    if not isinstance(weight.scales, Tensor) or not weight.is_symmetric or (weight.scales < 0).any():
+        return "needs float scales that are not negative, and no zero points"
     return None

@@ -1,78 +1,124 @@
-"""Any weight on any GPU: the codes index a table, and plain layers apply the scales."""
+"""Any weight on any GPU: the codes become numbers, and plain layers apply the scales."""
+
+import math
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from trtquant.backend.torch_trt import trt
-from trtquant.converters.net import DataType, ITensor, Net
-from trtquant.formats import ActivationQuant, QuantizedWeight
-from trtquant.formats.packing import unpack_nibbles
-from trtquant.target import Target
+from trtquant.converters.lowering import Lowering
+from trtquant.converters.net import TORCH_FLOATS, DataType, ITensor, Net
+from trtquant.formats import Element, QuantizedWeight
+from trtquant.formats.packing import unpack
+from trtquant.planning import Cost, Use
 
 
-class Lookup:
-    """Exact and packed in the plan, but a kernel decodes the weight to scratch memory on every run."""
+class Lookup(Lowering):
+    """The codes index a table. Exact and packed in the plan, but a kernel decodes the weight on every run."""
 
     name = "lookup"
 
-    def refusal(self, weight: QuantizedWeight, inputs: ActivationQuant | None, target: Target) -> str | None:
-        if weight.element.bits == 4 and not target.has_int4:
-            return f"needs INT4, which {target} lacks"
-        return _whole_bytes(weight)
+    def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
+        if weight.element.bits == 4 and not use.target.has_int4:
+            return f"needs INT4, which {use.target} lacks"
+        return "needs 4- or 8-bit codes" if weight.element.bits == 2 else None
 
     def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
-        return net.cast(self._decode(net, weight, weight.stored_shape), dtype)
+        arithmetic = dtype if _stays_narrow(weight, TORCH_FLOATS[dtype]) else trt.float32
+        return net.cast(self._decode(net, weight, weight.stored_shape, arithmetic), dtype)
 
-    def _decode(self, net: Net, weight: QuantizedWeight, shape: tuple[int, ...]) -> ITensor:
-        """In float32, as the source libraries decode."""
+    def cost(self, weight: QuantizedWeight, use: Use) -> Cost:
+        floats = [part for part in (weight.scales, weight.offset) if isinstance(part, Tensor)]
+        widening = sum(4 * part.numel() - part.nbytes for part in floats)
+        return Cost(weight.nbytes + (0 if _stays_narrow(weight, use.dtype) else widening))
+
+    def _decode(self, net: Net, weight: QuantizedWeight, shape: tuple[int, ...], dtype: DataType) -> ITensor:
+        per_block = weight.scale_grid
         if isinstance(weight.scales, Tensor):
-            scales = net.floats(weight.scales, weight.blocks, 1)
+            scales = net.spread(weight.scales, dtype, *per_block)
         else:
-            scales = self._decode(net, weight.scales, (weight.blocks, 1))
-        values = net.multiply(self._values(net, weight), scales)
+            scales = self._decode(net, weight.scales, per_block, dtype)
+        values, filled = net.cast(self._values(net, weight), dtype), weight.blocks * weight.block
+        if math.prod(values.shape) != filled:
+            values = net.span(values, 0, filled)
+        values = net.reshape(values, *weight.grid)
+        if weight.zero_points is not None:
+            values = net.binary("SUB", values, net.spread(weight.zero_points, dtype, *per_block))
+        values = net.multiply(values, scales)
         if weight.offset is not None:
-            values = net.plus(values, net.floats(weight.offset, 1, 1))
-        if weight.count % weight.block:
-            values = net.resize_columns(net.reshape(values, 1, weight.blocks * weight.block), weight.count)
+            values = net.plus(values, net.spread(weight.offset, dtype, *per_block))
+        if filled != weight.count - weight.skip:
+            values = net.span(values, weight.skip, weight.count - weight.skip)
         return net.reshape(values, *shape)
 
     def _values(self, net: Net, weight: QuantizedWeight) -> ITensor:
-        return _look_up(net, weight, weight.low_first_codes(), weight.code_values())
+        table = weight.code_values()
+        table = table.roll(8) if weight.element is Element.INT4 else table
+        return _look_up(net, _signed(net, weight, weight.tensorrt_codes(), weight.element.bits), table)
+
+
+class IntDequantize(Lookup):
+    """Integer codes need no table."""
+
+    name = "int_dequantize"
+
+    def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
+        if weight.element not in (Element.INT4, Element.INT8):
+            return f"needs int4 or int8 codes, got {weight.element}"
+        return super().refusal(weight, use)
+
+    def cost(self, weight: QuantizedWeight, use: Use) -> Cost:
+        if use.reader == "convolution" and use.inputs is not None and use.inputs.is_integer:
+            note = "TensorRT has no integer convolution for this layer, so it multiplies the rounded values as floats."
+            return Cost(super().cost(weight, use).nbytes, note=note)
+        return super().cost(weight, use)
+
+    def _values(self, net: Net, weight: QuantizedWeight) -> ITensor:
+        if weight.element not in (Element.INT4, Element.INT8):  # Nested scales.
+            return super()._values(net, weight)
+        return _signed(net, weight, weight.tensorrt_codes(), weight.element.bits)
 
 
 class ByteLookup(Lookup):
-    """For a GPU with no INT4: each byte picks all of its codes' values from a table of 256 rows."""
+    """For INT2, and for a GPU with no INT4: each byte picks all of its codes' values from a table of 256 rows."""
 
     name = "byte_lookup"
 
-    def refusal(self, weight: QuantizedWeight, inputs: ActivationQuant | None, target: Target) -> str | None:
-        return _whole_bytes(weight)
+    def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
+        return None
 
     def _values(self, net: Net, weight: QuantizedWeight) -> ITensor:
-        table = weight.code_values().cpu()
-        if weight.element.bits == 4:
-            table = table[unpack_nibbles(torch.arange(256).view(256, 1), high_first=weight.high_first)]
-        return net.reshape(_look_up(net, weight, weight.codes, table), weight.blocks, weight.block)
+        codes = unpack(torch.arange(256).view(256, 1), weight.element.bits, high_first=weight.high_first)
+        return _look_up(net, _signed(net, weight, weight.codes, 8), weight.code_values().cpu()[codes].squeeze(1))
 
 
-def _whole_bytes(weight: QuantizedWeight) -> str | None:
-    if weight.block * weight.element.bits % 8:
-        return f"needs blocks of whole bytes, got {weight.block} codes of {weight.element.bits} bits"
-    return None
+def _stays_narrow(weight: QuantizedWeight, dtype: torch.dtype) -> bool:
+    """Whether to decode in the weight's own type and not in float32, to which the builder widens scales.
 
-
-def _look_up(net: Net, weight: QuantizedWeight, data: Tensor, table: Tensor) -> ITensor:
-    """A row of table entries for each block, with a short last block filled up.
-
-    TensorRT has no unsigned codes, and only a dequantize layer may read an INT4 constant. So the bytes
-    are read as signed numbers under a scale of 1, and the table is rotated to match.
+    Integer codes are exact in it, so the values are those that the source computes in that type.
     """
-    block_bytes, half = weight.block * weight.element.bits // 8, len(table) // 2
-    if missing := weight.blocks * block_bytes - data.numel():
-        data = pad(data, (0, missing))
-    dtype, per_block = (trt.int4, 2 * block_bytes) if len(table) == 16 else (trt.int8, block_bytes)
-    codes = net.constant(data, dtype, (weight.blocks, per_block))
-    signed = net.cast(net.dequantize(codes, net.floats(1.0)), trt.int32)
-    index = net.plus(signed, net.constant(torch.tensor([half], dtype=torch.int32), trt.int32, (1, 1)))
+    floats = (weight.scales,) if weight.offset is None else (weight.scales, weight.offset)
+    is_integer = weight.element in (Element.INT2, Element.INT4, Element.INT8)
+    return is_integer and all(isinstance(part, Tensor) and part.dtype == dtype for part in floats)
+
+
+def _signed(net: Net, weight: QuantizedWeight, data: Tensor, bits: int) -> ITensor:
+    """The bytes as signed numbers of this width, with a short last block filled up.
+
+    TensorRT has no unsigned codes, and only a dequantize layer may read an INT4 constant.
+    """
+    block_bits = weight.block * weight.element.bits
+    nbytes = -(-weight.blocks * block_bits // 8)
+    data = pad(data, (0, nbytes - data.numel())) if nbytes > data.numel() else data
+    rows = 1 if block_bits % 8 else weight.blocks
+    codes = net.constant(data, trt.int4 if bits == 4 else trt.int8, (rows, nbytes * 8 // bits // rows))
+    return net.dequantize(codes, net.floats(1.0))
+
+
+def _look_up(net: Net, signed: ITensor, table: Tensor) -> ITensor:
+    """The table is for unsigned codes, so it is rotated."""
+    half = len(table) // 2
+    shift = net.constant(torch.tensor([half], dtype=torch.int32), trt.int32, (1, 1))
+    index = net.plus(net.cast(signed, trt.int32), shift)
     return net.add("gather", net.floats(table.roll(half, 0), *table.shape), index, 0)

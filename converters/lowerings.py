@@ -1,27 +1,23 @@
 """The lowerings, in order of preference."""
 
-from typing import Protocol
-
 from trtquant.converters.fp4 import Fp4Dequantize, Fp4Matmul
 from trtquant.converters.fp8 import Fp8Dequantize, Fp8Matmul
-from trtquant.converters.lookup import ByteLookup, Lookup
-from trtquant.converters.net import DataType, ITensor, Net
-from trtquant.formats import QuantizedWeight
-from trtquant.planning import Candidate
-
-
-class Lowering(Candidate, Protocol):
-    """``refusal`` decides, ``emit`` only builds."""
-
-    def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
-        """The decoded weight, in its stored shape."""
-
+from trtquant.converters.int4 import Int4Matmul
+from trtquant.converters.int8 import Int8Matmul, Int8WeightMatmul
+from trtquant.converters.lookup import ByteLookup, IntDequantize, Lookup
+from trtquant.converters.lowering import Lowering
+from trtquant.converters.mx import MxDequantize
 
 LOWERINGS: tuple[Lowering, ...] = (
     Fp4Matmul(),
     Fp4Dequantize(),
+    MxDequantize(),
     Fp8Matmul(),
     Fp8Dequantize(),
+    Int8Matmul(),
+    Int8WeightMatmul(),
+    Int4Matmul(),
+    IntDequantize(),
     Lookup(),
     ByteLookup(),
 )

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -17,6 +17,7 @@ DataType: TypeAlias = Any
 """A ``tensorrt.DataType``."""
 
 FLOAT_TYPES = {torch.float32: trt.float32, torch.float16: trt.float16, torch.bfloat16: trt.bfloat16}
+TORCH_FLOATS = {tensorrt: pytorch for pytorch, tensorrt in FLOAT_TYPES.items()}
 
 
 class Net:
@@ -61,14 +62,37 @@ class Net:
     def floats(self, values: Tensor | float, *shape: int) -> ITensor:
         return self.constant(torch.as_tensor(values, dtype=torch.float32), trt.float32, shape)
 
+    def spread(self, values: Tensor, dtype: DataType, *shape: int) -> ITensor:
+        """As floats of this type, of which one fills any shape. Many integers stay bytes in the plan."""
+        shape = (1,) * len(shape) if values.numel() == 1 else shape
+        if values.dtype == torch.int8 and values.numel() > 1:
+            return self.dequantize(self.constant(values, trt.int8, shape), self.floats(1.0), dtype)
+        return self.constant(values.to(TORCH_FLOATS[dtype]), dtype, shape)
+
     def cast(self, x: ITensor, dtype: DataType) -> ITensor:
         return x if x.dtype == dtype else self.add("cast", x, dtype)
 
-    def multiply(self, a: ITensor, b: ITensor) -> ITensor:
-        return self.add("elementwise", a, b, trt.ElementWiseOperation.PROD)
+    def binary(self, op: str, a: ITensor, b: ITensor | float) -> ITensor:
+        """``op`` names a ``trt.ElementWiseOperation``. A number stands for a float32."""
+        b = self.floats(b, *[1] * len(a.shape)) if isinstance(b, int | float) else b
+        return self.add("elementwise", a, b, getattr(trt.ElementWiseOperation, op))
+
+    def multiply(self, a: ITensor, b: ITensor | float) -> ITensor:
+        return self.binary("PROD", a, b)
 
     def plus(self, a: ITensor, b: ITensor) -> ITensor:
-        return self.add("elementwise", a, b, trt.ElementWiseOperation.SUM)
+        return self.binary("SUM", a, b)
+
+    def reduce(self, op: str, x: ITensor, axes: Iterable[int], *, keep: bool = True) -> ITensor:
+        return self.add("reduce", x, getattr(trt.ReduceOperation, op), sum(1 << axis for axis in axes), keep)
+
+    def times_transposed(self, a: ITensor, b: ITensor, **attributes: Any) -> ITensor:
+        plain, transposed = trt.MatrixOperation.NONE, trt.MatrixOperation.TRANSPOSE
+        return self.add("matrix_multiply", a, plain, b, transposed, **attributes)
+
+    def barrier(self, x: ITensor) -> ITensor:
+        """Changes no value, but the builder moves no reshape, slice or transpose across it."""
+        return self.add("activation", x, trt.ActivationType.LEAKY_RELU, alpha=1.0)
 
     def dequantize(
         self, codes: ITensor, scales: ITensor, dtype: DataType = trt.float32, **how: Any
@@ -102,6 +126,11 @@ class Net:
         if shape is not None:
             self.last.set_input(2, shape)
         return result
+
+    def span(self, x: ITensor, start: int, count: int) -> ITensor:
+        """Part of a tensor of static shape, flat and as a single row."""
+        row = self.reshape(x, 1, math.prod(x.shape))
+        return self.add("slice", row, (0, start), (1, count), (1, 1)) if start else self.resize_columns(row, count)
 
     def _with_last_size(self, x: ITensor, size: int) -> ITensor:
         leading = self.add("slice", self.add("shape", x), (0,), (len(x.shape) - 1,), (1,))

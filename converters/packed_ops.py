@@ -3,34 +3,46 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
 from trtquant import ops
-from trtquant.backend.torch_trt import claim, exclude_from_folding, trt
+from trtquant.backend.torch_trt import claim, current_node, device_target, exclude_from_folding, trt
 from trtquant.converters import activations
-from trtquant.converters.fp4 import Fp4Matmul
-from trtquant.converters.lowerings import BY_NAME
-from trtquant.converters.net import FLOAT_TYPES, DataType, ITensor, Net
+from trtquant.converters.linear import emit_linear, emit_weight
+from trtquant.converters.lowerings import LOWERINGS
+from trtquant.converters.net import FLOAT_TYPES, TORCH_FLOATS, ITensor, Net
 from trtquant.errors import InputError, about
-from trtquant.planning import PlannedLayer, layer_tag
+from trtquant.formats import ActivationQuant
+from trtquant.planning import PlannedActivation, PlannedLayer, Reader, kept, plan
 
 
 def register() -> None:
     claim(ops.LINEAR, _convert_linear)
     claim(ops.DEQUANTIZE, _convert_dequantize)
+    claim(ops.QUANTIZE, _convert_quantize)
     exclude_from_folding("trtquant_packed_weight", _keep_packed)
 
 
-def emit_weight(net: Net, planned: PlannedLayer, dtype: DataType) -> ITensor:
-    """The decoded weight, for any layer to read."""
-    weight = planned.layer.weight
-    net.metadata = layer_tag(planned.layer.name)
-    values = BY_NAME[planned.lowering].emit(net, weight, dtype)
-    if weight.padding:
-        rows = net.reshape(values, weight.count // weight.stored_shape[-1], weight.stored_shape[-1])
-        values = net.reshape(net.resize_columns(rows, weight.shape[-1]), *weight.shape)
-    return values
+def emit_activation(ctx: Any, net: Net, x: ITensor, activation: ActivationQuant, scale: Any = None) -> ITensor:
+    """A quantizer that belongs to no weight. ``scale`` is one that the graph supplies."""
+    width = None
+    if activations.needs_width(activation):
+        width = x.shape[-1] if x.shape[-1] != -1 else current_node(ctx).meta["val"].shape[-1]
+        if not isinstance(width, int):
+            raise InputError(
+                f"TensorRT cannot quantize to {activation.format.upper()} in blocks along an axis of dynamic "
+                "length. Fix that axis, or disable this quantizer."
+            )
+    if scale is not None:
+        scale, rank = net.cast(net.tensor(scale), trt.float32), 2 if width else len(x.shape)
+        if width is not None:
+            scale = net.reshape(scale, 1, 1)
+        elif missing := rank - len(scale.shape):
+            axes = net.constant(torch.arange(missing, dtype=torch.int32), trt.int32, (missing,))
+            scale = net.add("unsqueeze", scale, axes) if missing > 0 else net.reshape(scale, *[1] * rank)
+    return activations.standalone(net, x, activation, width, scale)
 
 
 def _keep_packed(node: Node) -> list[Node]:
@@ -39,52 +51,38 @@ def _keep_packed(node: Node) -> list[Node]:
 
 def _convert_dequantize(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
     tensors, dtype, spec = args
-    planned = _planned(spec, tensors, name)
-    with about(planned.layer.name):
-        return emit_weight(Net(ctx, name), planned, FLOAT_TYPES.get(dtype, trt.float32))
+    net, planned = _planned(ctx, spec, tensors, name, "other", dtype)
+    values = emit_weight(net, planned, FLOAT_TYPES.get(dtype, trt.float32))
+    # Bare codes are uint8 in the graph, which TensorRT has only for inputs and outputs.
+    return values if dtype.is_floating_point else net.cast(values, trt.int32)
 
 
 def _convert_linear(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
     x, tensors, bias, spec = args
-    planned = _planned(spec, tensors, name)
-    with about(planned.layer.name):
+    net, planned = _planned(ctx, spec, tensors, name, "linear", TORCH_FLOATS.get(x.dtype, x.dtype))
+    return emit_linear(net, net.tensor(x), planned, None if bias is None else net.tensor(bias))
+
+
+def _convert_quantize(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
+    x, scale, spec = args
+    planned = PlannedActivation.assemble(spec)
+    with about(planned.name):
         net = Net(ctx, name)
-    x, weight = net.tensor(x), planned.layer.weight
-    rows = _left_operand(net, x, planned)
-    ones, outputs = [1] * (len(rows.shape) - 2), weight.shape[0]
-    values = BY_NAME[planned.lowering].emit(net, weight, x.dtype)
-    values = net.reshape(values, *ones, *weight.stored_shape)
-    if net.settings.use_fp32_acc and x.dtype == trt.float16:
-        rows, values = net.cast(rows, trt.float32), net.cast(values, trt.float32)
-    plain, transposed = trt.MatrixOperation.NONE, trt.MatrixOperation.TRANSPOSE
-    y = net.add("matrix_multiply", rows, plain, values, transposed, metadata=layer_tag(planned.layer.name))
-    y = net.cast(y, x.dtype)
-    if planned.lowering == Fp4Matmul.name:
-        # This changes no value, but keeps the builder from moving later slices and transposes into the
-        # matmul, after which TensorRT-RTX 1.6 decodes the weight (a fused QKV) or fails.
-        y = net.add("activation", y, trt.ActivationType.LEAKY_RELU, alpha=1.0)
-    if bias is not None:
-        y = net.plus(y, net.reshape(net.tensor(bias), *ones, 1, outputs))
-    return y if ones else net.unflatten_rows(y, x, outputs)
+        activation, x = kept(planned.activation, planned.target or device_target(net.settings)), net.tensor(x)
+        return net.add("identity", x) if activation is None else emit_activation(ctx, net, x, activation, scale)
 
 
-def _left_operand(net: Net, x: ITensor, planned: PlannedLayer) -> ITensor:
-    """The quantized input, as a rule a matrix. Its width comes from the weight, and so is static."""
-    weight, activation = planned.layer.weight, planned.activation
-    features, stored = weight.shape[-1], weight.stored_shape[-1]
-    if activation is None or activation.format == "fp8":
-        rows = net.resize_columns(net.reshape(x, -1, features), stored)
-        return rows if activation is None else activations.fp8(net, rows, activation)
-    shape = tuple(x.shape)
-    if planned.lowering == Fp4Matmul.name and shape[2:] == (stored,) and -1 in shape:
-        return activations.nvfp4(net, x, activation)  # Flattening this one would cost a kernel.
-    return activations.nvfp4_rows(net, x, activation, features, stored)
-
-
-def _planned(spec: str, tensors: Sequence[Any], name: str) -> PlannedLayer:
+def _planned(
+    ctx: Any, spec: str, tensors: Sequence[Any], name: str, reader: Reader, dtype: torch.dtype
+) -> tuple[Net, PlannedLayer]:
     if not all(isinstance(tensor, Tensor) for tensor in tensors):
         raise InputError(
             f"{name}: its packed weight is an input of the graph and not a constant. "
             'Compile with ir="dynamo", which exports the model with its weights.'
         )
-    return PlannedLayer.assemble(spec, tensors)
+    planned = PlannedLayer.assemble(spec, tensors)
+    with about(planned.layer.name):
+        net = Net(ctx, name)
+    if not planned.lowering:  # A graph that did not go through the lowering passes.
+        planned, _ = plan(planned.layer, planned.target or device_target(net.settings), reader, dtype, LOWERINGS)
+    return net, planned

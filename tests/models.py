@@ -10,7 +10,7 @@ from modelopt.torch.quantization.config import QuantizerAttributeConfig
 from modelopt.torch.quantization.nn import TensorQuantizer
 from torch import nn
 
-from trtquant.accuracy.modelopt_cpu import Nvfp4OnCpu
+from trtquant.accuracy.modelopt_cpu import BlocksOnCpu
 
 FORMATS = ["nvfp4", "fp8", "nf4", "nf4-nested"]
 # Relative L2. With quantized activations, 16-bit rounding moves some of them to the next code.
@@ -59,7 +59,7 @@ def bnb_weight(layer):
 
 
 def eager(model, *args, **kwargs):
-    with torch.no_grad(), Nvfp4OnCpu():
+    with torch.no_grad(), BlocksOnCpu():
         return model(*args, **kwargs)
 
 

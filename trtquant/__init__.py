@@ -12,8 +12,10 @@ from trtquant.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from trtquant.api import build, compile, inspect, lower, prepare, settings
+    from trtquant.checkpoints import load
     from trtquant.engine.engine import Engine
     from trtquant.lowered import Lowered
+    from trtquant.readers.registry import WeightParts, register_reader
     from trtquant.report import Report
 
 __all__ = [
@@ -21,22 +23,32 @@ __all__ = [
     "Lowered",
     "Report",
     "TrtQuantError",
+    "WeightParts",
     "build",
     "compile",
     "inspect",
+    "load",
     "lower",
     "prepare",
+    "register_reader",
     "settings",
 ]
 
-_CLASS_HOMES = {"Engine": "engine.engine", "Lowered": "lowered", "Report": "report"}
+_HOMES = {
+    "Engine": "engine.engine",
+    "Lowered": "lowered",
+    "Report": "report",
+    "WeightParts": "readers.registry",
+    "load": "checkpoints",
+    "register_reader": "readers.registry",
+}
 
 
 def __getattr__(name: str) -> object:
     """Importing torch and TensorRT takes seconds, so it waits until a name needs them."""
     if name not in __all__:
         raise AttributeError(f"module 'trtquant' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"trtquant.{_CLASS_HOMES.get(name, 'api')}"), name)
+    return getattr(importlib.import_module(f"trtquant.{_HOMES.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:

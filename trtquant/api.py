@@ -1,5 +1,7 @@
 """The public functions. docs/reference.md describes the arguments that they share."""
 
+import dataclasses
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -13,7 +15,8 @@ from trtquant import preparation
 from trtquant.backend import builder, export
 from trtquant.backend.driverless import answering_device_queries
 from trtquant.backend.torch_trt import SETTINGS, torch_tensorrt
-from trtquant.converters.rewrite import is_quantized
+from trtquant.converters import bitsandbytes_graph
+from trtquant.converters.rewrite import is_quantized, refuse_packed_constants
 from trtquant.engine.engine import Engine
 from trtquant.errors import InputError
 from trtquant.lowered import Lowered, lower_program, progress
@@ -64,11 +67,10 @@ def lower(
     builder.check_can_define()
     if isinstance(model, ExportedProgram):
         call = export.Call.of_program(model, dynamic_shapes)
-        return lower_program(model, call.parameters, call.leaves, gpu, (), ())
-    prepared = _prepare(model, gpu)
+        return lower_program(_checked(model), call.parameters, call.leaves, gpu, (), ())
+    prepared = _prepare(model, gpu, will_export=True)
     call = export.Call.of_module(prepared.module, _arguments(inputs), kwargs or {}, dynamic_shapes)
-    progress.info("Exporting the model")
-    program = call.export(prepared.module)
+    program = _export(call, prepared)
     return lower_program(program, call.parameters, call.leaves, gpu, prepared.layers, prepared.notes)
 
 
@@ -111,11 +113,14 @@ def compile(
         )
     args, kwargs = _arguments(inputs), dict(kwargs or {})
     if isinstance(model, nn.Module):
-        model = _prepare(model, gpu).module
         # Torch-TensorRT exports by itself from its own Input specs.
-        if not any(isinstance(leaf, torch_tensorrt.Input) for leaf in pytree.tree_leaves((args, kwargs))):
-            model = export.Call.of_module(model, args, kwargs, dynamic_shapes).export(model)
+        has_specs = any(isinstance(leaf, torch_tensorrt.Input) for leaf in pytree.tree_leaves((args, kwargs)))
+        prepared = _prepare(model, gpu, will_export=not has_specs)
+        model = prepared.module
+        if not has_specs:
+            model = _export(export.Call.of_module(model, args, kwargs, dynamic_shapes), prepared)
     if isinstance(model, ExportedProgram):
+        model = _checked(model)
         # The graph has the shapes; compile only wants tensors to look at.
         leaves = pytree.tree_leaves((args, kwargs) if args or kwargs else model.example_inputs)
         args, kwargs = tuple(leaf for leaf in leaves if isinstance(leaf, Tensor | torch_tensorrt.Input)), {}
@@ -147,15 +152,38 @@ def _arguments(inputs: Inputs) -> tuple[Any, ...]:
     return tuple(inputs)
 
 
-def _prepare(model: nn.Module, target: Target) -> preparation.Prepared:
+def _prepare(model: nn.Module, target: Target, *, will_export: bool = False) -> preparation.Prepared:
     if not isinstance(model, nn.Module):
         raise InputError(f"the model is a {type(model).__name__}. Pass a torch.nn.Module.")
     progress.info("Reading the quantized layers")
     prepared = preparation.prepare(model, target)
     graphs = (module for module in model.modules() if isinstance(module, GraphModule))
-    if not prepared.layers and not any(map(is_quantized, graphs)):
-        raise InputError(
-            f"{type(model).__name__} has no quantized layer that trtquant reads. Quantize it with ModelOpt "
-            "or bitsandbytes first; on the command line, add --quantize nvfp4, fp8 or nf4."
-        )
-    return prepared
+    if prepared.layers or any(map(is_quantized, graphs)):
+        return prepared
+    # The model's own code may call bitsandbytes' ops, which only its exported graph shows.
+    if "bitsandbytes" in sys.modules and (will_export or preparation.holds_bytes(model)):
+        note = "No layer is quantized by itself. Ops that the model's code calls show when it is lowered."
+        return dataclasses.replace(prepared, notes=prepared.notes if will_export else (note,))
+    raise _nothing_quantized(model)
+
+
+def _export(call: export.Call, prepared: preparation.Prepared) -> ExportedProgram:
+    preparation.refuse_meta(prepared.module)
+    progress.info("Exporting the model")
+    program = _checked(call.export(prepared.module))
+    if not prepared.layers and not is_quantized(program.graph_module):
+        raise _nothing_quantized(prepared.module)
+    return program
+
+
+def _checked(program: ExportedProgram) -> ExportedProgram:
+    refuse_packed_constants(program.state_dict | program.constants)
+    bitsandbytes_graph.refuse_training(program.graph.nodes)
+    return export.without_weight_swaps(program)
+
+
+def _nothing_quantized(model: nn.Module) -> InputError:
+    return InputError(
+        f"{type(model).__name__} has no quantized layer that trtquant reads. Quantize it first; on the command "
+        "line, add --quantize with a recipe such as nvfp4, fp8 or nf4."
+    )

@@ -9,16 +9,17 @@ import json
 import torch
 from torch import Tensor
 
-from trtquant.planning import PlannedLayer
+from trtquant.planning import PlannedActivation, PlannedLayer, kept
 
 
 @torch.library.custom_op("trtquant::linear", mutates_args=())
 def linear(x: Tensor, weight: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
     """Quantizes the input as planned, and multiplies in the input's type."""
     planned = PlannedLayer.assemble(spec, weight)
+    x = planned.layer.transformed(x)
     if planned.activation is not None:
         x = planned.activation.apply(x)
-    return torch.nn.functional.linear(x, planned.layer.weight.decode().to(x.dtype), bias)
+    return torch.nn.functional.linear(x, planned.decoded(x.dtype), bias)
 
 
 @linear.register_fake
@@ -35,7 +36,8 @@ def _(x: Tensor, weight: list[Tensor], bias: Tensor | None, spec: str) -> Tensor
 @torch.library.custom_op("trtquant::dequantize", mutates_args=())
 def dequantize(weight: list[Tensor], dtype: torch.dtype, spec: str) -> Tensor:
     """For a packed weight that something other than a linear layer reads."""
-    return PlannedLayer.assemble(spec, weight).layer.weight.decode().to(dtype)
+    planned = PlannedLayer.assemble(spec, weight)
+    return planned.layer.untransformed(planned.decoded(dtype))
 
 
 @dequantize.register_fake
@@ -43,5 +45,19 @@ def _(weight: list[Tensor], dtype: torch.dtype, spec: str) -> Tensor:
     return weight[0].new_empty(json.loads(spec)["weight"]["shape"], dtype=dtype)
 
 
+@torch.library.custom_op("trtquant::quantize", mutates_args=())
+def quantize(x: Tensor, scale: Tensor | None, spec: str) -> Tensor:
+    """Quantizes and dequantizes an activation. ``scale`` is for one that the graph supplies."""
+    planned = PlannedActivation.assemble(spec)
+    activation = kept(planned.activation, planned.target)
+    return x.clone(memory_format=torch.contiguous_format) if activation is None else activation.apply(x, scale)
+
+
+@quantize.register_fake
+def _(x: Tensor, scale: Tensor | None, spec: str) -> Tensor:
+    return x.new_empty(x.shape)
+
+
 LINEAR = torch.ops.trtquant.linear.default
 DEQUANTIZE = torch.ops.trtquant.dequantize.default
+QUANTIZE = torch.ops.trtquant.quantize.default

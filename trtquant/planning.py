@@ -1,13 +1,13 @@
 """Chooses how each layer is lowered for a target."""
 
-import dataclasses
 import hashlib
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
 
+import torch
 from torch import Tensor
 
 from trtquant.errors import InputError
@@ -15,100 +15,157 @@ from trtquant.formats import ActivationQuant, QuantizedLayer, QuantizedWeight
 from trtquant.report import LayerReport
 from trtquant.target import Target
 
+Reader = Literal["linear", "convolution", "other"]
+"""What reads a weight. "convolution" stands for one of a shape that TensorRT can fuse."""
+
+
+@dataclass(frozen=True)
+class Use:
+    """Where a weight goes, which decides how it can be lowered."""
+
+    target: Target
+    reader: Reader
+    dtype: torch.dtype
+    inputs: ActivationQuant | None
+    """How the engine quantizes the other operand."""
+    rounded: bool
+    """Whether the decoded weight is quantized again."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    nbytes: int
+    error: float = 0.0
+    note: str = ""
+
 
 class Candidate(Protocol):
     """The half of a lowering that planning sees."""
 
     name: str
 
-    def refusal(self, weight: QuantizedWeight, inputs: ActivationQuant | None, target: Target) -> str | None:
-        """Why this lowering does not apply, or None. Pure, and reads no tensor's values."""
+    def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
+        """Why this lowering does not apply, or None. Pure."""
+
+    def cost(self, weight: QuantizedWeight, use: Use) -> Cost:
+        """What goes to TensorRT, and how far that is from the source's weight."""
 
 
 @dataclass(frozen=True)
 class PlannedLayer:
-    """A layer and the choice made for it. It travels in an op's arguments as ``spec()`` and tensors."""
+    """A layer and the choice made for it. It travels in an op's arguments as ``spec()`` and tensors.
+
+    With no target nothing is chosen yet, and the op computes the layer as its source does.
+    """
 
     layer: QuantizedLayer
-    target: Target
-    lowering: str
-    declined: dict[str, str]
+    target: Target | None = None
+    lowering: str = ""
+    declined: dict[str, str] = field(default_factory=dict)
 
     @property
     def activation(self) -> ActivationQuant | None:
         """How the engine quantizes the input."""
-        return _kept(self.layer.activation, self.target)
+        return kept(self.layer.activation, self.target)
 
-    def report(self) -> LayerReport:
-        layer, weights = self.layer, math.prod(self.layer.weight.shape)
-        dropped = activation_refusal(layer.activation, self.target)
-        return LayerReport(
-            name=layer.name,
-            source=layer.source,
-            format=layer.weight.format,
-            lowering=self.lowering,
-            exact=layer.exact and dropped is None,
-            bits_per_weight=8 * layer.weight.nbytes / weights,
-            weight_error=0.0,  # Every lowering hands the source's own codes and scales to TensorRT.
-            note=" ".join(filter(None, (dropped, layer.note))),
-            weights=weights,
-            input_format=self.activation.format if self.activation else None,
-            declined=self.declined,
-        )
+    def decoded(self, dtype: torch.dtype) -> Tensor:
+        values = self.layer.weight.decode().to(dtype)
+        rounding = kept(self.layer.weight_rounding, self.target)
+        return values if rounding is None else rounding.apply(values)
 
     def spec(self) -> str:
-        layer = self.layer
-        return json.dumps(
-            {
-                "name": layer.name,
-                "source": layer.source,
-                "weight": layer.weight.layout(),
-                "activation": dataclasses.asdict(layer.activation) if layer.activation else None,
-                "note": layer.note,
-                "exact": layer.exact,
-                "sm": self.target.sm,
-                "lowering": self.lowering,
-                "declined": self.declined,
-            }
-        )
+        choice = {"sm": self.target and self.target.sm, "lowering": self.lowering, "declined": self.declined}
+        return json.dumps(self.layer.layout() | choice)
 
     @classmethod
     def assemble(cls, spec: str, tensors: Sequence[Tensor]) -> "PlannedLayer":
         data = json.loads(spec)
-        layer = QuantizedLayer(
-            name=data["name"],
-            source=data["source"],
-            weight=QuantizedWeight.assemble(data["weight"], iter(tensors)),
-            activation=ActivationQuant(**data["activation"]) if data["activation"] else None,
-            note=data["note"],
-            exact=data["exact"],
-        )
-        return cls(layer, Target(data["sm"]), data["lowering"], data["declined"])
+        return cls(QuantizedLayer.assemble(data, tensors), _target(data), data["lowering"], data["declined"])
 
 
-def plan(layer: QuantizedLayer, target: Target, lowerings: Sequence[Candidate]) -> PlannedLayer:
+@dataclass(frozen=True)
+class PlannedActivation:
+    """A quantizer that belongs to no weight."""
+
+    name: str
+    source: str
+    activation: ActivationQuant
+    target: Target | None = None
+
+    def report(self) -> LayerReport:
+        format = self.activation.format
+        if reason := activation_refusal(self.activation, self.target):
+            return LayerReport(self.name, self.source, format, "unquantized", False, note=reason)
+        return LayerReport(self.name, self.source, format, "activation", True, input_format=format)
+
+    def spec(self) -> str:
+        data = {"name": self.name, "source": self.source, "activation": self.activation.layout()}
+        return json.dumps(data | {"sm": self.target and self.target.sm})
+
+    @classmethod
+    def assemble(cls, spec: str) -> "PlannedActivation":
+        data = json.loads(spec)
+        activation = ActivationQuant.assemble(data["activation"])
+        assert activation is not None
+        return cls(data["name"], data["source"], activation, _target(data))
+
+
+def plan(
+    layer: QuantizedLayer, target: Target, reader: Reader, dtype: torch.dtype, lowerings: Sequence[Candidate]
+) -> tuple[PlannedLayer, LayerReport]:
     """Takes the first lowering that does not refuse, and keeps the reasons of those before it."""
+    rounded = kept(layer.weight_rounding, target) is not None
+    use = Use(target, reader, dtype, kept(layer.activation, target), rounded)
     declined: dict[str, str] = {}
     for lowering in lowerings:
-        reason = lowering.refusal(layer.weight, _kept(layer.activation, target), target)
+        reason = lowering.refusal(layer.weight, use)
         if reason is None:
-            return PlannedLayer(layer, target, lowering.name, declined)
+            planned = PlannedLayer(layer, target, lowering.name, declined)
+            return planned, _report(planned, use, lowering.cost(layer.weight, use))
         declined[lowering.name] = reason
     reasons = "; ".join(f"{name} {reason}" for name, reason in declined.items())
     raise InputError(f"{layer.name}: no lowering fits on {target} ({reasons}). Leave this layer unquantized.")
 
 
-def activation_refusal(activation: ActivationQuant | None, target: Target) -> str | None:
+def _report(planned: PlannedLayer, use: Use, cost: Cost) -> LayerReport:
+    layer, weights = planned.layer, math.prod(planned.layer.weight.shape)
+    dropped = [activation_refusal(layer.activation, use.target)]
+    if layer.weight_rounding is not None and not use.rounded:
+        dropped.append("The weight's second rounding, to FP8, is left out.")
+    vectors = sum(vector.nbytes for vector in (layer.multiplier, layer.order) if vector is not None)
+    return LayerReport(
+        name=layer.name,
+        source=layer.source,
+        format=layer.weight.format,
+        lowering=planned.lowering,
+        exact=layer.exact and not any(dropped),
+        bits_per_weight=8 * (cost.nbytes + vectors) / weights,
+        weight_error=cost.error,
+        note=" ".join(filter(None, (*dropped, layer.note, cost.note))),
+        weights=weights,
+        input_format=use.inputs.format if use.inputs else None,
+        declined=planned.declined,
+    )
+
+
+def activation_refusal(activation: ActivationQuant | None, target: Target | None) -> str | None:
     """Why the target cannot quantize this activation, or None."""
-    if activation is None:
+    if activation is None or target is None or activation.is_integer:
         return None
-    kind, has_it = ("FP4", target.has_fp4) if activation.format == "nvfp4" else ("FP8", target.has_fp8)
-    if has_it:
-        return None
-    return (
-        f"{target} has no {kind}, so the {activation.format.upper()} activation quantization is left out "
+    if activation.format in ("nvfp4", "mxfp4"):
+        lack = None if target.has_fp4 else f"{target} has no FP4"
+    elif activation.format in ("fp8", "mxfp8"):
+        lack = None if target.has_fp8 else f"{target} has no FP8"
+    else:
+        lack = "TensorRT's only FP8 is E4M3"
+    return lack and (
+        f"{lack}, so the {activation.format.upper()} activation quantization is left out "
         "and the input stays in the model's own precision."
     )
+
+
+def kept(activation: ActivationQuant | None, target: Target | None) -> ActivationQuant | None:
+    return None if activation_refusal(activation, target) else activation
 
 
 def layer_tag(name: str) -> str:
@@ -116,5 +173,5 @@ def layer_tag(name: str) -> str:
     return f"[trtquant:{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:12]}]"
 
 
-def _kept(activation: ActivationQuant | None, target: Target) -> ActivationQuant | None:
-    return None if activation_refusal(activation, target) else activation
+def _target(data: dict[str, Any]) -> Target | None:
+    return None if data["sm"] is None else Target(data["sm"])

@@ -7,25 +7,29 @@ import copy
 import dataclasses
 import functools
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from trtquant import readers
+from trtquant import comfy_inputs, modules, readers
 from trtquant.converters.lowerings import LOWERINGS
-from trtquant.modules import PackedLinear
-from trtquant.planning import plan
-from trtquant.readers.found import Bypassed, InGraph, Linear
+from trtquant.errors import InputError
+from trtquant.modules import PackedLinear, PackedWeight, Quantize
+from trtquant.planning import Reader, plan
+from trtquant.readers.comfy_kitchen import is_comfy
+from trtquant.readers.found import Bypassed, InGraph, Linear, Packed, Tensors
 from trtquant.report import LayerReport, some
 from trtquant.target import Target
 
 PENDING = "pending"
+NOTES = "_trtquant_notes"
+"""The attribute in which ``load`` leaves its remarks on a model, for the report."""
 _PENDING_NOTE = "The model's own code calls this quantizer, so it is planned when the model is lowered."
 _NO_CACHE = "The model is exported with use_cache=False, so it returns no key-value cache."
-_BARE_NOTE = "The weight is read outside its own layer."
-_FLOAT_NOTE = "The weight is read outside its own layer, where eager sees it unquantized."
 _HOOK_TABLES = (
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
@@ -43,54 +47,108 @@ class Prepared:
 
 
 def prepare(model: nn.Module, target: Target) -> Prepared:
-    replacements: dict[nn.Module, nn.Module] = {}
-    absorbed: set[nn.Module] = set()
-    rows: list[LayerReport] = []
-    dense: dict[nn.Module, str] = {}
-    quantizers: set[nn.Module] = set()
+    survey = _Survey(model, target)
     for path, module in model.named_modules():
-        if module in absorbed:
-            continue
-        name = path or "model"
-        found = module.found(name) if isinstance(module, PackedLinear) else readers.read(name, module)
-        if isinstance(found, Linear):
-            replacements[module], row = _replace(module, found, target)
-            rows.append(row)
-            absorbed.update(module.modules())
-        elif isinstance(found, Bypassed):
-            absorbed.update(module.modules())
-            dense[module] = name
-        elif isinstance(found, InGraph):
-            rows.append(LayerReport(name, found.source, found.format, PENDING, None, note=_PENDING_NOTE))
-            quantizers.add(module)
-        elif any(parameter.ndim > 1 for parameter in module.parameters(recurse=False)):
-            dense[module] = name
-    names = [name for module, name in dense.items() if quantizers.isdisjoint(module.children())]
-    notes: tuple[str, ...] = (f"{some(names)}: not quantized in the source, and left so.",) if names else ()
-    copies: dict[int, Any] = {id(old): new for old, new in replacements.items()}
+        if module not in survey.absorbed:
+            survey.visit(path, module)
+    names = [name for module, name in survey.dense.items() if survey.quantizers.isdisjoint(module.children())]
+    notes = [f"{some(names)}: not quantized in the source, and left so."] if names else []
+    notes += [note for module in model.modules() for note in vars(module).get(NOTES, ())]
+    copies = survey.copies
     # By default a Hugging Face language model returns a cache object, which export refuses.
     for config in (vars(module).get("config") for module in model.modules()):
         if getattr(config, "use_cache", False) and id(config) not in copies:
             copies[id(config)] = copy.copy(config)
             copies[id(config)].use_cache = False
-            notes += () if _NO_CACHE in notes else (_NO_CACHE,)
-    return Prepared(_copy(model, copies), tuple(rows), notes)
+            notes.append(_NO_CACHE)
+    prepared = _copy(model, copies)
+    for module, edit in survey.edits:
+        edit(copies[id(module)])
+    return Prepared(prepared, tuple(survey.rows), tuple(dict.fromkeys(notes)))
 
 
-def _replace(module: nn.Module, found: Linear, target: Target) -> tuple[PackedLinear, LayerReport]:
-    planned = plan(found.layer, target, LOWERINGS)
-    bare = dataclasses.replace(
-        found.layer,
-        name=f"{found.layer.name}.weight",
-        activation=None,
-        note=_FLOAT_NOTE if found.keeps_float_weight else _BARE_NOTE,
-        exact=not found.keeps_float_weight,
-    )
-    replacement = PackedLinear(found, planned, plan(bare, target, LOWERINGS))
-    replacement.training = module.training
-    for table in _HOOK_TABLES:
-        getattr(replacement, table).update(getattr(module, table))
-    return replacement, planned.report()
+class _Survey:
+    """Reads the model, and gathers what its copy is to have instead."""
+
+    def __init__(self, model: nn.Module, target: Target) -> None:
+        self.model, self.target = model, target
+        self.copies: dict[int, Any] = {}
+        self.edits: list[tuple[nn.Module, Callable[[nn.Module], object]]] = []
+        self.rows: list[LayerReport] = []
+        self.absorbed: set[nn.Module] = set()
+        self.dense: dict[nn.Module, str] = {}
+        self.quantizers: set[nn.Module] = set()
+
+    def visit(self, path: str, module: nn.Module) -> None:
+        name = path or "model"
+        if isinstance(module, PackedWeight | Quantize):
+            self._ours(path, module)
+            return
+        is_ours = any(isinstance(child, PackedWeight) for child in module.children())
+        found = None if is_ours else readers.read(name, module)
+        if isinstance(found, Linear):
+            self._linear(name, module, found)
+        elif isinstance(found, Tensors):
+            self._tensors(name, module, found)
+        elif isinstance(found, Bypassed):
+            self.absorbed.update(module.modules())
+            self.dense[module] = name
+        elif isinstance(found, InGraph):
+            self.rows.append(LayerReport(name, found.source, found.format, PENDING, None, note=_PENDING_NOTE))
+            self.quantizers.add(module)
+        elif any(parameter.ndim > 1 for parameter in module.parameters(recurse=False)):
+            self.dense[module] = name
+        if isinstance(found, Linear | Tensors):
+            self.edits.append((module, lambda new: modules.surround(new, name, found.around, self.target)))
+            self.rows += [q.planned.report() for q in modules.surround(nn.Module(), name, found.around, self.target)]
+
+    def _ours(self, path: str, module: PackedWeight | Quantize) -> None:
+        """From ``load`` or an earlier ``prepare``, and perhaps since put inside another model."""
+        if isinstance(module, Quantize):
+            name = path.replace(f".{modules.HOLDER}", ".").removesuffix("_quantizer")
+            planned = dataclasses.replace(module.planned, name=name, target=self.target)
+            self.copies[id(module)] = Quantize(planned)
+            self.rows.append(planned.report())
+            return
+        parent, _, holder = path.rpartition(".")
+        owner, attribute = self.model.get_submodule(parent), holder.removeprefix(modules.HOLDER)
+        name = (parent or "model") + ("" if attribute == "weight" else f".{attribute}")
+        self.copies[id(module)] = self._holder(owner, parent or "model", modules.renamed(module.found(), name))
+
+    def _linear(self, name: str, module: nn.Module, found: Linear) -> None:
+        weight = self._holder(module, name, found.weight)
+        new = self.copies[id(module)] = PackedLinear.of(weight, found.bias, found.compute_dtype, found.follows_autocast)
+        new.training = module.training
+        for table in _HOOK_TABLES:
+            getattr(new, table).update(getattr(module, table))
+        self.absorbed.update(module.modules())
+
+    def _tensors(self, name: str, module: nn.Module, found: Tensors) -> None:
+        holders = {attribute: self._holder(module, name, packed) for attribute, packed in found.weights.items()}
+        self.edits.insert(0, (module, lambda new: modules.install(new, holders, found.plain_class)))
+        self.absorbed.update(found.absorbs)
+
+    def _holder(self, owner: nn.Module, owner_name: str, packed: Packed) -> PackedWeight:
+        """Its row is a forecast: only the exported graph shows what reads the weight."""
+        is_matrix = len(packed.layer.weight.shape) == 2 and packed.dtype.is_floating_point
+        reader: Reader = "linear" if is_matrix and not isinstance(owner, nn.Embedding) else "other"
+        layer = packed.layer if reader == "linear" else dataclasses.replace(packed.layer, activation=None)
+        self.rows.append(plan(layer, self.target, reader, packed.dtype, LOWERINGS)[1])
+        if is_comfy(packed.original):
+            for module, name in ((self.model, "model"), (owner, owner_name)):
+                self.edits.append((module, functools.partial(comfy_inputs.intercept, name=name, target=self.target)))
+        return PackedWeight(packed, self.target)
+
+
+def holds_bytes(model: nn.Module) -> bool:
+    values = (*model.parameters(), *model.buffers(), *(v for m in model.modules() for v in vars(m).values()))
+    return any(isinstance(value, Tensor) and value.dtype in (torch.uint8, torch.int8) for value in values)
+
+
+def refuse_meta(model: nn.Module) -> None:
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    if names := [name for name, tensor in tensors if tensor.is_meta]:
+        raise InputError(f"{some(names)} is on the meta device, and has no values. Load or compute it first.")
 
 
 def _copy(value: Any, copies: dict[int, Any]) -> Any:

@@ -1,19 +1,22 @@
-"""Runs a ModelOpt NVFP4 model eagerly with no GPU."""
+"""Runs a ModelOpt NVFP4 or MX model eagerly with no GPU."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from modelopt.torch.quantization.qtensor import NVFP4QTensor
+from modelopt.torch.quantization.qtensor import MXFP4QTensor, MXFP8QTensor, NVFP4QTensor
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
+_CLASSES = {(4, 2, 8, 4): NVFP4QTensor, (4, 2, 9, 8): MXFP4QTensor, (8, 4, 9, 8): MXFP8QTensor}
 
-class Nvfp4OnCpu(TorchFunctionMode):
-    """In this context, ModelOpt's CUDA-only block op is answered by ModelOpt's own ``NVFP4QTensor``.
 
-    The two differ only in a block too small for any FP8 scale: the kernel gives zeros, this the least scale.
+class BlocksOnCpu(TorchFunctionMode):
+    """In this context, ModelOpt's CUDA-only block op is answered by ModelOpt's own ``QTensor`` classes.
+
+    In an NVFP4 block too small for any FP8 scale, the kernel gives zeros and they give the least scale.
+    ``MXFP4QTensor`` rounds a tie toward zero, where the kernel rounds it to even.
     """
 
     def __torch_function__(
@@ -24,15 +27,19 @@ class Nvfp4OnCpu(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         op = torch.ops.tensorrt.dynamic_block_quantize_op
-        if func in (op, op.default) and tuple(args[3:7]) == (4, 2, 8, 4) and not args[0].is_cuda:
-            return _fake_quantize(*args[:3])
+        if func in (op, op.default) and tuple(args[3:7]) in _CLASSES and not args[0].is_cuda:
+            return _fake_quantize(_CLASSES[tuple(args[3:7])], *args[:3])
         return func(*args, **(kwargs or {}))
 
 
-def _fake_quantize(x: Tensor, block: int, amax: Tensor) -> Tensor:
+def _fake_quantize(kind: Any, x: Tensor, block: int, amax: Tensor) -> Tensor:
     rows = pad(x.float().reshape(-1, x.shape[-1]), (0, -x.shape[-1] % block))
-    global_scale = amax.float().amax() / (6 * 448)
-    global_scale = torch.where(global_scale > 0, global_scale, 1.0)
-    packed, scales, _ = NVFP4QTensor.quantize(rows, block, weights_scaling_factor_2=global_scale)
+    global_scale = None
+    if kind is NVFP4QTensor:
+        global_scale = amax.float().amax() / (6 * 448)
+        global_scale = torch.where(global_scale > 0, global_scale, 1.0)
+        packed, scales, _ = kind.quantize(rows, block, weights_scaling_factor_2=global_scale)
+    else:
+        packed, scales = kind.quantize(rows, block) if kind is MXFP4QTensor else kind.quantize(rows)
     values: Tensor = packed.dequantize(scale=scales, double_scale=global_scale, block_sizes={-1: block})
     return values[:, : x.shape[-1]].reshape(x.shape).to(x.dtype)

@@ -1,5 +1,6 @@
 """The example call of a model, and its export."""
 
+import copy
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.export import ExportedProgram
+from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from trtquant.errors import InputError, blaming_input
@@ -23,6 +25,37 @@ def positional_names(module: nn.Module, given: int) -> list[str]:
         elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
             names.append(parameter.name)
     return names
+
+
+def without_weight_swaps(program: ExportedProgram) -> ExportedProgram:
+    """Export records ``weight.data = repacked``, as bitsandbytes does it on some CPUs, and cannot decompose it."""
+    swap = torch.ops.aten.shallow_copy_data_.default
+    if not program.graph.find_nodes(op="call_function", target=swap):
+        return program
+    module = copy.deepcopy(program.graph_module)
+    for node, original in zip(module.graph.nodes, program.graph.nodes, strict=True):
+        node.name = original.name  # The copy renames an input that is called input.
+    for node in module.graph.find_nodes(op="call_function", target=swap):
+        weight, new = node.all_input_nodes[0], node.all_input_nodes[-1]
+        # The read of ``weight.data`` before it became a constant of the same shape, whose values are lost.
+        for source in _placeholders_behind(new):
+            if "lifted_tensor" in source.name and source.meta["val"].shape == weight.meta["val"].shape:
+                source.replace_all_uses_with(weight)
+        node.replace_all_uses_with(node.args[1])
+        module.graph.erase_node(node)
+    module.recompile()
+    return program._update(module, program.graph_signature)
+
+
+def _placeholders_behind(node: Node) -> set[Node]:
+    """Also follows writes into views, by which bitsandbytes fills a tensor."""
+    seen, stack = set[Node](), [node]
+    while stack:
+        if (node := stack.pop()) not in seen:
+            seen.add(node)
+            is_filled = node.target in (torch.ops.aten.empty.memory_format, torch.ops.aten.slice.Tensor)
+            stack += [*node.all_input_nodes, *(node.users if is_filled else ())]
+    return {node for node in seen if node.op == "placeholder"}
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ __all__ = ["get_trt_tensor", "torch_tensorrt", "trt"]
 IS_RTX: bool = torch_tensorrt.ENABLED_FEATURES.tensorrt_rtx
 FLAVOUR = "rtx" if IS_RTX else "standard"
 VERSION: str = trt.__version__
+HAS_INT8_CONVOLUTION = not (IS_RTX and VERSION.startswith("1.6."))
+"""TensorRT-RTX 1.6 refuses a convolution with INT8 inputs."""
 
 SETTINGS = {
     # With fewer than five ops, compile would return the graph uncompiled.

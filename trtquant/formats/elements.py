@@ -10,27 +10,39 @@ FP8_MAX = 448.0
 
 
 class Element(StrEnum):
+    INT2 = "int2"  # Stored plus 2, as the libraries store it.
+    INT4 = "int4"  # Stored plus 8.
+    INT8 = "int8"  # Two's complement.
     FP4 = "fp4"  # E2M1
     FP8 = "fp8"  # E4M3, with no infinities
+    E8M0 = "e8m0"  # A power of two, as MX formats' scales are.
     TABLE4 = "table4"  # An index into the weight's own table, as in NF4.
     TABLE8 = "table8"
 
     @property
     def bits(self) -> int:
-        return 4 if self in (Element.FP4, Element.TABLE4) else 8
+        return {Element.INT2: 2, Element.INT4: 4, Element.FP4: 4, Element.TABLE4: 4}.get(self, 8)
 
     def values(self) -> Tensor | None:
         """The float32 value of each code, or None where the weight brings its own table."""
         if self is Element.FP4:
             magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32)
             return torch.cat([magnitudes, -magnitudes])
-        if self is Element.FP8:
-            return torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
-        return None
+        if self in (Element.INT2, Element.INT4):
+            return torch.arange(2**self.bits, dtype=torch.float32) - 2 ** (self.bits - 1)
+        return byte_values(_BYTE_TYPES[self]) if self in _BYTE_TYPES else None
 
 
-def round_to_fp8(x: Tensor) -> Tensor:
-    return x.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).float()
+_BYTE_TYPES = {Element.INT8: torch.int8, Element.FP8: torch.float8_e4m3fn, Element.E8M0: torch.float8_e8m0fnu}
+
+
+def byte_values(dtype: torch.dtype) -> Tensor:
+    return torch.arange(256, dtype=torch.uint8).view(dtype).float()
+
+
+def round_to_fp8(x: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> Tensor:
+    largest = torch.finfo(dtype).max
+    return x.clamp(-largest, largest).to(dtype).float()
 
 
 def round_to_fp4(x: Tensor) -> Tensor:
@@ -38,3 +50,9 @@ def round_to_fp4(x: Tensor) -> Tensor:
     x = x.clamp(-FP4_MAX, FP4_MAX)
     step = torch.where(x.abs() < 2, 0.5, torch.where(x.abs() < 4, 1.0, 2.0))
     return (x / step).round() * step
+
+
+def power_of_two_above(x: Tensor) -> Tensor:
+    """The least E8M0 value that is not below x."""
+    fraction, exponent = torch.frexp(x.clamp(2.0**-127, 2.0**127))
+    return torch.exp2((exponent - (fraction == 0.5).int()).float())

@@ -1,18 +1,44 @@
-"""Two 4-bit codes to a byte."""
+"""Several codes to a byte, along the last axis."""
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 
-def unpack_nibbles(packed: Tensor, *, high_first: bool) -> Tensor:
-    low, high = packed & 0xF, packed >> 4
-    return torch.stack((high, low) if high_first else (low, high), dim=-1).flatten(-2)
+def unpack(packed: Tensor, bits: int, *, high_first: bool = False) -> Tensor:
+    """``bits`` is 2, 4 or 8."""
+    if bits == 8:
+        return packed
+    parts = [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
+    return torch.stack(parts[::-1] if high_first else parts, dim=-1).flatten(-2)
 
 
-def pack_nibbles(codes: Tensor) -> Tensor:
-    """Packs an even number of codes along the last axis, the first of each pair in the low nibble."""
-    return codes[..., 0::2] | (codes[..., 1::2] << 4)
+def pack(codes: Tensor, bits: int) -> Tensor:
+    """A byte's first code goes in its lowest bits. Zeros fill the last byte."""
+    if bits == 8:
+        return codes
+    per_byte = 8 // bits
+    codes = pad(codes, (0, -codes.shape[-1] % per_byte))
+    packed = codes[..., 0::per_byte].clone()
+    for position in range(1, per_byte):
+        packed |= codes[..., position::per_byte] << (position * bits)
+    return packed
+
+
+def unpack_stream(packed: Tensor, bits: int) -> Tensor:
+    """Codes of any width up to 8 that run on across bytes, lowest bit first."""
+    if 8 % bits == 0:
+        return unpack(packed, bits)
+    starts = torch.arange(packed.shape[-1] * 8 // bits, device=packed.device) * bits
+    wide = pad(packed, (0, 1)).short()
+    pairs = wide[..., starts // 8] | (wide[..., starts // 8 + 1] << 8)
+    return ((pairs >> (starts % 8).short()) & (2**bits - 1)).to(torch.uint8)
 
 
 def swap_nibbles(packed: Tensor) -> Tensor:
     return (packed << 4).bitwise_or_(packed >> 4)
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Flat. It shares the tensor's storage if that is contiguous."""
+    return tensor.detach().reshape(-1).contiguous().view(torch.uint8)

@@ -33,7 +33,10 @@ def quantize(x: Tensor, scale: Tensor, *, axis: int, block_shape: Dims, to_type:
     return to_codes((blocks / scales).reshape(x.shape), to_type)
 
 
-def dequantize(codes: Data, scale: Tensor, *, axis: int, block_shape: Dims, to_type: str) -> Tensor:
+def dequantize(codes: Data, scale: Data, *, axis: int, block_shape: Dims, to_type: str) -> Tensor:
+    if isinstance(scale, Narrow):
+        require(scale.dtype == "E8M0", "its scales must be floats or E8M0")
+        scale = scale.numbers
     require(isinstance(codes, Narrow) or codes.dtype == torch.int8, "its input must be quantized")
     require(not (scale < 0).any(), "its scales must not be negative")
     numbers = codes.numbers if isinstance(codes, Narrow) else codes.float()
@@ -43,7 +46,7 @@ def dequantize(codes: Data, scale: Tensor, *, axis: int, block_shape: Dims, to_t
 
 def dynamic_quantize(
     x: Tensor,
-    global_scale: Tensor,
+    global_scale: Tensor | None = None,
     *,
     axis: int,
     block_size: int,
@@ -51,19 +54,25 @@ def dynamic_quantize(
     to_type: str,
     scale_type: str,
 ) -> tuple[Data, Data]:
-    """A block's scale maps its largest value to FP4's, and is itself quantized under the global scale."""
-    only("to_type", to_type, "FP4")
-    only("scale_type", scale_type, "FP8")
+    """A block's scale maps its largest value to the type's.
+
+    An FP8 scale is itself quantized under the global scale, and an E8M0 one is rounded up.
+    """
+    known = (("FP4", "FP8", 16), ("FP4", "E8M0", 32), ("FP8", "E8M0", 32))
+    only("to_type, scale_type, block_size", (to_type, scale_type, block_size), *known)
     only("block_shape", block_shape or None, None)
-    only("block_size", block_size, 16)
     axis %= x.ndim
     require(x.ndim in (2, 3) and axis >= x.ndim - 2, "it takes one of the last two axes of 2 or 3")
     require(x.shape[axis] % block_size == 0, f"{block_size} must divide the axis, which is {x.shape[axis]}")
-    require(global_scale.numel() == 1 and global_scale > 0, "its global scale must be one positive number")
-    outer = global_scale.float().reshape(())
-    blocks = x.float().unflatten(axis, (-1, block_size))
-    largest = float(ml_dtypes.finfo(NARROW_TYPES[to_type]).max)
-    scales = to_codes(blocks.abs().amax(axis + 1) / (largest * outer), scale_type)
+    require((global_scale is None) == (scale_type == "E8M0"), "FP8 scales, and only they, take a global scale")
+    outer = torch.ones(()) if global_scale is None else global_scale.float()
+    require(outer.numel() == 1 and outer > 0, "its global scale must be one positive number")
+    outer, blocks = outer.reshape(()), x.float().unflatten(axis, (-1, block_size))
+    needed = blocks.abs().amax(axis + 1) / (float(ml_dtypes.finfo(NARROW_TYPES[to_type]).max) * outer)
+    if scale_type == "E8M0":
+        scales: Data = Narrow(scale_type, needed.double().log2().ceil().clamp(-127, 127).exp2().float())
+    else:
+        scales = to_codes(needed, scale_type)
     assert isinstance(scales, Narrow)
     step = (scales.numbers * outer).unsqueeze(axis + 1)
     # A block whose scale is zero dequantizes to zeros whatever its codes are.

@@ -69,7 +69,7 @@ def _call(layer: Layer, values: Values) -> tuple[Data, ...]:
             "the simulator does not know this kind of layer. The engine can still be built."
         )
     inputs = [None if value is None else values[value] for value in layer.inputs]
-    readable = inputs[1:] if layer.kind == "DEQUANTIZE" else inputs
+    readable = inputs[2:] if layer.kind == "DEQUANTIZE" else inputs
     require(not any(isinstance(x, Narrow) for x in readable), "only a dequantize layer may read narrow codes")
     try:
         _signature(kernel).bind(*inputs, **layer.attributes)

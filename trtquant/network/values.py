@@ -21,13 +21,18 @@ TORCH_TYPES = {
     "UINT8": torch.uint8,
     "BOOL": torch.bool,
 }
-NARROW_TYPES = {"FP8": ml_dtypes.float8_e4m3fn, "FP4": ml_dtypes.float4_e2m1fn, "INT4": ml_dtypes.int4}
+NARROW_TYPES = {
+    "FP8": ml_dtypes.float8_e4m3fn,
+    "FP4": ml_dtypes.float4_e2m1fn,
+    "INT4": ml_dtypes.int4,
+    "E8M0": ml_dtypes.float8_e8m0fnu,
+}
 _NAMES = {dtype: name for name, dtype in TORCH_TYPES.items()}
 
 
 @dataclass(frozen=True)
 class Narrow:
-    """FP8, FP4 or INT4 codes, held as the float32 numbers that they stand for."""
+    """FP8, FP4, INT4 or E8M0 codes, held as the float32 numbers that they stand for."""
 
     dtype: str
     numbers: Tensor
@@ -62,7 +67,7 @@ def from_weights(weights: Weights, shape: tuple[int, ...]) -> Data:
     only("type", weights.dtype, *NARROW_TYPES)
     byte = np.arange(256, dtype=np.uint8)
     # A 4-bit constant holds its first element in the low nibble.
-    codes = byte if weights.dtype == "FP8" else np.stack([byte & 0xF, byte >> 4], axis=1)
+    codes = byte if weights.dtype in ("FP8", "E8M0") else np.stack([byte & 0xF, byte >> 4], axis=1)
     numbers = codes.view(NARROW_TYPES[weights.dtype]).astype(np.float32).take(data, axis=0)
     return Narrow(weights.dtype, torch.from_numpy(numbers).flatten()[: weights.count].reshape(shape))
 

@@ -1,52 +1,143 @@
-"""ModelOpt's modules after ``mtq.quantize``."""
+"""ModelOpt's modules after ``mtq.quantize`` or ``mtq.compress``."""
 
+import copy
+import dataclasses
 import sys
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from trtquant.errors import InputError, about
-from trtquant.readers.found import Bypassed, Found, InGraph, Linear, forward_comes_from
-from trtquant.readers.modelopt_quantizer import SOURCE, Quantizer, format_of, quantized_layer, unsupported
+from trtquant.formats import QuantizedLayer, QuantizedWeight, assembly, cutting
+from trtquant.formats.activation import Span
+from trtquant.formats.layer import multiplier
+from trtquant.readers import modelopt_compressed
+from trtquant.readers.found import Bypassed, Found, InGraph, Linear, Packed, Tensors, forward_comes_from
+from trtquant.readers.modelopt_quantizer import (
+    SOURCE,
+    Quantizer,
+    bounds_of,
+    format_of,
+    unsupported,
+    with_input,
+)
 
 
-def read(name: str, module: nn.Module) -> Found | None:
+def read(name: str, module: Any) -> Found | None:
     modules = sys.modules.get("modelopt.torch.quantization.nn")
     if modules is None:
         return None
     if isinstance(module, modules.TensorQuantizer):
         quantizer = _quantizer(module)
+        if quantizer is not None and _is_static_nvfp4(module):
+            raise unsupported("static NVFP4 on anything but a layer's weight")
         return None if quantizer is None else InGraph(SOURCE, quantizer.format)
+    if not isinstance(module, modules.QuantLinearConvBase):
+        return None
+    steps = _steps(getattr(module, "weight_quantizer", None), modules)
+    is_compressed = hasattr(module._parameters.get("weight"), "get_qtensor")
     # MultiheadAttention never calls its out_proj, which has this class, and only reads its weight.
-    if isinstance(module, NonDynamicallyQuantizableLinear) and isinstance(module, modules.QuantInputBase):
+    if isinstance(module, NonDynamicallyQuantizableLinear) and not is_compressed:
         return Bypassed()
-    return _linear(name, module) if _is_plain_linear(module, modules) else None
+    if not any(step.is_enabled and step._if_quant for step in steps):
+        return None
+    if _is_plain_linear(module, steps, modules):
+        packed = _weight(name, module, steps)
+        with about("input_quantizer"):
+            layer = with_input(packed.layer, _quantizer(module.input_quantizer))
+            layer = dataclasses.replace(layer, multiplier=multiplier(module.input_quantizer.pre_quant_scale))
+        packed = dataclasses.replace(packed, layer=layer)
+        return Linear(packed.for_own_forward(keeps_float_weight=not is_compressed), module.bias)
+    # Any other layer keeps its own code, and its quantizers are read from the graph, if they export.
+    if is_compressed or any(map(_is_static_nvfp4, steps)):
+        return Tensors({"weight": _weight(name, module, steps)}, absorbs=list(module.weight_quantizer.modules()))
+    return None
 
 
-def _is_plain_linear(module: Any, modules: Any) -> bool:
-    """Any other layer keeps its own code, and its quantizers are read from the exported graph."""
-    if not all(isinstance(module, base) for base in (nn.Linear, modules.QuantLinearConvBase)):
-        return False
-    quantizers = [module.input_quantizer, module.weight_quantizer, module.output_quantizer]
+def _steps(quantizer: Any, modules: Any) -> list[Any]:
+    """W4A8 has two quantizers in a row."""
+    steps = list(quantizer) if isinstance(quantizer, modules.SequentialQuantizer) else [quantizer]
+    return [step for step in steps if isinstance(step, modules.TensorQuantizer)]
+
+
+def _is_plain_linear(module: Any, steps: list[Any], modules: Any) -> bool:
+    for_input, for_output = module.input_quantizer, module.output_quantizer
+    bases = [modules.QuantLinearConvBase, modules.QuantInputBase, modules.RealQuantLinear]
     return (
-        forward_comes_from(module, [modules.QuantLinearConvBase, modules.QuantInputBase])
-        and all(isinstance(q, modules.TensorQuantizer) for q in quantizers)
-        and all(q.pre_quant_scale is None and not q.rotate_is_enabled for q in quantizers)
-        and not module.output_quantizer.is_enabled
+        isinstance(module, nn.Linear)
+        and forward_comes_from(module, bases)
+        and all(isinstance(q, modules.TensorQuantizer) for q in (for_input, for_output))
+        and not any(q.rotate_is_enabled for q in (for_input, for_output, *steps))
+        and all(q.pre_quant_scale is None for q in (for_output, *steps))
+        and not for_output.is_enabled
+        and (not for_input.is_enabled or _span(for_input) is not None)
     )
 
 
-def _linear(name: str, module: Any) -> Linear | None:
+def _weight(name: str, module: Any, steps: list[Any]) -> Packed:
+    tensor = module._parameters["weight"]
+    first, *rest = (step for step in steps if step.is_enabled and step._if_quant)
     with about("weight_quantizer"):
-        for_weight = _quantizer(module.weight_quantizer)
-    if for_weight is None:
-        return None
-    with about("input_quantizer"):
-        for_input = _quantizer(module.input_quantizer)
-    layer = quantized_layer(name, for_weight.pack(module.weight), for_input)
-    return Linear(layer, module.bias, module.weight.dtype, keeps_float_weight=True)
+        rounding = [quantizer for step in rest if (quantizer := _quantizer(step))]
+        if any(q.format != "fp8" or q.amax is None or q.has_many_scales for q in rounding) or rounding[1:]:
+            raise unsupported("weight quantizers in a row, other than W4A8's")
+        if any(step.rotate_is_enabled or step.pre_quant_scale is not None for step in steps):
+            raise unsupported("rotation or pre-quant scale on a compressed or static NVFP4 weight")
+        quantizer = None if hasattr(tensor, "get_qtensor") else _quantizer(first)
+    if quantizer is None:
+        weight, dtype = modelopt_compressed.read(tensor, first).checked(), tensor.metadata["dtype"]
+    else:
+        weight, dtype = _pack(tensor, first, quantizer), tensor.dtype
+    second = rounding[0].activation() if rounding else None
+    return Packed(QuantizedLayer(name, SOURCE, weight, weight_rounding=second), dtype)
+
+
+def _pack(weight: Tensor, live: Any, quantizer: Quantizer) -> QuantizedWeight:
+    """ModelOpt's own code brings the weight into the shape that its amax is for. That changes a quantizer."""
+    live, shape = copy.copy(live), weight.shape
+    live._calibrator, live._buffers = copy.copy(live._calibrator), dict(live._buffers)
+    live._block_sizes_to_axis(weight)
+    if _is_static_nvfp4(live):
+        return _pack_static_nvfp4(weight, live, quantizer)
+    if live.is_static_block_quant:
+        live._setup_for_blockquant(weight)
+        weight = live._process_for_blockquant(weight)
+    if quantizer.amax is None and not live.is_mx_format:
+        quantizer = dataclasses.replace(quantizer, amax=live._get_amax(weight))
+    packed = quantizer.pack(weight)
+    if not live.is_static_block_quant:
+        return packed
+    padded = dataclasses.replace(packed, shape=tuple(live._original_shape))
+    if padded.shape[1:-1] != shape[1:-1]:
+        raise unsupported("blocks that do not divide a middle axis of the weight")
+    return assembly.compacted(cutting.first_columns(cutting.rows(padded, 0, shape[0]), shape[-1]))
+
+
+def _pack_static_nvfp4(weight: Tensor, live: Any, quantizer: Quantizer) -> QuantizedWeight:
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    assert quantizer.block is not None
+    if not live.amax.isfinite().all():
+        raise InputError("a block's scale (amax) is NaN or infinite. Calibrate again.")
+    padded = torch.nn.functional.pad(weight, (0, -weight.shape[-1] % quantizer.block))
+    scales, _ = NVFP4QTensor.get_weights_scaling_factor_from_quantizer(live, padded)
+    return quantizer.pack(weight, scales)
+
+
+def _is_static_nvfp4(q: Any) -> bool:
+    blocks = q.block_sizes or {}
+    return bool(q.is_enabled and blocks.get("scale_bits") == (4, 3) and blocks.get("type") != "dynamic")
+
+
+def _span(q: Any) -> Span | None:
+    """What shares a scale. None for any other arrangement, which only the exported graph shows."""
+    blocks = q.block_sizes or getattr(q, "_consumed_block_sizes", None) or {}
+    sizes = {axis: size for axis, size in blocks.items() if isinstance(axis, int)}
+    if sizes == {-1: None}:
+        return "row" if q._dynamic else None
+    return "tensor" if q.axis is None and (not sizes or blocks.get("type") == "dynamic") else None
 
 
 def _quantizer(q: Any) -> Quantizer | None:
@@ -57,26 +148,31 @@ def _quantizer(q: Any) -> Quantizer | None:
         raise InputError("this quantizer is still calibrating. Let mtq.quantize or mtq.calibrate finish.")
     if not q._if_quant:
         return None
-    if not q.fake_quant:
-        raise InputError("trtquant cannot read a compressed layer. Pass the model from before mtq.compress.")
     blocks = q.block_sizes or {}
     sizes = {axis: size for axis, size in blocks.items() if isinstance(axis, int)}
     block = next(iter(sizes.values()), None)
     format = format_of(q.num_bits, blocks.get("scale_bits"), block)
+    has_blocks, is_static_nvfp4 = "scale_bits" in blocks, _is_static_nvfp4(q)
     for feature, present in {
-        "blocks with static scales": blocks and blocks.get("type") != "dynamic",
-        "blocks on any axis but the last": sizes and set(sizes) != {-1},
+        "real quantization on anything but a layer's weight": not q.fake_quant,
+        "blocks with static scales": has_blocks and format != "nvfp4" and blocks.get("type") != "dynamic",
+        "dynamic blocks": block and not has_blocks and blocks.get("type") == "dynamic",
+        "blocks on any axis but the last": has_blocks and set(sizes) != {-1},
         "four-over-six scaling": blocks.get("four_over_six"),
-        "scales found at run time": q._dynamic,
+        "learned scales (LSQ)": getattr(q, "_lsq", False),
         "a bias": q.bias is not None,
         "a custom backend": q.backend is not None,
     }.items():
         if present:
             raise unsupported(f"{format.upper()} with {feature}")
-    amax = torch.tensor(448.0) if q._use_constant_amax else q.amax
-    if amax is None or amax.is_meta:
+    amax = torch.tensor(448.0) if q._use_constant_amax else None if q._dynamic else q.amax
+    if is_static_nvfp4 and amax is not None:
+        amax = getattr(q, "global_amax", None)
+    if not (q._dynamic or q.is_mx_format) and (amax is None or amax.is_meta):
         raise InputError(
             "this quantizer is not calibrated. Give mtq.quantize a forward_loop that reaches this layer, "
             "or disable the quantizer."
         )
-    return Quantizer(format, amax.detach(), block)
+    bounds = bounds_of(q.num_bits, unsigned=q._unsigned, narrow_range=q._narrow_range)
+    amax = None if amax is None else amax.detach()
+    return Quantizer(format, amax, block if has_blocks else None, bounds, _span(q) or "tensor")

@@ -1,36 +1,42 @@
 """One ModelOpt quantizer, be it a live module or a node in a graph, as a weight or an activation."""
 
-import math
+import dataclasses
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from trtquant.errors import InputError
-from trtquant.formats import ActivationQuant, Element, QuantizedLayer, QuantizedWeight
-from trtquant.formats.activation import NVFP4_BLOCK
+from trtquant.formats import ActivationQuant, Element, QuantizedLayer, QuantizedWeight, assembly
+from trtquant.formats.activation import INT8_RANGE, MX_BLOCK, Span
 from trtquant.formats.elements import FP4_MAX, FP8_MAX
+from trtquant.formats.packing import as_bytes
 
 SOURCE = "modelopt"
 
-Format = Literal["fp8", "nvfp4"]
 Bits = int | tuple[int, int]
 """ModelOpt's notation: the width of an integer, or a float's exponent and mantissa bits."""
 
-_E2M1, _E4M3 = (2, 1), (4, 3)
-# ModelOpt takes an amax this small for zero, since 448 / amax would overflow.
-_ZERO_AMAX = FP8_MAX / torch.finfo(torch.float32).max
+_FORMATS = {("E4M3", None): "fp8", ("E2M1", "E4M3"): "nvfp4", ("E4M3", "E8M0"): "mxfp8", ("E2M1", "E8M0"): "mxfp4"}
+_FORMATS |= {(f"INT{bits}", None): f"int{bits}" for bits in range(2, 9)}
+# ModelOpt takes an amax this small for zero.
+_ZERO_AMAX, _ZERO_INTEGER_AMAX = FP8_MAX / torch.finfo(torch.float32).max, 2.0**-24
 
 
-def format_of(bits: Bits, scale_bits: Bits | None, block: int | None) -> Format:
-    if _name(bits) == _name(_E4M3) and scale_bits is None:
-        return "fp8"
-    if _name(bits) == _name(_E2M1) and scale_bits is not None and _name(scale_bits) == _name(_E4M3):
-        return "nvfp4"
+def format_of(bits: Bits, scale_bits: Bits | None, block: int | None) -> str:
+    if format := _FORMATS.get((_name(bits), _name(scale_bits) if scale_bits else None)):
+        return format
     blocks = f" in blocks of {block}" if block else ""
     scales = f" with {_name(scale_bits)} scales" if scale_bits else ""
     raise unsupported(f"{_name(bits)}{blocks}{scales}")
+
+
+def bounds_of(bits: Bits, *, unsigned: bool, narrow_range: bool) -> tuple[int, int]:
+    if not isinstance(bits, int):
+        return INT8_RANGE
+    high = 2 ** (bits - 1 + unsigned) - 1
+    return 0 if unsigned else -high if narrow_range else -high - 1, high
 
 
 def _name(bits: Bits) -> str:
@@ -39,91 +45,105 @@ def _name(bits: Bits) -> str:
 
 def unsupported(what: str) -> InputError:
     return InputError(
-        f"trtquant cannot lower ModelOpt's {what}. "
-        "Quantize with NVFP4_DEFAULT_CFG or FP8_DEFAULT_CFG, or disable this quantizer."
+        f"trtquant cannot lower ModelOpt's {what}. Quantize with one of its INT8, INT4, FP8, NVFP4, MXFP8 or "
+        "MXFP4 configurations, or disable this quantizer."
     )
 
 
 @dataclass(frozen=True, eq=False)
 class Quantizer:
-    format: Format
-    amax: Tensor
+    format: str
+    amax: Tensor | None
+    """None for the MX formats, which have none, and for one that is found at run time."""
     block: int | None = None
+    """The blocks of NVFP4 and MX. Other blocks show in the shapes of the operand and of amax."""
+    bounds: tuple[int, int] = INT8_RANGE
+    span: Span = "tensor"
 
     def __post_init__(self) -> None:
-        if not (self.amax.isfinite() & (self.amax >= 0)).all():
+        if self.amax is not None and not (self.amax.isfinite() & (self.amax >= 0)).all():
             raise InputError(
                 "its scale (amax) is NaN, infinite or negative. Calibrate again, on data for which the "
                 "model's values stay finite."
             )
-        if self.format == "nvfp4" and self.amax.numel() != 1:
+        if self.format == "nvfp4" and self.amax is not None and self.amax.numel() != 1:
             raise unsupported("NVFP4 with more than one global scale")
-        if self.format == "nvfp4" and (self.block is None or self.block < 2 or self.block % 2):
-            raise unsupported(f"NVFP4 in blocks of {self.block}")
+        odd = self.block is None or self.block < 2 or self.block % 2
+        if (self.format in ("nvfp4", "mxfp4") and odd) or (self.format == "mxfp8" and self.block != MX_BLOCK):
+            raise unsupported(f"{self.format.upper()} in blocks of {self.block}")
+
+    @property
+    def has_many_scales(self) -> bool:
+        return self.amax is not None and self.amax.numel() != 1
 
     def activation(self) -> ActivationQuant:
-        if self.amax.numel() != 1:
-            raise unsupported("FP8 activations with more than one scale")
-        if self.format == "nvfp4" and self.block != NVFP4_BLOCK:
-            raise unsupported(f"NVFP4 activations in blocks of {self.block} (TensorRT has only 16)")
-        return ActivationQuant(self.format, self._scale().item())
+        """Where there is more than one scale, ``scale()`` has to go with it."""
+        activation = ActivationQuant(self.format, span=self.span, bounds=self.bounds)
+        if activation.block not in (None, self.block):
+            raise unsupported(
+                f"{self.format.upper()} activations in blocks of {self.block} (TensorRT has only {activation.block})"
+            )
+        if self.amax is None or self.has_many_scales:
+            return activation
+        return dataclasses.replace(activation, scale=self.scale().item())
 
-    def pack(self, weight: Tensor) -> QuantizedWeight:
+    def scale(self) -> Tensor:
+        """In ModelOpt's order of operations, which decides the last bit."""
+        amax = self._safe_amax()
+        if self.format == "fp8":
+            return 1 / (FP8_MAX / amax)
+        return amax / (FP4_MAX * FP8_MAX if self.format == "nvfp4" else self.bounds[1])
+
+    def pack(self, weight: Tensor, block_scales: Tensor | None = None) -> QuantizedWeight:
         """The codes and scales behind the values that ModelOpt's fake quantization gives."""
         if weight.is_meta:
             raise InputError("its weight is on the meta device. Load the whole model into memory first.")
         if not weight.isfinite().all():
             raise InputError("its weight holds NaN or infinity. Load an undamaged checkpoint.")
         weight = torch.atleast_1d(weight.detach()).float().contiguous()
-        return self._pack_fp8(weight) if self.format == "fp8" else self._pack_nvfp4(weight)
+        if self.block is not None:
+            return self._pack_blocks(weight, block_scales)
+        assert self.amax is not None
+        leading = [1] * (weight.ndim - self.amax.ndim)
+        amax, scales = (t.to(weight.device).reshape((*leading, *t.shape)) for t in (self._safe_amax(), self.scale()))
+        if self.format == "fp8":
+            codes = (weight * (FP8_MAX / amax)).clamp_(-FP8_MAX, FP8_MAX)
+            return assembly.eight_bit(codes.to(torch.float8_e4m3fn), scales)
+        if self.bounds[0] == 0:
+            raise unsupported("unsigned weights")
+        is_zero = self.amax.to(weight.device).reshape(amax.shape) <= _ZERO_INTEGER_AMAX
+        codes = (weight * torch.where(is_zero, 0, self.bounds[1] / amax)).round_().clamp_(*self.bounds)
+        element, data = assembly.integers(codes, int(self.format[3:]))
+        return assembly.broadcast(self.format, element, tuple(weight.shape), data, scales)
 
     def _safe_amax(self) -> Tensor:
+        assert self.amax is not None
         amax = self.amax.float()
-        return torch.where(amax <= _ZERO_AMAX, 1.0, amax)
+        return torch.where(amax <= (_ZERO_INTEGER_AMAX if "int" in self.format else _ZERO_AMAX), 1.0, amax)
 
-    def _scale(self) -> Tensor:
-        """In ModelOpt's order of operations, which decides the last bit."""
-        amax = self._safe_amax()
-        return 1 / (FP8_MAX / amax) if self.format == "fp8" else amax / (FP4_MAX * FP8_MAX)
-
-    def _pack_fp8(self, weight: Tensor) -> QuantizedWeight:
-        per_row = (weight.shape[0], *[1] * (weight.ndim - 1))
-        if self.amax.numel() != 1 and self.amax.shape != per_row:
-            raise unsupported(f"FP8 with scales {list(self.amax.shape)} on a weight {list(weight.shape)}")
-        codes = (weight * (FP8_MAX / self._safe_amax()).to(weight.device)).clamp_(-FP8_MAX, FP8_MAX)
-        scales = self._scale().reshape(-1).to(weight.device)
-        return _fp8("fp8", codes.to(torch.float8_e4m3fn), scales)
-
-    def _pack_nvfp4(self, weight: Tensor) -> QuantizedWeight:
-        from modelopt.torch.quantization.qtensor import NVFP4QTensor
+    def _pack_blocks(self, weight: Tensor, block_scales: Tensor | None) -> QuantizedWeight:
+        from modelopt.torch.quantization.qtensor import MXFP4QTensor, MXFP8QTensor, NVFP4QTensor
 
         assert self.block is not None
         # A row shorter than a block, as a convolution's is, has the same values with less padding.
-        block = min(self.block, weight.shape[-1] + weight.shape[-1] % 2)
-        global_scale = self._scale().reshape(()).to(weight.device)
-        packed, scales, _ = NVFP4QTensor.quantize(weight, block, weights_scaling_factor_2=global_scale)
-        return QuantizedWeight(
-            format="nvfp4",
-            element=Element.FP4,
-            shape=tuple(weight.shape),
-            codes=packed._quantized_data.reshape(-1),
-            block=block,
-            scales=_fp8("nvfp4 scale", scales, global_scale.reshape(1)),
-            padding=-weight.shape[-1] % block,
-        )
+        width = weight.shape[-1]
+        block = min(self.block, width + width % 2)
+        padded = pad(weight, (0, -width % block))
+        if self.format == "nvfp4":
+            global_scale = self.scale().reshape(()).to(weight.device)
+            packed, scales, _ = NVFP4QTensor.quantize(padded, block, block_scales, global_scale)
+            nested = assembly.fp8_scales(scales, global_scale)
+        else:
+            is_fp4 = self.format == "mxfp4"
+            packed, scales = MXFP4QTensor.quantize(padded, block) if is_fp4 else MXFP8QTensor.quantize(padded)
+            nested = assembly.e8m0_scales(scales)
+        element, codes = Element.FP8 if self.format == "mxfp8" else Element.FP4, as_bytes(packed._quantized_data)
+        return QuantizedWeight(self.format, element, tuple(weight.shape), codes, block, nested, padding=-width % block)
 
 
-def quantized_layer(name: str, weight: QuantizedWeight, for_input: Quantizer | None) -> QuantizedLayer:
+def with_input(layer: QuantizedLayer, for_input: Quantizer | None) -> QuantizedLayer:
     if for_input is None:
-        return QuantizedLayer(name, SOURCE, weight)
-    activation = for_input.activation()
-    saw_zeros = bool(for_input.amax <= _ZERO_AMAX)
+        return layer
+    saw_zeros = for_input.amax is not None and bool(for_input.amax <= _ZERO_AMAX)
     note = "Calibration saw only zeros at the input, so its range is taken as 1." if saw_zeros else ""
-    return QuantizedLayer(name, SOURCE, weight, activation, note)
-
-
-def _fp8(format: str, codes: Tensor, scales: Tensor) -> QuantizedWeight:
-    block = math.prod(codes.shape) // scales.numel()
-    return QuantizedWeight(
-        format, Element.FP8, tuple(codes.shape), codes.view(torch.uint8).reshape(-1), block, scales
-    )
+    return dataclasses.replace(layer, activation=for_input.activation(), note=note)

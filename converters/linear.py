@@ -1,0 +1,98 @@
+"""The layers of one quantized product, and of a weight that something else reads."""
+
+import functools
+
+import torch
+
+from trtquant.backend.torch_trt import trt
+from trtquant.converters import activations, offsets
+from trtquant.converters.fp4 import Fp4Matmul
+from trtquant.converters.int8 import Int8WeightMatmul
+from trtquant.converters.lowering import has_row_scales
+from trtquant.converters.lowerings import BY_NAME
+from trtquant.converters.net import TORCH_FLOATS, DataType, ITensor, Net
+from trtquant.formats import QuantizedLayer
+from trtquant.formats.layer import hadamard
+from trtquant.planning import PlannedLayer, kept, layer_tag
+
+
+def emit_weight(net: Net, planned: PlannedLayer, dtype: DataType) -> ITensor:
+    """The weight as the model's code sees it."""
+    layer, weight = planned.layer, planned.layer.weight
+    net.metadata = layer_tag(layer.name)
+    values = _decoded(net, planned, dtype)
+    if not (weight.padding or layer.transforms_input):
+        return values
+    columns = weight.stored_shape[-1]
+    rows = net.resize_columns(net.reshape(values, weight.count // columns, columns), weight.shape[-1])
+    rows = _rotated(net, rows, layer)
+    if layer.order is not None:
+        rows = _columns(net, rows, layer.order.argsort())
+    return net.reshape(_multiplied(net, rows, layer), *weight.shape)
+
+
+def emit_linear(net: Net, x: ITensor, planned: PlannedLayer, bias: ITensor | None) -> ITensor:
+    lowering, weight = BY_NAME[planned.lowering], planned.layer.weight
+    rows, factors = _left_operand(net, x, planned)
+    if planned.lowering == Int8WeightMatmul.name and len(x.shape) > 2 and planned.activation is None:
+        rows = net.barrier(rows)  # Moved to rank 3, the matmul would not fuse.
+    ones, outputs = [1] * (len(rows.shape) - 2), weight.shape[0]
+    left, right = rows, net.reshape(_decoded(net, planned, rows.dtype), *ones, *weight.stored_shape)
+    if net.settings.use_fp32_acc and rows.dtype == trt.float16:
+        left, right = net.cast(left, trt.float32), net.cast(right, trt.float32)
+    y = net.times_transposed(left, right, metadata=layer_tag(planned.layer.name))
+    y = net.cast(functools.reduce(net.multiply, factors, y), x.dtype)
+    if planned.lowering == Fp4Matmul.name:
+        # With a later slice or transpose moved into it, TensorRT-RTX 1.6 decodes the weight or fails.
+        y = net.barrier(y)
+    if (leftover := lowering.leftover(weight)) is not None:
+        y = net.plus(y, offsets.product(net, rows, leftover, TORCH_FLOATS[x.dtype]))
+    if bias is not None:
+        y = net.plus(y, net.reshape(bias, *ones, 1, outputs))
+    return y if ones else net.unflatten_rows(y, x, outputs)
+
+
+def _decoded(net: Net, planned: PlannedLayer, dtype: DataType) -> ITensor:
+    values = BY_NAME[planned.lowering].emit(net, planned.layer.weight, dtype)
+    rounding = kept(planned.layer.weight_rounding, planned.target)
+    return values if rounding is None else activations.standalone(net, values, rounding, None, None)
+
+
+def _left_operand(net: Net, x: ITensor, planned: PlannedLayer) -> tuple[ITensor, list[ITensor | float]]:
+    """The quantized input, as a rule a matrix, and factors for the product if its scale is left out.
+
+    Its width comes from the weight, and so is static.
+    """
+    layer, activation = planned.layer, planned.activation
+    features, stored, shape = layer.weight.shape[-1], layer.weight.stored_shape[-1], tuple(x.shape)
+    is_plain_fp4 = planned.lowering == Fp4Matmul.name and not layer.transforms_input and features == stored
+    if is_plain_fp4 and activation and activation.scale and shape[2:] == (stored,) and -1 in shape:
+        return activations.blocks(net, x, activation, activation.scale), []  # Flattening would cost a kernel.
+    rows = _multiplied(net, net.reshape(x, -1, features), layer)
+    rows = _rotated(net, rows if layer.order is None else _columns(net, rows, layer.order), layer)
+    if activation is None:
+        return net.resize_columns(rows, stored), []
+    is_w4a8 = kept(layer.weight_rounding, planned.target) and has_row_scales(activation, "fp8") and activation.scale
+    if BY_NAME[planned.lowering].narrow or is_w4a8:
+        rows = rows if activation.block else net.resize_columns(rows, stored)
+        return activations.for_narrow_matmul(net, rows, activation, stored)
+    return net.resize_columns(activations.rounded(net, rows, activation), stored), []
+
+
+def _multiplied(net: Net, rows: ITensor, layer: QuantizedLayer) -> ITensor:
+    if layer.multiplier is None:
+        return rows
+    dtype = rows.dtype if layer.multiplier.dtype == TORCH_FLOATS[rows.dtype] else trt.float32
+    factors = net.spread(layer.multiplier, dtype, 1, rows.shape[1])
+    return net.cast(net.multiply(net.cast(rows, dtype), factors), rows.dtype)
+
+
+def _columns(net: Net, rows: ITensor, order: torch.Tensor) -> ITensor:
+    return net.add("gather", rows, net.constant(order.int(), trt.int32, order.shape), 1)
+
+
+def _rotated(net: Net, rows: ITensor, layer: QuantizedLayer) -> ITensor:
+    if not (size := layer.rotation):
+        return rows
+    matrix = net.constant(hadamard(size).to(TORCH_FLOATS[rows.dtype]), rows.dtype, (size, size))
+    return net.reshape(net.times_transposed(net.reshape(rows, -1, size), matrix, metadata=""), -1, rows.shape[1])

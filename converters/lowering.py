@@ -1,0 +1,37 @@
+"""What every lowering has. ``refusal`` decides, ``emit`` only builds."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+from trtquant.converters.net import DataType, ITensor, Net
+from trtquant.formats import ActivationQuant, QuantizedWeight
+from trtquant.planning import Cost, Use
+
+
+class Lowering(ABC):
+    name: str
+    narrow = False
+    """Whether the matmul reads the input's codes too."""
+
+    @abstractmethod
+    def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
+        """Why this lowering does not apply, or None. Pure."""
+
+    @abstractmethod
+    def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
+        """The decoded weight, in its stored shape, less ``leftover``."""
+
+    def leftover(self, weight: QuantizedWeight) -> Tensor | None:
+        """``[rows, groups]``: what has yet to be added to every value of each group."""
+        return None
+
+    def cost(self, weight: QuantizedWeight, use: Use) -> Cost:
+        return Cost(weight.nbytes)
+
+
+def has_row_scales(inputs: ActivationQuant | None, format: str) -> bool:
+    """Whether these are inputs of that format whose scales can be applied after the matmul."""
+    if inputs is None or inputs.format != format or inputs.outliers or isinstance(inputs.span, int):
+        return False
+    return inputs.bounds[0] >= -128 and inputs.bounds[1] <= 127

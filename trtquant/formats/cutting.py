@@ -1,0 +1,90 @@
+"""Reshapes and cuts a packed weight without changing a code or a scale."""
+
+import dataclasses
+import math
+from typing import Any
+
+from torch import Tensor
+
+from trtquant.formats.packing import pack
+from trtquant.formats.weight import QuantizedWeight
+
+
+def reshaped(weight: QuantizedWeight, shape: tuple[int, ...]) -> QuantizedWeight | None:
+    """None if its padding would no longer lie at the end of the last axis."""
+    if not shape or (weight.padding and shape[-1] != weight.shape[-1]):
+        return None
+    return dataclasses.replace(weight, shape=shape)
+
+
+def first_columns(weight: QuantizedWeight, count: int) -> QuantizedWeight:
+    """The rest of the last axis becomes padding."""
+    padding = weight.stored_shape[-1] - count
+    return dataclasses.replace(weight, shape=(*weight.shape[:-1], count), padding=padding)
+
+
+def rows(weight: QuantizedWeight, start: int, stop: int) -> QuantizedWeight:
+    """Part of the first axis. It shares the weight's storage if it starts on a byte."""
+    return _cut(weight, start * weight.row, (stop - start, *weight.shape[1:]), weight.padding)
+
+
+def _cut(weight: QuantizedWeight, start: int, shape: tuple[int, ...], padding: int) -> QuantizedWeight:
+    start += weight.skip
+    count = math.prod(shape[:-1]) * (shape[-1] + padding)
+    if weight.tile[0] > 1:
+        weight = _retiled(weight, math.gcd(start, count))
+    # The codes of whole groups are kept, so that each scale goes on covering what it did.
+    group = weight.block * (math.prod(weight.tile) if weight.tile[0] > 1 else 1)
+    per_group = weight.tile[1] if weight.tile[0] > 1 else 1
+    first, last = start // group, -(-(start + count) // group)
+    skip, block = start - first * group, weight.block
+    if last - first == 1 and weight.tile[0] == 1:
+        skip, block = 0, count
+
+    def part(values: Any) -> Any:
+        if isinstance(values, QuantizedWeight):
+            return _cut(values, first * per_group, ((last - first) * per_group,), 0)
+        if values is None or values.numel() == 1:
+            return values
+        return values[first * per_group : last * per_group]
+
+    codes, high_first = _codes(weight, start - skip, start + count)
+    return dataclasses.replace(
+        weight,
+        shape=shape,
+        padding=padding,
+        skip=skip,
+        block=block,
+        codes=codes,
+        high_first=high_first,
+        **{name: part(getattr(weight, name)) for name in ("scales", "zero_points", "offset")},
+    )
+
+
+def _codes(weight: QuantizedWeight, start: int, stop: int) -> tuple[Tensor, bool]:
+    bits = weight.element.bits
+    if start * bits % 8:
+        return pack(weight.unpacked()[start:stop], bits), False
+    return weight.codes[start * bits // 8 : -(-stop * bits // 8)], weight.high_first
+
+
+def _retiled(weight: QuantizedWeight, boundary: int) -> QuantizedWeight:
+    """With tiles so low that none straddles a multiple of ``boundary`` codes."""
+    tall, across = weight.tile
+    row = across * weight.block
+    height = 1 if boundary % row else math.gcd(tall, boundary // row)
+    if height == tall:
+        return weight
+
+    def repeated(values: Any) -> Any:
+        if values is None or values.numel() < weight.scale_count:
+            return values
+        return values.view(-1, across).repeat_interleave(tall // height, 0).flatten()
+
+    return dataclasses.replace(
+        weight,
+        tile=(height, across) if height > 1 else (1, 1),
+        scales=repeated(weight.scales if isinstance(weight.scales, Tensor) else weight.decoded_scales()),
+        zero_points=repeated(weight.zero_points),
+        offset=repeated(weight.offset),
+    )

@@ -1,0 +1,103 @@
+"""comfy-kitchen's ``QuantizedTensor``."""
+
+import dataclasses
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trtquant.errors import InputError
+from trtquant.formats import ActivationQuant, QuantizedLayer, assembly
+from trtquant.readers import comfy_layout as layout
+from trtquant.readers.found import Packed, derives_from
+
+SOURCE = "comfy-kitchen"
+_FP8, _NVFP4, _MXFP8 = "TensorCoreFP8Layout", "TensorCoreNVFP4Layout", "TensorCoreMXFP8Layout"
+_INT8, _AWQ = "TensorWiseINT8Layout", "TensorCoreAWQW4A16Layout"
+_SHARED_PARAMETERS = {"scale", "orig_dtype", "orig_shape", "transposed"}
+_PARAMETERS = {
+    _FP8: set[str](),
+    _NVFP4: {"block_scale"},
+    _MXFP8: set[str](),
+    _INT8: {"is_weight", "convrot", "convrot_groupsize", "tiled"},
+    _AWQ: {"zeros", "group_size"},
+}
+
+
+def is_comfy(value: object) -> bool:
+    return derives_from(type(value), "comfy_kitchen", "QuantizedTensor")
+
+
+def read_tensor(name: str, tensor: Any) -> Packed | None:
+    if not is_comfy(tensor):
+        return None
+    kind, data, params = _kind(tensor._layout_cls), tensor._qdata, tensor._params
+    given = {field.name for field in dataclasses.fields(params)} | set(vars(params))
+    unknown = sorted(given - _SHARED_PARAMETERS - _PARAMETERS[kind])
+    if unknown or getattr(params, "tiled", False):
+        raise InputError(
+            f"its {tensor._layout_cls} has the parameter {', '.join(unknown) or 'tiled=True'}, which trtquant "
+            "does not know, and which may change the numbers. Quantize the weight without it."
+        )
+    transposed = getattr(params, "transposed", False)
+    shape = tuple(params.orig_shape)[:: -1 if transposed else 1]
+    rest: dict[str, Any] = {}
+    if kind == _FP8:  # Its transpose has no flag, only strides.
+        transposed = data.ndim == 2 and not data.is_contiguous() and data.t().is_contiguous()
+        weight = layout.fp8(data.t() if transposed else data, params.scale)
+    elif kind == _NVFP4:
+        weight = layout.nvfp4(data, params.block_scale, params.scale, shape)
+    elif kind == _MXFP8:
+        weight = layout.mxfp8(data, params.scale, shape)
+    elif kind == _AWQ:
+        weight = layout.awq(data, params.scale, params.zeros, params.group_size, shape)
+    else:
+        weight = layout.int8(data, params.scale)
+        rest = {"activation": layout.INT8_INPUTS, "rotation": params.convrot_groupsize if params.convrot else 0}
+    return Packed(QuantizedLayer(name, SOURCE, weight.checked(), **rest), tensor.dtype, transposed, tensor)
+
+
+def activation(layout_name: str, options: Mapping[str, Any]) -> ActivationQuant:
+    """What ``from_float(x, layout_name, **options)`` does to x. A scale that is a tensor is left out."""
+    kind, options = _kind(layout_name), dict(options)
+    scale = options.pop("scale", None)
+    known = {_FP8: {"dtype"}, _INT8: {"is_weight", "per_channel"}}.get(kind, set()) | {"inplace_ops"}
+    if unknown := sorted(key for key, value in options.items() if key not in known and value):
+        raise InputError(f"trtquant cannot lower from_float with {unknown[0]} on an input. Leave that out.")
+    if kind == _AWQ:
+        raise InputError(f"{layout_name} cannot quantize an input. Pass the float input to the layer.")
+    if kind == _MXFP8:
+        return ActivationQuant("mxfp8")
+    if kind == _INT8 and (options.get("per_channel") or not options.get("is_weight", True)):
+        return layout.INT8_INPUTS
+    format = {_NVFP4: "nvfp4", _INT8: "int8"}.get(kind)
+    if format is None:
+        # ComfyUI's subclasses choose the type themselves, and take a missing scale for 1. So this asks.
+        with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+            codes, params = _layout_class(layout_name).quantize(torch.full((1, 1), 7.0), **options)
+            format = assembly.FLOAT8_FORMATS[codes.dtype]
+            scale = 1.0 if scale is None and params.scale.item() == 1 else scale
+    return ActivationQuant.calibrated(format, scale) if isinstance(scale, int | float) else ActivationQuant(format)
+
+
+def takes_scale(activation: ActivationQuant, scale: object) -> bool:
+    """The layouts ignore a scale where they find their own."""
+    return isinstance(scale, Tensor) and activation.format != "mxfp8" and activation.span == "tensor"
+
+
+def _layout_class(name: str) -> Any:
+    return sys.modules["comfy_kitchen.tensor.base"].LAYOUTS.get(name, object)
+
+
+def _kind(name: str) -> str:
+    """The library's own layout that this one is, or derives from with the same decoding."""
+    for cls in _layout_class(name).__mro__:
+        if cls.__name__ in _PARAMETERS and cls.__module__.startswith("comfy_kitchen."):
+            return str(cls.__name__)
+        if "dequantize" in vars(cls):
+            break
+    raise InputError(
+        f"trtquant cannot read comfy-kitchen's layout {name}. Quantize with one of {', '.join(_PARAMETERS)}."
+    )
