@@ -7,7 +7,9 @@ from trtquant.formats import ActivationQuant
 from trtquant.formats.activation import INT8_RANGE, LEAST_SCALE
 
 
-def for_narrow_matmul(net: Net, x: ITensor, activation: ActivationQuant, columns: int) -> tuple[ITensor, list[ITensor | float]]:
+def for_narrow_matmul(
+    net: Net, x: ITensor, activation: ActivationQuant, columns: int
+) -> tuple[ITensor, list[ITensor | float]]:
     """The operand from a matrix, and the factors that the product has yet to be multiplied by.
 
     TensorRT wants a constant scale. So an input with a run-time one is divided by it first, in float32.
@@ -21,9 +23,13 @@ def for_narrow_matmul(net: Net, x: ITensor, activation: ActivationQuant, columns
     return _pair(net, codes, activation, 1.0, columns), [largest, 1 / activation.largest]
 
 
-def standalone(net: Net, x: ITensor, activation: ActivationQuant, width: int | None, scale: ITensor | None) -> ITensor:
+def standalone(
+    net: Net, x: ITensor, activation: ActivationQuant, width: int | None, scale: ITensor | None
+) -> ITensor:
     """For any reader, so a calibrated 8-bit one keeps the form that a convolution or attention can fuse."""
-    is_8bit = has_row_scales(activation, "fp8") or (has_row_scales(activation, "int8") and HAS_INT8_CONVOLUTION)
+    is_8bit = has_row_scales(activation, "fp8") or (
+        has_row_scales(activation, "int8") and HAS_INT8_CONVOLUTION
+    )
     if is_8bit and scale is None and activation.scale is not None:
         return _pair(net, x, activation, activation.scale, 0)
     if not needs_width(activation):
@@ -97,7 +103,9 @@ def _scale_for(net: Net, largest: ITensor, activation: ActivationQuant) -> ITens
 def _largest(net: Net, values: ITensor, activation: ActivationQuant) -> ITensor:
     sizes, rank = _abs(net, values), len(values.shape)
     if activation.outliers:
-        sizes = net.add("select", net.binary("LESS", sizes, activation.outliers), sizes, net.floats(0.0, 1, 1))
+        sizes = net.add(
+            "select", net.binary("LESS", sizes, activation.outliers), sizes, net.floats(0.0, 1, 1)
+        )
     return net.reduce("MAX", sizes, range(rank) if activation.span == "tensor" else [rank - 1])
 
 

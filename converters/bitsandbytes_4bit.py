@@ -20,39 +20,61 @@ _NESTED_BLOCK = 256
 _SAME_BYTES = (*COPIES, *RESHAPES, aten.permute.default, aten.view.dtype)
 
 
-def _gemm(editor: Editor, node: Node, *, a: Node, b: Node, shapeb: Any, absmax: Node, blocksize: int, **rest: Any) -> Node:
+def _gemm(
+    editor: Editor, node: Node, *, a: Node, b: Node, shapeb: Any, absmax: Node, blocksize: int, **rest: Any
+) -> Node:
     _require_constant(editor, b, absmax, *(rest[k] for k in rest if k.startswith("absmax")))
     scales = _scales(editor, absmax)
     if rest["absmax_8bit"] is not None:
         codes, table, offset = (editor.value(rest[f"absmax_{part}"]) for part in ("8bit", "code", "offset"))
         scales = layout.blockwise(codes, editor.value(absmax), table, _NESTED_BLOCK, offset)
     layer = _layer(editor, node, b, rest["quant_type"], shapeb, blocksize, scales, _table(rest["quant_type"]))
-    return editor.linear(node, a, layer, rest["bias"] and editor.cast(node, rest["bias"], a.meta["val"].dtype))
+    return editor.linear(
+        node, a, layer, rest["bias"] and editor.cast(node, rest["bias"], a.meta["val"].dtype)
+    )
 
 
-def _gemv(editor: Editor, node: Node, *, a: Node, b: Node, shapeb: Any, absmax: Node, code: Node, blocksize: int) -> Node:
+def _gemv(
+    editor: Editor, node: Node, *, a: Node, b: Node, shapeb: Any, absmax: Node, code: Node, blocksize: int
+) -> Node:
     _require_constant(editor, b, absmax, code)
     table = editor.value(code)
     format = "fp4" if table[1] > 0 else "nf4"
-    return editor.linear(node, a, _layer(editor, node, b, format, shapeb, blocksize, _scales(editor, absmax), table), None)
+    return editor.linear(
+        node, a, _layer(editor, node, b, format, shapeb, blocksize, _scales(editor, absmax), table), None
+    )
 
 
 def _dequantize_4bit(
-    editor: Editor, node: Node, *, a: Node, absmax: Node, blocksize: int, quant_type: str, shape: Any, dtype: Any
+    editor: Editor,
+    node: Node,
+    *,
+    a: Node,
+    absmax: Node,
+    blocksize: int,
+    quant_type: str,
+    shape: Any,
+    dtype: Any,
 ) -> Node:
     table = _table(quant_type)
     if editor.is_constant(a) and editor.is_constant(absmax):
         layer = _layer(editor, node, a, quant_type, shape, blocksize, _scales(editor, absmax), table)
         return editor.dequantize(node, layer, dtype)
     if a.meta["val"].dtype != torch.uint8:
-        raise InputError("TensorRT cannot take run-time codes apart unless they are uint8. Use that quant_storage.")
+        raise InputError(
+            "TensorRT cannot take run-time codes apart unless they are uint8. Use that quant_storage."
+        )
     pairs = torch.cartesian_prod(table, table)
     return _at_run_time(editor, node, a, editor.constant(node, pairs), absmax, blocksize)
 
 
-def _dequantize_blockwise(editor: Editor, node: Node, *, a: Node, absmax: Node, code: Node, blocksize: int, dtype: Any) -> Node:
+def _dequantize_blockwise(
+    editor: Editor, node: Node, *, a: Node, absmax: Node, code: Node, blocksize: int, dtype: Any
+) -> Node:
     if not editor.is_constant(node):
-        return _at_run_time(editor, node, a, editor.call(node, aten.reshape.default, code, [-1, 1]), absmax, blocksize)
+        return _at_run_time(
+            editor, node, a, editor.call(node, aten.reshape.default, code, [-1, 1]), absmax, blocksize
+        )
     weight = layout.blockwise(editor.value(a), editor.value(absmax), editor.value(code), blocksize).checked()
     return editor.dequantize(node, QuantizedLayer(layer_name(node, a), layout.SOURCE, weight), dtype)
 
@@ -69,7 +91,9 @@ def layer_name(node: Node, weight: Node) -> str:
     """The weight's attribute, unless export has made up a name for it."""
     while weight.op != "get_attr" and weight.all_input_nodes:
         weight = weight.all_input_nodes[0]
-    if weight.op == "get_attr" and not any(mark in str(weight.target) for mark in ("L__", "lifted_", "_trtquant")):
+    if weight.op == "get_attr" and not any(
+        mark in str(weight.target) for mark in ("L__", "lifted_", "_trtquant")
+    ):
         return f".{weight.target}".partition(".packed_weight.")[0].removesuffix(".weight")[1:] or "model"
     return module_path(node) or "model"
 
@@ -103,7 +127,14 @@ def _scales(editor: Editor, absmax: Any) -> Tensor | QuantizedWeight:
 
 
 def _layer(
-    editor: Editor, node: Node, data: Node, format: str, shape: Sequence[int], block: int, scales: Any, table: Tensor
+    editor: Editor,
+    node: Node,
+    data: Node,
+    format: str,
+    shape: Sequence[int],
+    block: int,
+    scales: Any,
+    table: Tensor,
 ) -> QuantizedLayer:
     name, origin = layer_name(node, data), skipping(data, _SAME_BYTES)
     # In a prepared model, the parameter that the model's code passes is our stand-in.
@@ -115,7 +146,9 @@ def _layer(
         codes = editor.value(data)
     parts = format, tuple(shape), codes, block, scales, table.to(codes.device)
     if isinstance(scales, Tensor) and scales.ndim == 2 and scales.dtype == torch.bfloat16:
-        return QuantizedLayer(name, layout.SOURCE, layout.undo_cpu_packing(*parts).checked(), note=layout.REPACKED)
+        return QuantizedLayer(
+            name, layout.SOURCE, layout.undo_cpu_packing(*parts).checked(), note=layout.REPACKED
+        )
     return QuantizedLayer(name, layout.SOURCE, layout.four_bit(*parts).checked())
 
 
@@ -123,7 +156,9 @@ def _at_run_time(editor: Editor, node: Node, codes: Node, table: Node, absmax: N
     """Codes that are no constant, by plain ops. ``table`` has a row of values for each byte."""
     result = node.meta["val"]
     if not all(isinstance(size, int) for size in (*result.shape, *codes.meta["val"].shape)):
-        raise InputError("it decodes run-time codes of a dynamic shape, which trtquant cannot lower. Fix the shape.")
+        raise InputError(
+            "it decodes run-time codes of a dynamic shape, which trtquant cannot lower. Fix the shape."
+        )
 
     def call(op: Any, *args: Any) -> Node:
         return editor.call(node, op, *args)
@@ -135,6 +170,10 @@ def _at_run_time(editor: Editor, node: Node, codes: Node, table: Node, absmax: N
     values = call(aten.reshape.default, call(aten.embedding.default, table, index), [-1])
     if missing := count + -count % block - len(values.meta["val"]):
         values = call(aten.constant_pad_nd.default, values, [0, missing])
-    values = call(aten.mul.Tensor, call(aten.reshape.default, values, [-1, block]), call(aten.reshape.default, absmax, [-1, 1]))
+    values = call(
+        aten.mul.Tensor,
+        call(aten.reshape.default, values, [-1, block]),
+        call(aten.reshape.default, absmax, [-1, 1]),
+    )
     values = call(aten.slice.Tensor, call(aten.reshape.default, values, [-1]), 0, 0, count)
     return editor.cast(node, call(aten.reshape.default, values, list(result.shape)), result.dtype)

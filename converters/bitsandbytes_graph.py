@@ -48,9 +48,15 @@ def rewrite(editor: Editor) -> None:
                 _unpack(editor, node, bitsandbytes_int8.quantized(editor, node, **_arguments(node)))
             elif name in _REWRITES:
                 result = _REWRITES[name](editor, node, **_arguments(node))
-                _unpack(editor, node, [result]) if name == "int8_mixed_scaled_mm" else editor.replace(node, result)
+                _unpack(editor, node, [result]) if name == "int8_mixed_scaled_mm" else editor.replace(
+                    node, result
+                )
             else:
-                why = _ON_ACTIVATIONS if name in _QUANTIZERS else "has no meaning in TensorRT that trtquant knows."
+                why = (
+                    _ON_ACTIVATIONS
+                    if name in _QUANTIZERS
+                    else "has no meaning in TensorRT that trtquant knows."
+                )
                 raise InputError(f"bitsandbytes::{name} {why}")
 
 
@@ -72,20 +78,26 @@ def _functional(editor: Editor, node: Node) -> Node:
         if op._overloadname == "out":  # In a graph that did not go through functionalization.
             raise InputError(f"{node.name}: run the graph's decompositions before compiling it.")
         return node
-    if op._overloadname != "out" or any(key.startswith("_out_") and key != "_out_base_index" for key in node.kwargs):
+    if op._overloadname != "out" or any(
+        key.startswith("_out_") and key != "_out_base_index" for key in node.kwargs
+    ):
         raise InputError(f"{node.name}: {op} writes into part of a tensor. Let it return its result instead.")
     result = editor.call(node, op.overloadpacket.default, *_arguments(node, op).values())
     for user in list(node.users):
         if user.args[1] == 0:  # The op's own result, which is None.
             editor.graph.erase_node(user)
         else:
-            editor.replace(user, editor.call(node, aten.reshape.default, result, editor.sizes(node, result, user)))
+            editor.replace(
+                user, editor.call(node, aten.reshape.default, result, editor.sizes(node, result, user))
+            )
     editor.graph.erase_node(node)
     return result
 
 
 def _fold(editor: Editor, node: Node) -> None:
-    _unpack(editor, node, [None if part is None else editor.constant(node, part) for part in editor.value(node)])
+    _unpack(
+        editor, node, [None if part is None else editor.constant(node, part) for part in editor.value(node)]
+    )
 
 
 def _unpack(editor: Editor, node: Node, results: list[Node | None]) -> None:

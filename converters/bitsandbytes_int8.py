@@ -29,10 +29,16 @@ def quantized(editor: Editor, node: Node, *, a: Node, threshold: float) -> list[
     sizes = call(aten.abs.default, x)
     if threshold > 0:
         columns = call(aten.amax.default, sizes, list(range(a.meta["val"].ndim - 1)), True)
-        x = call(aten.mul.Tensor, x, editor.cast(node, call(aten.lt.Scalar, columns, threshold), torch.float32))
-        sizes = call(aten.mul.Tensor, sizes, editor.cast(node, call(aten.lt.Scalar, sizes, threshold), torch.float32))
+        x = call(
+            aten.mul.Tensor, x, editor.cast(node, call(aten.lt.Scalar, columns, threshold), torch.float32)
+        )
+        sizes = call(
+            aten.mul.Tensor, sizes, editor.cast(node, call(aten.lt.Scalar, sizes, threshold), torch.float32)
+        )
     largest = call(aten.amax.default, sizes, [-1], True)
-    factor = call(aten.mul.Tensor, call(aten.reciprocal.default, call(aten.clamp.default, largest, LEAST_SCALE)), 127.0)
+    factor = call(
+        aten.mul.Tensor, call(aten.reciprocal.default, call(aten.clamp.default, largest, LEAST_SCALE)), 127.0
+    )
     codes = editor.cast(node, call(aten.round.default, call(aten.mul.Tensor, x, factor)), torch.int8)
     return [codes, call(aten.reshape.default, largest, [-1])]
 
@@ -40,7 +46,9 @@ def quantized(editor: Editor, node: Node, *, a: Node, threshold: float) -> list[
 def _vectorwise_dequant(editor: Editor, node: Node, *, a: Node, stats: Node) -> Node:
     if editor.is_constant(node):
         weight = layout.int8(editor.value(a), editor.value(stats))
-        return editor.dequantize(node, QuantizedLayer(layer_name(node, a), layout.SOURCE, weight), torch.float32)
+        return editor.dequantize(
+            node, QuantizedLayer(layer_name(node, a), layout.SOURCE, weight), torch.float32
+        )
     return _per_row(editor, node, editor.cast(node, a, torch.float32), stats)
 
 
@@ -48,23 +56,45 @@ def _linear_matmul(editor: Editor, node: Node, *, a: Node, b: Node) -> Node:
     return editor.cast(node, _sums(editor, node, a, b, _WIDE_SUMS), torch.int32)
 
 
-def _mm_dequant(editor: Editor, node: Node, *, a: Node, row_stats: Node, col_stats: Node, dtype: Any, bias: Any) -> Node:
+def _mm_dequant(
+    editor: Editor, node: Node, *, a: Node, row_stats: Node, col_stats: Node, dtype: Any, bias: Any
+) -> Node:
     y = _per_row(editor, node, editor.cast(node, a, torch.float32), row_stats)
-    y = editor.call(node, aten.mul.Tensor, y, editor.call(node, aten.div.Tensor, _flat(editor, node, col_stats), 127.0))
+    y = editor.call(
+        node, aten.mul.Tensor, y, editor.call(node, aten.div.Tensor, _flat(editor, node, col_stats), 127.0)
+    )
     y = y if bias is None else editor.call(node, aten.add.Tensor, y, editor.cast(node, bias, torch.float32))
     return editor.cast(node, y, dtype or torch.float16)
 
 
-def _scaled_mm(editor: Editor, node: Node, *, a: Node, b: Node, row_stats: Node, col_stats: Node, **rest: Any) -> Node:
+def _scaled_mm(
+    editor: Editor, node: Node, *, a: Node, b: Node, row_stats: Node, col_stats: Node, **rest: Any
+) -> Node:
     quantizer = _quantizer(a, row_stats)
-    if quantizer is not None and _threshold(quantizer) <= 0 and editor.is_constant(b) and editor.is_constant(col_stats):
+    if (
+        quantizer is not None
+        and _threshold(quantizer) <= 0
+        and editor.is_constant(b)
+        and editor.is_constant(col_stats)
+    ):
         x = editor.cast(node, quantizer.all_input_nodes[0], rest["dtype"] or torch.float16)
         return _llm_int8(editor, node, x, b, col_stats, rest["bias"], 0.0)
-    return _mm_dequant(editor, node, a=_sums(editor, node, a, b), row_stats=row_stats, col_stats=col_stats, **rest)
+    return _mm_dequant(
+        editor, node, a=_sums(editor, node, a, b), row_stats=row_stats, col_stats=col_stats, **rest
+    )
 
 
 def _mixed_scaled_mm(
-    editor: Editor, node: Node, *, a: Node, ca: Node, cb: Node, sca: Node, scb: Node, outlier_cols: Any, bias: Any
+    editor: Editor,
+    node: Node,
+    *,
+    a: Node,
+    ca: Node,
+    cb: Node,
+    sca: Node,
+    scb: Node,
+    outlier_cols: Any,
+    bias: Any,
 ) -> Node:
     quantizer, dtype = _quantizer(ca, sca, outlier_cols), a.meta["val"].dtype
     casts = (*COPIES, aten._to_copy.default)
@@ -97,8 +127,12 @@ REWRITES: dict[str, Callable[..., Node]] = {
 }
 
 
-def _llm_int8(editor: Editor, node: Node, x: Node, codes: Node, maxima: Node, bias: Any, threshold: float) -> Node:
-    layer = layout.llm_int8(layer_name(node, codes), layout.int8(editor.value(codes), editor.value(maxima)), threshold)
+def _llm_int8(
+    editor: Editor, node: Node, x: Node, codes: Node, maxima: Node, bias: Any, threshold: float
+) -> Node:
+    layer = layout.llm_int8(
+        layer_name(node, codes), layout.int8(editor.value(codes), editor.value(maxima)), threshold
+    )
     return editor.linear(node, x, layer, bias and editor.cast(node, bias, x.meta["val"].dtype))
 
 
@@ -130,7 +164,9 @@ def _quantizer(*results: Any) -> Any:
     if any(part.target is not operator.getitem or part.args[1] != index for index, part in enumerate(parts)):
         return None
     source, *others = {part.args[0] for part in parts}
-    return source if not others and str(source.target) == "bitsandbytes.int8_vectorwise_quant.default" else None
+    return (
+        source if not others and str(source.target) == "bitsandbytes.int8_vectorwise_quant.default" else None
+    )
 
 
 def _threshold(quantizer: Any) -> float:

@@ -44,7 +44,9 @@ class Fp8Dequantize(Lowering):
         if weight.skip or weight.count % weight.block:
             return "needs whole blocks"
         grid, block = _blocks(weight)
-        return "needs more than one block, and more than one value in each" if (1, 1) in (grid, block) else None
+        return (
+            "needs more than one block, and more than one value in each" if (1, 1) in (grid, block) else None
+        )
 
     def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
         assert isinstance(weight.scales, Tensor)

@@ -30,7 +30,9 @@ def absorb_views(editor: Editor, node: Node) -> None:
         weight = _viewed(planned.layer, node, user, result)
         if weight is not None:
             layer, dtype = dataclasses.replace(planned.layer, weight=weight), result.meta["val"].dtype
-            absorb_views(editor, editor.replace(result, editor.dequantize(result, layer, dtype, planned.target)))
+            absorb_views(
+                editor, editor.replace(result, editor.dequantize(result, layer, dtype, planned.target))
+            )
 
 
 def join_products(editor: Editor, node: Node) -> None:
@@ -58,7 +60,9 @@ def absorb_input_quantizer(editor: Editor, node: Node) -> None:
     product = editor.linear(node, source, layer, node.args[2], planned.target)
     shaped = skipping(x, (*COPIES, quantizer.target))
     if shaped is not source and shaped.target in RESHAPES:
-        product = editor.call(node, aten.reshape.default, product, [*shaped.args[1][:-1], layer.weight.shape[0]])
+        product = editor.call(
+            node, aten.reshape.default, product, [*shaped.args[1][:-1], layer.weight.shape[0]]
+        )
     editor.replace(node, product)
 
 
@@ -83,19 +87,35 @@ def _viewed(layer: QuantizedLayer, node: Node, user: Node, result: Node) -> Quan
         return weight
     if user.target is aten._to_copy.default:
         # Rounding twice gives other values than rounding once, but only in the last bit.
-        return weight if after.is_floating_point() and after.device == before.device and not layer.weight_rounding else None
+        return (
+            weight
+            if after.is_floating_point() and after.device == before.device and not layer.weight_rounding
+            else None
+        )
     if user.target in RESHAPES:
-        return None if layer.transforms_input or layer.activation else cutting.reshaped(weight, tuple(after.shape))
+        return (
+            None
+            if layer.transforms_input or layer.activation
+            else cutting.reshaped(weight, tuple(after.shape))
+        )
     if user.target is aten.slice.Tensor and args[4] in (None, 1) and after.numel():
         axis = (args[1] or 0) % before.ndim  # type: ignore[operator]
         start = slice(args[2], args[3]).indices(before.shape[axis])[0]
         if axis == 0 and before.ndim > 1:
             return cutting.rows(weight, start, start + len(after))
         # Only the padding of the last block: a slice of more would store what it drops.
-        fills_block = 0 <= weight.stored_shape[-1] - after.shape[-1] < min(weight.block, weight.stored_shape[-1])
+        fills_block = (
+            0 <= weight.stored_shape[-1] - after.shape[-1] < min(weight.block, weight.stored_shape[-1])
+        )
         if axis == before.ndim - 1 and start == 0 and fills_block and not layer.transforms_input:
             return assembly.compacted(cutting.first_columns(weight, after.shape[-1]))
-    if user.target in _SPLITS and result.target is operator.getitem and not args[2] and before.ndim > 1 and after.numel():
+    if (
+        user.target in _SPLITS
+        and result.target is operator.getitem
+        and not args[2]
+        and before.ndim > 1
+        and after.numel()
+    ):
         start = sum(len(part) for part in user.meta["val"][: result.args[1]])
         return cutting.rows(weight, start, start + len(after))
     return None
@@ -119,7 +139,9 @@ def _products(weight: Node, *, transposed: bool) -> list[tuple[Node, Any, Any]]:
 
 
 def _is_transpose(node: Node) -> bool:
-    return node.target is aten.t.default or (node.target is aten.permute.default and node.args[1] in ([1, 0], (1, 0)))
+    return node.target is aten.t.default or (
+        node.target is aten.permute.default and node.args[1] in ([1, 0], (1, 0))
+    )
 
 
 def _has_columns(node: Node, columns: int) -> bool:

@@ -49,7 +49,9 @@ class Editor:
                 if isinstance(node.target, str):
                     values[node] = operator.attrgetter(node.target)(self._module)
                 else:
-                    values[node] = node.target(*map_arg(node.args, evaluate), **map_arg(node.kwargs, evaluate))
+                    values[node] = node.target(
+                        *map_arg(node.args, evaluate), **map_arg(node.kwargs, evaluate)
+                    )
             return values[node]
 
         return evaluate(node)
@@ -76,7 +78,9 @@ class Editor:
             self._buffers[key] = name
         with self.graph.inserting_before(before):
             node = self.graph.get_attr(self._buffers[key])
-        node.meta["val"] = self._fake_mode.from_tensor(tensor, static_shapes=True) if self._fake_mode else tensor
+        node.meta["val"] = (
+            self._fake_mode.from_tensor(tensor, static_shapes=True) if self._fake_mode else tensor
+        )
         self._classify(node)
         return node
 
@@ -95,11 +99,19 @@ class Editor:
             return None
         return PlannedLayer.assemble(args[-1], [self.value(tensor) for tensor in tensors])
 
-    def dequantize(self, before: Node, layer: QuantizedLayer, dtype: torch.dtype, target: Target | None = None) -> Node:
-        return self.call(before, ops.DEQUANTIZE, self._tensors(before, layer), dtype, PlannedLayer(layer, target).spec())
+    def dequantize(
+        self, before: Node, layer: QuantizedLayer, dtype: torch.dtype, target: Target | None = None
+    ) -> Node:
+        return self.call(
+            before, ops.DEQUANTIZE, self._tensors(before, layer), dtype, PlannedLayer(layer, target).spec()
+        )
 
-    def linear(self, before: Node, x: Node, layer: QuantizedLayer, bias: Any, target: Target | None = None) -> Node:
-        return self.call(before, ops.LINEAR, x, self._tensors(before, layer), bias, PlannedLayer(layer, target).spec())
+    def linear(
+        self, before: Node, x: Node, layer: QuantizedLayer, bias: Any, target: Target | None = None
+    ) -> Node:
+        return self.call(
+            before, ops.LINEAR, x, self._tensors(before, layer), bias, PlannedLayer(layer, target).spec()
+        )
 
     def cast(self, before: Node, x: Node, dtype: torch.dtype) -> Node:
         return x if x.meta["val"].dtype == dtype else self.call(before, aten._to_copy.default, x, dtype=dtype)
@@ -109,7 +121,10 @@ class Editor:
         shape = like.meta["val"].shape
         if sum(not isinstance(size, int) for size in shape) <= 1:
             return [size if isinstance(size, int) else -1 for size in shape]
-        return [n if isinstance(n, int) else self.call(before, aten.sym_size.int, x, i) for i, n in enumerate(shape)]
+        return [
+            n if isinstance(n, int) else self.call(before, aten.sym_size.int, x, i)
+            for i, n in enumerate(shape)
+        ]
 
     def _tensors(self, before: Node, layer: QuantizedLayer) -> list[Node]:
         return [self.constant(before, tensor) for tensor in layer.tensors()]

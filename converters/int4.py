@@ -30,7 +30,11 @@ class Int4Matmul(Lowering):
             return "needs scales that are not negative"
         # Rounding the scales may change the weight no more than holding it in that type does.
         fits = _rounding_error(weight, use.dtype) <= torch.finfo(use.dtype).eps / 2
-        return None if fits and not offsets.overflow(weight, use.dtype) else f"needs scales that {use.dtype} can hold"
+        return (
+            None
+            if fits and not offsets.overflow(weight, use.dtype)
+            else f"needs scales that {use.dtype} can hold"
+        )
 
     def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
         grid = _scales(weight).to(TORCH_FLOATS[dtype])
@@ -41,7 +45,9 @@ class Int4Matmul(Lowering):
         return offsets.leftover(weight)
 
     def cost(self, weight: QuantizedWeight, use: Use) -> Cost:
-        nbytes = weight.codes.nbytes + _scales(weight).numel() * use.dtype.itemsize + offsets.nbytes(weight, use)
+        nbytes = (
+            weight.codes.nbytes + _scales(weight).numel() * use.dtype.itemsize + offsets.nbytes(weight, use)
+        )
         return Cost(nbytes, _rounding_error(weight, use.dtype))
 
 

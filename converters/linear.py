@@ -72,7 +72,9 @@ def _left_operand(net: Net, x: ITensor, planned: PlannedLayer) -> tuple[ITensor,
     rows = _rotated(net, rows if layer.order is None else _columns(net, rows, layer.order), layer)
     if activation is None:
         return net.resize_columns(rows, stored), []
-    is_w4a8 = kept(layer.weight_rounding, planned.target) and has_row_scales(activation, "fp8") and activation.scale
+    is_w4a8 = (
+        kept(layer.weight_rounding, planned.target) and has_row_scales(activation, "fp8") and activation.scale
+    )
     if BY_NAME[planned.lowering].narrow or is_w4a8:
         rows = rows if activation.block else net.resize_columns(rows, stored)
         return activations.for_narrow_matmul(net, rows, activation, stored)
@@ -95,4 +97,6 @@ def _rotated(net: Net, rows: ITensor, layer: QuantizedLayer) -> ITensor:
     if not (size := layer.rotation):
         return rows
     matrix = net.constant(hadamard(size).to(TORCH_FLOATS[rows.dtype]), rows.dtype, (size, size))
-    return net.reshape(net.times_transposed(net.reshape(rows, -1, size), matrix, metadata=""), -1, rows.shape[1])
+    return net.reshape(
+        net.times_transposed(net.reshape(rows, -1, size), matrix, metadata=""), -1, rows.shape[1]
+    )

@@ -90,7 +90,9 @@ class ByteLookup(Lookup):
 
     def _values(self, net: Net, weight: QuantizedWeight) -> ITensor:
         codes = unpack(torch.arange(256).view(256, 1), weight.element.bits, high_first=weight.high_first)
-        return _look_up(net, _signed(net, weight, weight.codes, 8), weight.code_values().cpu()[codes].squeeze(1))
+        return _look_up(
+            net, _signed(net, weight, weight.codes, 8), weight.code_values().cpu()[codes].squeeze(1)
+        )
 
 
 def _stays_narrow(weight: QuantizedWeight, dtype: torch.dtype) -> bool:

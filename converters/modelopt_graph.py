@@ -35,7 +35,11 @@ def _weight(editor: Editor, node: Node, packed: dict[object, QuantizedWeight]) -
     else:
         name = name_of(node).removesuffix(".0").removesuffix(".weight_quantizer")
         # A layer that is called twice has two nodes on one parameter.
-        key = (_origin(operand), _origin(amax_of(node.target, node.args)), *(a for a in node.args if not isinstance(a, Node)))
+        key = (
+            _origin(operand),
+            _origin(amax_of(node.target, node.args)),
+            *(a for a in node.args if not isinstance(a, Node)),
+        )
         if key not in packed:
             with about(name):
                 packed[key] = quantizer.pack(editor.value(operand))

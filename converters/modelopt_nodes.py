@@ -55,7 +55,9 @@ def quantizer_of(editor: Editor, node: Node) -> Quantizer:
     """Its amax is None if the graph computes it."""
     amax = amax_of(node.target, node.args)
     with about(name_of(node)):
-        quantizer = _quantizer(node.target, node.args, editor.value(amax) if editor.is_constant(amax) else None)
+        quantizer = _quantizer(
+            node.target, node.args, editor.value(amax) if editor.is_constant(amax) else None
+        )
         if isinstance(amax, Node) and not editor.is_constant(amax):
             if amax.meta["val"].ndim == 0 and not _is_largest_of_each_row(amax, node.args[0]):
                 raise InputError(_UNCALIBRATED)
@@ -79,12 +81,16 @@ def activation_of(editor: Editor, node: Node) -> ActivationQuant | None:
 def _is_largest_of_each_row(amax: Node, x: Any) -> bool:
     """ModelOpt computes it as ``maximum(abs(amax(x)), abs(amin(x)))``."""
     amax = skipping(amax, (*COPIES, aten.squeeze.default, aten.squeeze.dims))
-    if amax.target is not aten.maximum.default or any(a.target is not aten.abs.default for a in amax.all_input_nodes):
+    if amax.target is not aten.maximum.default or any(
+        a.target is not aten.abs.default for a in amax.all_input_nodes
+    ):
         return False
     ends: list[Any] = [size.args[0] for size in amax.all_input_nodes]
     last_axis = ([-1], [x.meta["val"].ndim - 1])
     return {end.target for end in ends} == {aten.amax.default, aten.amin.default} and all(
-        skipping(end.args[0], COPIES) is skipping(x, COPIES) and len(end.args) > 1 and list(end.args[1]) in last_axis
+        skipping(end.args[0], COPIES) is skipping(x, COPIES)
+        and len(end.args) > 1
+        and list(end.args[1]) in last_axis
         for end in ends
     )
 
@@ -93,7 +99,9 @@ def _quantizer(op: object, args: Sequence[Any], amax: Tensor | None) -> Quantize
     if op is not _QUANTIZE:
         return Quantizer(format_of(_bits(*args[3:5]), _bits(*args[5:7]), args[1]), amax, args[1], INT8_RANGE)
     bits = _bits(*args[2:4])
-    return Quantizer(format_of(bits, None, None), amax, None, bounds_of(bits, unsigned=args[4], narrow_range=args[5]))
+    return Quantizer(
+        format_of(bits, None, None), amax, None, bounds_of(bits, unsigned=args[4], narrow_range=args[5])
+    )
 
 
 def _bits(total: int, exponent: int) -> Bits:

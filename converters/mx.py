@@ -31,4 +31,6 @@ class MxDequantize(Lowering):
         rows, element = weight.count // columns, trt.fp4 if weight.element is Element.FP4 else trt.fp8
         codes = net.constant(weight.tensorrt_codes(), element, (rows, columns))
         scales = net.constant(weight.scales.codes, trt.e8m0, (rows, columns // MX_BLOCK))
-        return net.reshape(net.dequantize(codes, scales, dtype, block_shape=(1, MX_BLOCK)), *weight.stored_shape)
+        return net.reshape(
+            net.dequantize(codes, scales, dtype, block_shape=(1, MX_BLOCK)), *weight.stored_shape
+        )

@@ -130,7 +130,11 @@ class Net:
     def span(self, x: ITensor, start: int, count: int) -> ITensor:
         """Part of a tensor of static shape, flat and as a single row."""
         row = self.reshape(x, 1, math.prod(x.shape))
-        return self.add("slice", row, (0, start), (1, count), (1, 1)) if start else self.resize_columns(row, count)
+        return (
+            self.add("slice", row, (0, start), (1, count), (1, 1))
+            if start
+            else self.resize_columns(row, count)
+        )
 
     def _with_last_size(self, x: ITensor, size: int) -> ITensor:
         leading = self.add("slice", self.add("shape", x), (0,), (len(x.shape) - 1,), (1,))

@@ -20,7 +20,9 @@ def leftover(weight: QuantizedWeight) -> Tensor | None:
         values -= weight.zero_points * weight.decoded_scales()
     if weight.offset is not None:
         values += weight.offset
-    return values.expand(max(weight.shape[0], len(values))).view(weight.shape[0], -1) if values.any() else None
+    return (
+        values.expand(max(weight.shape[0], len(values))).view(weight.shape[0], -1) if values.any() else None
+    )
 
 
 def nbytes(weight: QuantizedWeight, use: Use) -> int:
@@ -32,9 +34,13 @@ def product(net: Net, x: ITensor, values: Tensor, dtype: torch.dtype) -> ITensor
     """Means and not sums, which could overflow float16. The group's size moves to the constant."""
     (rows, groups), width = values.shape, x.shape[-1]
     means = net.reduce("AVG", net.reshape(x, -1, groups, width // groups), [2], keep=False)
-    return net.times_transposed(means, net.constant((values * (width // groups)).to(dtype), x.dtype, (rows, groups)))
+    return net.times_transposed(
+        means, net.constant((values * (width // groups)).to(dtype), x.dtype, (rows, groups))
+    )
 
 
 def overflow(weight: QuantizedWeight, dtype: torch.dtype) -> bool:
     values = leftover(weight)
-    return values is not None and bool(values.abs().max() * (weight.row // values.shape[1]) > torch.finfo(dtype).max)
+    return values is not None and bool(
+        values.abs().max() * (weight.row // values.shape[1]) > torch.finfo(dtype).max
+    )

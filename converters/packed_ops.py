@@ -25,7 +25,9 @@ def register() -> None:
     exclude_from_folding("trtquant_packed_weight", _keep_packed)
 
 
-def emit_activation(ctx: Any, net: Net, x: ITensor, activation: ActivationQuant, scale: Any = None) -> ITensor:
+def emit_activation(
+    ctx: Any, net: Net, x: ITensor, activation: ActivationQuant, scale: Any = None
+) -> ITensor:
     """A quantizer that belongs to no weight. ``scale`` is one that the graph supplies."""
     width = None
     if activations.needs_width(activation):
@@ -69,7 +71,9 @@ def _convert_quantize(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
     with about(planned.name):
         net = Net(ctx, name)
         activation, x = kept(planned.activation, planned.target or device_target(net.settings)), net.tensor(x)
-        return net.add("identity", x) if activation is None else emit_activation(ctx, net, x, activation, scale)
+        return (
+            net.add("identity", x) if activation is None else emit_activation(ctx, net, x, activation, scale)
+        )
 
 
 def _planned(
@@ -84,5 +88,7 @@ def _planned(
     with about(planned.layer.name):
         net = Net(ctx, name)
     if not planned.lowering:  # A graph that did not go through the lowering passes.
-        planned, _ = plan(planned.layer, planned.target or device_target(net.settings), reader, dtype, LOWERINGS)
+        planned, _ = plan(
+            planned.layer, planned.target or device_target(net.settings), reader, dtype, LOWERINGS
+        )
     return net, planned

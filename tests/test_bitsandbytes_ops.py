@@ -42,10 +42,14 @@ def x():
 
 
 @pytest.mark.parametrize("nested", [False, True])
-@pytest.mark.parametrize("options", [{}, {"quant_type": "fp4"}, {"storage": torch.bfloat16, "blocksize": 128}])
+@pytest.mark.parametrize(
+    "options", [{}, {"quant_type": "fp4"}, {"storage": torch.bfloat16, "blocksize": 128}]
+)
 def test_a_strict_export_of_linear4bit(x, nested, options):
     model = nn.Sequential(linear4bit(nn.Linear(K, N).half(), nested=nested, **options))
-    report = check(model, x, strict=True, bits=4.15 if nested else 4.5, dynamic_shapes=({0: Dim("rows", max=64)},))
+    report = check(
+        model, x, strict=True, bits=4.15 if nested else 4.5, dynamic_shapes=({0: Dim("rows", max=64)},)
+    )
     assert [(row.name, row.format) for row in report.layers] == [("0", options.get("quant_type", "nf4"))]
 
 
@@ -119,14 +123,21 @@ def portable_kernels():
                 args[-1].copy_(getattr(ops, name).default(*args[:-1]))
 
             library.impl(f"{name}.out", kernel, "CPU", allow_override=True)
-        torch.library.register_fake("bitsandbytes::dequantize_4bit.out", lambda *_: None, lib=library, allow_override=True)
+        torch.library.register_fake(
+            "bitsandbytes::dequantize_4bit.out", lambda *_: None, lib=library, allow_override=True
+        )
         yield
 
 
 OUT_CALLS = {
-    "gemv": lambda m, x: with_out(ops.gemv_4bit, (1, N), x.dtype, x[:1], m.data, [N, K], m.state.absmax, m.state.code, 64),
+    "gemv": lambda m, x: with_out(
+        ops.gemv_4bit, (1, N), x.dtype, x[:1], m.data, [N, K], m.state.absmax, m.state.code, 64
+    ),
     "dequantize": lambda m, x: (
-        x @ with_out(ops.dequantize_4bit, (N, K), x.dtype, m.data, m.state.absmax, 64, "nf4", [N, K], x.dtype).t()
+        x
+        @ with_out(
+            ops.dequantize_4bit, (N, K), x.dtype, m.data, m.state.absmax, 64, "nf4", [N, K], x.dtype
+        ).t()
     ),
 }
 
@@ -140,7 +151,11 @@ def test_4bit_out_forms(x, call, portable_kernels):
 def test_dequantize_blockwise(x, form, portable_kernels):
     def forward(m, x):
         args = m.data, m.state.absmax, m.state.code, 256, x.dtype
-        out = ops.dequantize_blockwise(*args) if form == "default" else with_out(ops.dequantize_blockwise, (N, K), x.dtype, *args)
+        out = (
+            ops.dequantize_blockwise(*args)
+            if form == "default"
+            else with_out(ops.dequantize_blockwise, (N, K), x.dtype, *args)
+        )
         return nn.functional.linear(x, out)
 
     data, state = functional.quantize_blockwise(torch.randn(N, K), blocksize=256)
@@ -208,9 +223,13 @@ def without_outlier_product(m, x):
 
 INT8_CALLS = {
     "steps": by_steps,
-    "steps, out": lambda m, x: by_steps(m, x, lambda a, b: with_out(ops.int8_linear_matmul, (a.shape[0], N), torch.int32, a, b)),
+    "steps, out": lambda m, x: by_steps(
+        m, x, lambda a, b: with_out(ops.int8_linear_matmul, (a.shape[0], N), torch.int32, a, b)
+    ),
     "dequant": lambda m, x: x @ ops.int8_vectorwise_dequant(m.codes, m.maxima).half().t(),
-    "both ways": lambda m, x: by_steps(m, ops.int8_vectorwise_dequant(*ops.int8_vectorwise_quant(x)[:2]).half()),
+    "both ways": lambda m, x: by_steps(
+        m, ops.int8_vectorwise_dequant(*ops.int8_vectorwise_quant(x)[:2]).half()
+    ),
     "fixed outliers": with_fixed_outliers,
     "outliers dropped": without_outlier_product,
 }
@@ -218,7 +237,9 @@ INT8_CALLS = {
 
 @pytest.mark.parametrize("call", INT8_CALLS)
 def test_int8_ops(x, call):
-    check(eight_bit(INT8_CALLS[call]), x, limit=0.004, bits=8.1, dynamic_shapes=(({0: Dim("rows", max=64)},),))
+    check(
+        eight_bit(INT8_CALLS[call]), x, limit=0.004, bits=8.1, dynamic_shapes=(({0: Dim("rows", max=64)},),)
+    )
 
 
 def test_the_integer_product_is_exact():
@@ -230,7 +251,23 @@ def test_the_integer_product_is_exact():
 def updated(m, x):
     parameter = x.float()
     ops.optimizer_update_32bit(
-        "momentum", x.float(), parameter, x.float(), None, None, 0.0, 0.0, 0.9, 0.9, 0.0, 0.0, 1e-8, 0.0, 1, 0.1, 1.0
+        "momentum",
+        x.float(),
+        parameter,
+        x.float(),
+        None,
+        None,
+        0.0,
+        0.0,
+        0.9,
+        0.9,
+        0.0,
+        0.0,
+        1e-8,
+        0.0,
+        1,
+        0.1,
+        1.0,
     )
     return parameter
 
@@ -240,10 +277,16 @@ def updated(m, x):
     [
         (updated, "optimizer_update_32bit serves training"),
         (lambda m, x: ops.int8_double_quant(x)[0], "int8_double_quant serves training"),
-        (lambda m, x: ops.quantize_4bit(x, 64, "nf4", torch.uint8)[1], "quantize_4bit quantizes a value that is computed"),
+        (
+            lambda m, x: ops.quantize_4bit(x, 64, "nf4", torch.uint8)[1],
+            "quantize_4bit quantizes a value that is computed",
+        ),
         (lambda m, x: ops.quantize_blockwise(x, m.state.code, 64)[1], "quantize_blockwise quantizes a value"),
         (lambda m, x: ops.int8_vectorwise_quant(x, 3.0)[2], "reads the outliers"),
-        (lambda m, x: ops.gemm_4bit(x, m.data, [N, K], x.float().flatten(), 64, "nf4"), "are inputs of the graph"),
+        (
+            lambda m, x: ops.gemm_4bit(x, m.data, [N, K], x.float().flatten(), 64, "nf4"),
+            "are inputs of the graph",
+        ),
     ],
 )
 def test_refusals_say_why(x, forward, message):

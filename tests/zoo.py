@@ -58,7 +58,9 @@ def modelopt(config, *, compress=False, change=None):
 
 def static_nvfp4(model, x):
     """Scales below each block's largest value, so that they differ from what dynamic NVFP4 finds."""
-    model = modelopt("NVFP4_W4A4_WEIGHT_MSE_FP8_SWEEP_CFG", change=lambda c: c.update(algorithm="max"))(model, x)
+    model = modelopt("NVFP4_W4A4_WEIGHT_MSE_FP8_SWEEP_CFG", change=lambda c: c.update(algorithm="max"))(
+        model, x
+    )
     for name, module in model.named_modules():
         if name.endswith("weight_quantizer") and module.is_enabled:
             module._amax *= 0.7
@@ -85,7 +87,11 @@ def by_quanto(weights, activations=None, optimizer=None, *, freeze=True):
 
 def linear8bit(dense, threshold):
     layer = bnb.nn.Linear8bitLt(
-        dense.in_features, dense.out_features, dense.bias is not None, has_fp16_weights=False, threshold=threshold
+        dense.in_features,
+        dense.out_features,
+        dense.bias is not None,
+        has_fp16_weights=False,
+        threshold=threshold,
     )
     layer.weight = bnb.nn.Int8Params(dense.weight.data, requires_grad=False, has_fp16_weights=False)
     layer.bias = dense.bias
@@ -152,7 +158,10 @@ def torchao_fp8(granularity):
     def convert(layer):
         inputs = QuantizeTensorToFloat8Kwargs(granularity=granularity)
         weight = ao.Float8Tensor.from_hp(
-            layer.weight.detach(), granularity=granularity, act_quant_kwargs=inputs, mm_config=Float8MMConfig()
+            layer.weight.detach(),
+            granularity=granularity,
+            act_quant_kwargs=inputs,
+            mm_config=Float8MMConfig(),
         )
         layer.weight = nn.Parameter(weight, requires_grad=False)
         return layer
@@ -177,13 +186,19 @@ ZOO = {
     "quanto int4, int8 activations": Format(by_quanto("qint4", "qint8"), 4.25, EIGHT_BIT),
     "bitsandbytes FP4": Format(each_linear(lambda layer: linear4bit(layer, quant_type="fp4")), 4.5),
     "bitsandbytes LLM.int8": Format(each_linear(lambda layer: linear8bit(layer, 6.0)), 8, EIGHT_BIT),
-    "bitsandbytes LLM.int8, threshold 0": Format(each_linear(lambda layer: linear8bit(layer, 0.0)), 8, EIGHT_BIT),
+    "bitsandbytes LLM.int8, threshold 0": Format(
+        each_linear(lambda layer: linear8bit(layer, 0.0)), 8, EIGHT_BIT
+    ),
     "comfy-kitchen FP8": Format(comfy(FP8), 8),
     "comfy-kitchen FP8, from_float": Format(comfy(FP8, inputs=True), 8, EIGHT_BIT),
-    "comfy-kitchen FP8, from_float with a scale": Format(comfy(FP8, inputs=True, input_scale=0.01), 8, EIGHT_BIT),
+    "comfy-kitchen FP8, from_float with a scale": Format(
+        comfy(FP8, inputs=True, input_scale=0.01), 8, EIGHT_BIT
+    ),
     "comfy-kitchen NVFP4": Format(comfy(NVFP4), 4.5, dtype=BF16),
     "comfy-kitchen NVFP4, from_float": Format(comfy(NVFP4, inputs=True), 4.5, FOUR_BIT, BF16),
-    "comfy-kitchen NVFP4, from_float with a scale": Format(comfy(NVFP4, inputs=True, input_scale=0.002), 4.5, FOUR_BIT, BF16),
+    "comfy-kitchen NVFP4, from_float with a scale": Format(
+        comfy(NVFP4, inputs=True, input_scale=0.002), 4.5, FOUR_BIT, BF16
+    ),
     "comfy-kitchen MXFP8": Format(comfy(MXFP8), 8.25),
     "comfy-kitchen MXFP8, from_float": Format(comfy(MXFP8, inputs=True), 8.25, EIGHT_BIT),
     "comfy-kitchen INT8": Format(comfy(INT8), 8, EIGHT_BIT),

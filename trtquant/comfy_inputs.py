@@ -69,7 +69,9 @@ def _from_float(cls: type, tensor: Tensor, layout_cls: str, **options: Any) -> A
     with about(name):
         activation = comfy_kitchen.activation(layout_cls, options)
     scale = options["scale"] if comfy_kitchen.takes_scale(activation, options.get("scale")) else None
-    result = ops.QUANTIZE(tensor, scale, PlannedActivation(f"{name}.input", comfy_kitchen.SOURCE, activation, target).spec())
+    result = ops.QUANTIZE(
+        tensor, scale, PlannedActivation(f"{name}.input", comfy_kitchen.SOURCE, activation, target).spec()
+    )
     # Tensor's own dequantize() would make it float32.
     result.dequantize = functools.partial(Tensor.detach, result.detach())
     return result

@@ -102,7 +102,11 @@ class PackedLinear(nn.Linear):
 
     @classmethod
     def of(
-        cls, weight: PackedWeight, bias: Tensor | None, compute_dtype: torch.dtype | None, follows_autocast: bool
+        cls,
+        weight: PackedWeight,
+        bias: Tensor | None,
+        compute_dtype: torch.dtype | None,
+        follows_autocast: bool,
     ) -> "PackedLinear":
         layer = cls.__new__(cls)
         nn.Module.__init__(layer)

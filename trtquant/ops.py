@@ -50,7 +50,9 @@ def quantize(x: Tensor, scale: Tensor | None, spec: str) -> Tensor:
     """Quantizes and dequantizes an activation. ``scale`` is for one that the graph supplies."""
     planned = PlannedActivation.assemble(spec)
     activation = kept(planned.activation, planned.target)
-    return x.clone(memory_format=torch.contiguous_format) if activation is None else activation.apply(x, scale)
+    return (
+        x.clone(memory_format=torch.contiguous_format) if activation is None else activation.apply(x, scale)
+    )
 
 
 @quantize.register_fake

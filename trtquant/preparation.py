@@ -100,7 +100,9 @@ class _Survey:
             self.dense[module] = name
         if isinstance(found, Linear | Tensors):
             self.edits.append((module, lambda new: modules.surround(new, name, found.around, self.target)))
-            self.rows += [q.planned.report() for q in modules.surround(nn.Module(), name, found.around, self.target)]
+            self.rows += [
+                q.planned.report() for q in modules.surround(nn.Module(), name, found.around, self.target)
+            ]
 
     def _ours(self, path: str, module: PackedWeight | Quantize) -> None:
         """From ``load`` or an earlier ``prepare``, and perhaps since put inside another model."""
@@ -113,18 +115,24 @@ class _Survey:
         parent, _, holder = path.rpartition(".")
         owner, attribute = self.model.get_submodule(parent), holder.removeprefix(modules.HOLDER)
         name = (parent or "model") + ("" if attribute == "weight" else f".{attribute}")
-        self.copies[id(module)] = self._holder(owner, parent or "model", modules.renamed(module.found(), name))
+        self.copies[id(module)] = self._holder(
+            owner, parent or "model", modules.renamed(module.found(), name)
+        )
 
     def _linear(self, name: str, module: nn.Module, found: Linear) -> None:
         weight = self._holder(module, name, found.weight)
-        new = self.copies[id(module)] = PackedLinear.of(weight, found.bias, found.compute_dtype, found.follows_autocast)
+        new = self.copies[id(module)] = PackedLinear.of(
+            weight, found.bias, found.compute_dtype, found.follows_autocast
+        )
         new.training = module.training
         for table in _HOOK_TABLES:
             getattr(new, table).update(getattr(module, table))
         self.absorbed.update(module.modules())
 
     def _tensors(self, name: str, module: nn.Module, found: Tensors) -> None:
-        holders = {attribute: self._holder(module, name, packed) for attribute, packed in found.weights.items()}
+        holders = {
+            attribute: self._holder(module, name, packed) for attribute, packed in found.weights.items()
+        }
         self.edits.insert(0, (module, lambda new: modules.install(new, holders, found.plain_class)))
         self.absorbed.update(found.absorbs)
 
@@ -136,7 +144,9 @@ class _Survey:
         self.rows.append(plan(layer, self.target, reader, packed.dtype, LOWERINGS)[1])
         if is_comfy(packed.original):
             for module, name in ((self.model, "model"), (owner, owner_name)):
-                self.edits.append((module, functools.partial(comfy_inputs.intercept, name=name, target=self.target)))
+                self.edits.append(
+                    (module, functools.partial(comfy_inputs.intercept, name=name, target=self.target))
+                )
         return PackedWeight(packed, self.target)
 
 

@@ -21,7 +21,18 @@ class Owner(Protocol):
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor: ...
 
 
-_FIELDS = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad_fn", "is_cuda", "is_meta", "is_cpu")
+_FIELDS = (
+    "shape",
+    "dtype",
+    "device",
+    "ndim",
+    "layout",
+    "requires_grad",
+    "grad_fn",
+    "is_cuda",
+    "is_meta",
+    "is_cpu",
+)
 _METHODS = ("size", "dim", "numel", "nelement", "stride", "is_floating_point", "element_size", "__len__")
 _DESCRIPTIONS = {
     *(getattr(Tensor, name).__get__ for name in _FIELDS),
@@ -87,7 +98,9 @@ def stand_in(
     owner: Owner, like: Tensor, source_class: type | None, attributes: Mapping[str, Any], shape: Sequence[int]
 ) -> Tensor:
     """``like`` gives the type and the device."""
-    result = Tensor._make_wrapper_subclass(_class_for(source_class), shape, dtype=like.dtype, device=like.device)
+    result = Tensor._make_wrapper_subclass(
+        _class_for(source_class), shape, dtype=like.dtype, device=like.device
+    )
     vars(result).update(_owner=owner, _attributes=attributes)
     return result
 

@@ -92,7 +92,11 @@ def in_blocks(
     # Short blocks become whole ones: smaller blocks repeat the scales, and padding adds codes.
     height, width, padding = math.gcd(rows, tall), math.gcd(columns, wide), -columns % wide
     repeats_cost = 32 * (columns // width - grid[1]) / height
-    if padding and len(shape) == 2 and (not isinstance(scales, Tensor) or repeats_cost > padding * element.bits):
+    if (
+        padding
+        and len(shape) == 2
+        and (not isinstance(scales, Tensor) or repeats_cost > padding * element.bits)
+    ):
         matrix = unpack(codes, element.bits, high_first=parts.pop("high_first", False))
         if not 0 <= matrix.numel() - rows * columns < 8 // element.bits:
             raise InputError(f"{matrix.numel()} codes do not make a {dims(shape)} weight. {SAME_CHECKPOINT}")
@@ -130,7 +134,9 @@ def broadcast(
     """A weight whose scales have its rank, and along each axis a count that divides the weight's."""
     counts = tuple(scales.shape) if scales.numel() > 1 else (1,) * len(shape)
     if len(counts) != len(shape) or any(n < 1 or size % n for size, n in zip(shape, counts, strict=True)):
-        raise InputError(f"{dims(scales.shape)} scales do not divide a {dims(shape)} weight. {SAME_CHECKPOINT}")
+        raise InputError(
+            f"{dims(scales.shape)} scales do not divide a {dims(shape)} weight. {SAME_CHECKPOINT}"
+        )
     # Each axis splits in two: the scale varies along the first part, and holds along the second.
     full = [part for size, n in zip(shape, counts, strict=True) for part in (n, size // n)]
     varied = [part for n in counts for part in (n, 1)]
@@ -149,17 +155,25 @@ def broadcast(
     down, tall, across, wide = runs if len(runs) == 4 else (runs[0], 1, 1, runs[1])
     spread_scales = spread(scales)
     assert spread_scales is not None
-    matrix = in_blocks(format, element, (down * tall, across * wide), codes, spread_scales, (tall, wide), **parts)
+    matrix = in_blocks(
+        format, element, (down * tall, across * wide), codes, spread_scales, (tall, wide), **parts
+    )
     return dataclasses.replace(matrix, shape=shape)
 
 
 def _runs(full: list[int], varied: list[int]) -> list[int]:
     """The sizes over which the scale in turn varies and holds, starting with the one and ending with the other."""
-    axes = [(True, 1), *((size == n, size) for size, n in zip(full, varied, strict=True) if size > 1), (False, 1)]
+    axes = [
+        (True, 1),
+        *((size == n, size) for size, n in zip(full, varied, strict=True) if size > 1),
+        (False, 1),
+    ]
     return [math.prod(size for _, size in run) for _, run in itertools.groupby(axes, key=lambda a: a[0])]
 
 
-def eight_bit(codes: Tensor, scales: Tensor, block: tuple[int, int] | None = None, **parts: Any) -> QuantizedWeight:
+def eight_bit(
+    codes: Tensor, scales: Tensor, block: tuple[int, int] | None = None, **parts: Any
+) -> QuantizedWeight:
     """From an int8 or float8 tensor. Without ``block``, the scales broadcast."""
     if codes.dtype != torch.int8 and codes.dtype not in FLOAT8_FORMATS:
         raise InputError(f"its codes are {codes.dtype}, not int8 or float8. {SAME_CHECKPOINT}")
@@ -179,7 +193,11 @@ def eight_bit(codes: Tensor, scales: Tensor, block: tuple[int, int] | None = Non
 
 def per_row(scales: Tensor, like: Tensor) -> Tensor:
     """One scale in all or one for each row, in any spelling, shaped to broadcast over ``like``."""
-    if like.ndim == 0 or scales.numel() not in (1, like.shape[0]) or scales.numel() != max((1, *scales.shape)):
+    if (
+        like.ndim == 0
+        or scales.numel() not in (1, like.shape[0])
+        or scales.numel() != max((1, *scales.shape))
+    ):
         raise InputError(
             f"a {dims(like.shape)} weight needs one scale or one for each row, found {dims(scales.shape)}. "
             + SAME_CHECKPOINT

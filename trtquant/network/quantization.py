@@ -64,7 +64,9 @@ def dynamic_quantize(
     axis %= x.ndim
     require(x.ndim in (2, 3) and axis >= x.ndim - 2, "it takes one of the last two axes of 2 or 3")
     require(x.shape[axis] % block_size == 0, f"{block_size} must divide the axis, which is {x.shape[axis]}")
-    require((global_scale is None) == (scale_type == "E8M0"), "FP8 scales, and only they, take a global scale")
+    require(
+        (global_scale is None) == (scale_type == "E8M0"), "FP8 scales, and only they, take a global scale"
+    )
     outer = torch.ones(()) if global_scale is None else global_scale.float()
     require(outer.numel() == 1 and outer > 0, "its global scale must be one positive number")
     outer, blocks = outer.reshape(()), x.float().unflatten(axis, (-1, block_size))

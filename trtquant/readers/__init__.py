@@ -32,7 +32,9 @@ def read(name: str, module: nn.Module) -> Found | None:
         if found is not None:
             return found
         weights = {
-            attribute: _read_tensor(name if attribute == "weight" else f"{name}.{attribute}", tensor, attribute)
+            attribute: _read_tensor(
+                name if attribute == "weight" else f"{name}.{attribute}", tensor, attribute
+            )
             for attribute, tensor in _tensors(module)
             if is_packed(tensor)
         }
@@ -51,7 +53,9 @@ def _tensors(module: nn.Module) -> Iterator[tuple[str, object]]:
     for attribute, value in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
         if attribute in ("_parameters", "_buffers"):
             continue
-        items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+        items = (
+            value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+        )
         if any(map(is_packed, items)):
             raise InputError(
                 f"{attribute} is a {type(value).__name__} of quantized tensors, where trtquant cannot replace "

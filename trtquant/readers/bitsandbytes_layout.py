@@ -36,7 +36,12 @@ class State(metadata.Closed):
 
 
 def four_bit(
-    format: str, shape: tuple[int, ...], data: Tensor, block: int, scales: Tensor | QuantizedWeight, table: Tensor
+    format: str,
+    shape: tuple[int, ...],
+    data: Tensor,
+    block: int,
+    scales: Tensor | QuantizedWeight,
+    table: Tensor,
 ) -> QuantizedWeight:
     """Another ``quant_storage`` only relabels the bytes of ``data``."""
     if isinstance(scales, Tensor):
@@ -53,7 +58,9 @@ def four_bit(
             )
         scales = assembly.floats(scales)
     table = assembly.floats(table).float()
-    return QuantizedWeight(format, Element.TABLE4, shape, as_bytes(data), block, scales, table, high_first=True)
+    return QuantizedWeight(
+        format, Element.TABLE4, shape, as_bytes(data), block, scales, table, high_first=True
+    )
 
 
 def blockwise(
@@ -66,7 +73,9 @@ def blockwise(
         offset = assembly.floats(torch.as_tensor(offset, dtype=torch.float32, device=codes.device))
     table = assembly.floats(table).float()
     shape, scales = tuple(codes.shape), assembly.floats(scales)
-    return QuantizedWeight("blockwise8", Element.TABLE8, shape, as_bytes(codes), block, scales, table, offset=offset)
+    return QuantizedWeight(
+        "blockwise8", Element.TABLE8, shape, as_bytes(codes), block, scales, table, offset=offset
+    )
 
 
 def undo_cpu_packing(

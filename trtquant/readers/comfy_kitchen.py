@@ -55,7 +55,10 @@ def read_tensor(name: str, tensor: Any) -> Packed | None:
         weight = layout.awq(data, params.scale, params.zeros, params.group_size, shape)
     else:
         weight = layout.int8(data, params.scale)
-        rest = {"activation": layout.INT8_INPUTS, "rotation": params.convrot_groupsize if params.convrot else 0}
+        rest = {
+            "activation": layout.INT8_INPUTS,
+            "rotation": params.convrot_groupsize if params.convrot else 0,
+        }
     return Packed(QuantizedLayer(name, SOURCE, weight.checked(), **rest), tensor.dtype, transposed, tensor)
 
 
@@ -79,7 +82,11 @@ def activation(layout_name: str, options: Mapping[str, Any]) -> ActivationQuant:
             codes, params = _layout_class(layout_name).quantize(torch.full((1, 1), 7.0), **options)
             format = assembly.FLOAT8_FORMATS[codes.dtype]
             scale = 1.0 if scale is None and params.scale.item() == 1 else scale
-    return ActivationQuant.calibrated(format, scale) if isinstance(scale, int | float) else ActivationQuant(format)
+    return (
+        ActivationQuant.calibrated(format, scale)
+        if isinstance(scale, int | float)
+        else ActivationQuant(format)
+    )
 
 
 def takes_scale(activation: ActivationQuant, scale: object) -> bool:

@@ -44,16 +44,22 @@ def nvfp4(data: Tensor, scales: Tensor, global_scale: Tensor, shape: Shape) -> Q
 def mxfp8(data: Tensor, scales: Tensor, shape: Shape) -> QuantizedWeight:
     rows, columns = _padded(data, (torch.float8_e4m3fn, torch.uint8), 1, MX_BLOCK, shape)
     nested = assembly.e8m0_scales(_unswizzled(scales, torch.float8_e8m0fnu, rows, columns // MX_BLOCK))
-    return _cropped(QuantizedWeight("mxfp8", Element.FP8, (rows, columns), as_bytes(data), MX_BLOCK, nested), shape)
+    return _cropped(
+        QuantizedWeight("mxfp8", Element.FP8, (rows, columns), as_bytes(data), MX_BLOCK, nested), shape
+    )
 
 
 def awq(data: Tensor, scales: Tensor, offsets: Tensor, group: int, shape: Shape) -> QuantizedWeight:
     """``(code - 8) * scale + offset``, with both of those ``[K / group, N]``."""
     fits = data.ndim == scales.ndim == len(shape) == 2 and data.element_size() == 1
     if not fits or scales.shape != offsets.shape or len(data) < shape[0] or 2 * data.shape[1] < shape[1]:
-        raise InputError(f"{dims(data.shape)} bytes do not make a {dims(shape)} AWQ weight. {SAME_CHECKPOINT}")
+        raise InputError(
+            f"{dims(data.shape)} bytes do not make a {dims(shape)} AWQ weight. {SAME_CHECKPOINT}"
+        )
     stored, codes = (len(data), 2 * data.shape[1]), as_bytes(data)
-    weight = assembly.in_blocks("int4", Element.INT4, stored, codes, scales.t(), (1, group), offset=offsets.t())
+    weight = assembly.in_blocks(
+        "int4", Element.INT4, stored, codes, scales.t(), (1, group), offset=offsets.t()
+    )
     return _cropped(weight, shape)
 
 

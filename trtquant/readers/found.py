@@ -99,4 +99,6 @@ def forward_comes_from(module: nn.Module, classes: Collection[type]) -> bool:
 
 def derives_from(cls: type, package: str, *names: str) -> bool:
     """Tells a library's class without importing that library."""
-    return any(base.__name__ in names and f"{base.__module__}.".startswith(f"{package}.") for base in cls.__mro__)
+    return any(
+        base.__name__ in names and f"{base.__module__}.".startswith(f"{package}.") for base in cls.__mro__
+    )

@@ -52,7 +52,9 @@ def read(name: str, module: Any) -> Found | None:
         return Linear(packed.for_own_forward(keeps_float_weight=not is_compressed), module.bias)
     # Any other layer keeps its own code, and its quantizers are read from the graph, if they export.
     if is_compressed or any(map(_is_static_nvfp4, steps)):
-        return Tensors({"weight": _weight(name, module, steps)}, absorbs=list(module.weight_quantizer.modules()))
+        return Tensors(
+            {"weight": _weight(name, module, steps)}, absorbs=list(module.weight_quantizer.modules())
+        )
     return None
 
 

@@ -41,7 +41,12 @@ def read(wrapper: Any, quantizer: Any) -> QuantizedWeight:
 
 
 def block_float(
-    format: str, shape: tuple[int, ...], data: Tensor, scales: Tensor, block: int, global_scale: Tensor | None = None
+    format: str,
+    shape: tuple[int, ...],
+    data: Tensor,
+    scales: Tensor,
+    block: int,
+    global_scale: Tensor | None = None,
 ) -> QuantizedWeight:
     """NVFP4, MXFP4 or MXFP8 with the first code lowest and row-major scales. Rows may be padded."""
     is_nvfp4, element = format == "nvfp4", Element.FP8 if format == "mxfp8" else Element.FP4
@@ -54,10 +59,14 @@ def block_float(
         )
     if is_nvfp4 and (global_scale is None or global_scale.numel() != 1):
         raise InputError(f"an NVFP4 weight needs one global scale. {SAME_CHECKPOINT}")
-    nested = assembly.e8m0_scales(scales) if global_scale is None else assembly.fp8_scales(scales, global_scale)
+    nested = (
+        assembly.e8m0_scales(scales) if global_scale is None else assembly.fp8_scales(scales, global_scale)
+    )
     rows, columns = math.prod(shape[:-1]), shape[-1]
     stored = data.numel() * 8 // element.bits // rows
     if stored not in (columns, columns + -columns % block):
-        raise InputError(f"{dims(data.shape)} bytes do not make a {dims(shape)} {format} weight. {SAME_CHECKPOINT}")
+        raise InputError(
+            f"{dims(data.shape)} bytes do not make a {dims(shape)} {format} weight. {SAME_CHECKPOINT}"
+        )
     weight = assembly.in_blocks(format, element, (rows, stored), as_bytes(data), nested, (1, block))
     return dataclasses.replace(weight, shape=shape, padding=weight.stored_shape[-1] - columns)

@@ -18,7 +18,12 @@ SOURCE = "modelopt"
 Bits = int | tuple[int, int]
 """ModelOpt's notation: the width of an integer, or a float's exponent and mantissa bits."""
 
-_FORMATS = {("E4M3", None): "fp8", ("E2M1", "E4M3"): "nvfp4", ("E4M3", "E8M0"): "mxfp8", ("E2M1", "E8M0"): "mxfp4"}
+_FORMATS = {
+    ("E4M3", None): "fp8",
+    ("E2M1", "E4M3"): "nvfp4",
+    ("E4M3", "E8M0"): "mxfp8",
+    ("E2M1", "E8M0"): "mxfp4",
+}
 _FORMATS |= {(f"INT{bits}", None): f"int{bits}" for bits in range(2, 9)}
 # ModelOpt takes an amax this small for zero.
 _ZERO_AMAX, _ZERO_INTEGER_AMAX = FP8_MAX / torch.finfo(torch.float32).max, 2.0**-24
@@ -105,7 +110,9 @@ class Quantizer:
             return self._pack_blocks(weight, block_scales)
         assert self.amax is not None
         leading = [1] * (weight.ndim - self.amax.ndim)
-        amax, scales = (t.to(weight.device).reshape((*leading, *t.shape)) for t in (self._safe_amax(), self.scale()))
+        amax, scales = (
+            t.to(weight.device).reshape((*leading, *t.shape)) for t in (self._safe_amax(), self.scale())
+        )
         if self.format == "fp8":
             codes = (weight * (FP8_MAX / amax)).clamp_(-FP8_MAX, FP8_MAX)
             return assembly.eight_bit(codes.to(torch.float8_e4m3fn), scales)
@@ -137,8 +144,13 @@ class Quantizer:
             is_fp4 = self.format == "mxfp4"
             packed, scales = MXFP4QTensor.quantize(padded, block) if is_fp4 else MXFP8QTensor.quantize(padded)
             nested = assembly.e8m0_scales(scales)
-        element, codes = Element.FP8 if self.format == "mxfp8" else Element.FP4, as_bytes(packed._quantized_data)
-        return QuantizedWeight(self.format, element, tuple(weight.shape), codes, block, nested, padding=-width % block)
+        element, codes = (
+            Element.FP8 if self.format == "mxfp8" else Element.FP4,
+            as_bytes(packed._quantized_data),
+        )
+        return QuantizedWeight(
+            self.format, element, tuple(weight.shape), codes, block, nested, padding=-width % block
+        )
 
 
 def with_input(layer: QuantizedLayer, for_input: Quantizer | None) -> QuantizedLayer:

@@ -57,13 +57,18 @@ def activation_format(dtype: torch.dtype) -> str:
 def read_tensor(name: str, tensor: Any) -> Packed | None:
     original, transposed = tensor, False
     if _is(tensor, "PackedTensor"):
-        codes, one = unpack_strips(tensor._data, tensor.bits, len(tensor)), torch.ones(1, device=tensor.device)
+        codes, one = (
+            unpack_strips(tensor._data, tensor.bits, len(tensor)),
+            torch.ones(1, device=tensor.device),
+        )
         weight = _unsigned(codes, tensor.bits, tuple(tensor.shape), one.float(), one.new_zeros(1).byte())
     elif _is(tensor, "TinyGemmWeightQBitsTensor"):
         # The kernel's own numbers. quanto's way back to its plain layout rounds the shifts again.
         scales, offsets = tensor._scale_shift.transpose(0, 1).unbind(-1)
         codes, block = pack(tensor._data.unpack().to(torch.uint8).flatten(), 4), (1, tensor._group_size)
-        weight = assembly.in_blocks("int4", Element.INT4, tuple(tensor.shape), codes, scales, block, offset=offsets)
+        weight = assembly.in_blocks(
+            "int4", Element.INT4, tuple(tensor.shape), codes, scales, block, offset=offsets
+        )
     elif _is(tensor, "QBitsTensor"):
         tensor = tensor if _is_plain(tensor) else tensor.weight_qbits_tensor()
         weight, transposed = _narrow(tensor)
@@ -92,7 +97,9 @@ def unpack_strips(data: Tensor, bits: int, rows: int) -> Tensor:
     return torch.cat([(data >> shift) & (2**bits - 1) for shift in range(0, 8, bits)])[:rows]
 
 
-def grouped(codes: Tensor, bits: int, shape: tuple[int, ...], scales: Tensor, shifts: Tensor) -> QuantizedWeight:
+def grouped(
+    codes: Tensor, bits: int, shape: tuple[int, ...], scales: Tensor, shifts: Tensor
+) -> QuantizedWeight:
     """From unpacked codes with a row for each group, in the weight's own order."""
     count, groups = math.prod(shape), scales.numel()
     if codes.numel() != count or groups not in (1, len(codes)) or shifts.numel() != groups:
@@ -103,7 +110,9 @@ def grouped(codes: Tensor, bits: int, shape: tuple[int, ...], scales: Tensor, sh
     return _unsigned(codes, bits, shape, scales, shifts)
 
 
-def _unsigned(codes: Tensor, bits: int, shape: tuple[int, ...], scales: Tensor, shifts: Tensor) -> QuantizedWeight:
+def _unsigned(
+    codes: Tensor, bits: int, shape: tuple[int, ...], scales: Tensor, shifts: Tensor
+) -> QuantizedWeight:
     """``scale * code - shift``, or ``scale * (code - shift)`` if the shifts are integers."""
     half, shifts = 2 ** (bits - 1), shifts.detach().reshape(-1)
     zeros = torch.zeros(1, device=codes.device) if shifts.is_floating_point() else shifts.to(torch.int8)
@@ -137,4 +146,6 @@ def _is(value: object, name: str) -> bool:
 
 def _is_plain(tensor: Tensor) -> bool:
     """The Marlin and AWQ subclasses keep their codes in a kernel's order."""
-    return not any(f".{kernel}." in cls.__module__ for cls in type(tensor).__mro__ for kernel in ("marlin", "awq"))
+    return not any(
+        f".{kernel}." in cls.__module__ for cls in type(tensor).__mro__ for kernel in ("marlin", "awq")
+    )

@@ -125,6 +125,8 @@ def _activation(parts: WeightParts) -> ActivationQuant | None:
         raise InputError(f'its input_format is {parts.input_format!r}. Use "int8", "fp8" or None.')
     if parts.input_scale is not None:
         return ActivationQuant.calibrated(parts.input_format, parts.input_scale)
-    if not (span in ("row", "tensor") or (isinstance(span, int) and span > 0)) or not (peak is None or peak > 0):
+    if not (span in ("row", "tensor") or (isinstance(span, int) and span > 0)) or not (
+        peak is None or peak > 0
+    ):
         raise InputError('its input_span must be "row", "tensor" or a block size, and input_peak positive.')
     return dataclasses.replace(ActivationQuant(parts.input_format), span=span, peak=peak and float(peak))

@@ -27,5 +27,7 @@ def read_tensor(name: str, tensor: Any) -> Packed | None:
             "Read the checkpoint with trtquant.load(file, into=module)."
         )
     scales = tensor._absmax.reshape(-1)
-    weight = layout.four_bit(state.quant_type, shape, tensor._data, state.blocksize, scales, tensor._quant_map)
+    weight = layout.four_bit(
+        state.quant_type, shape, tensor._data, state.blocksize, scales, tensor._quant_map
+    )
     return Packed(QuantizedLayer(name, "wan2gp", weight.checked()), tensor.dtype, original=tensor)
