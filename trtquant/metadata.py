@@ -1,6 +1,7 @@
 """Reads the JSON that describes a quantized weight, wherever it is kept."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -71,6 +72,11 @@ def validated(schema: type[Schema], data: object, what: str) -> Schema:
             f"in {what}, {field or 'the value'} is {found}, which trtquant cannot use ({first['msg']}). "
             + _WAY_OUT
         ) from error
+
+
+def lowered(data: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    """Without nulls, and with these values in lower case, since their libraries take any."""
+    return {k: v.lower() if k in keys and isinstance(v, str) else v for k, v in data.items() if v is not None}
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

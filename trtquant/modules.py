@@ -18,6 +18,8 @@ from trtquant.target import Target
 
 HOLDER = "packed_"
 """A module's packed ``weight`` lives in its child ``packed_weight``."""
+NOTES = "_trtquant_notes"
+"""The attribute in which ``load`` leaves its remarks on a model, for the report."""
 
 
 class PackedWeight(nn.Module):
@@ -150,6 +152,8 @@ def install(module: nn.Module, weights: dict[str, PackedWeight], base: type[nn.M
             state.pop(name, None)
     base = base or type(module)
     is_linear = base is nn.Linear and list(weights) == ["weight"] and not weights["weight"]._transposed
+    if is_linear:
+        state["out_features"], state["in_features"] = weights["weight"]._shape
     object.__setattr__(module, "__class__", PackedLinear if is_linear else _with_stand_ins(base, *weights))
 
 

@@ -26,8 +26,6 @@ from trtquant.report import LayerReport, some
 from trtquant.target import Target
 
 PENDING = "pending"
-NOTES = "_trtquant_notes"
-"""The attribute in which ``load`` leaves its remarks on a model, for the report."""
 _PENDING_NOTE = "The model's own code calls this quantizer, so it is planned when the model is lowered."
 _NO_CACHE = "The model is exported with use_cache=False, so it returns no key-value cache."
 _HOOK_TABLES = (
@@ -53,7 +51,7 @@ def prepare(model: nn.Module, target: Target) -> Prepared:
             survey.visit(path, module)
     names = [name for module, name in survey.dense.items() if survey.quantizers.isdisjoint(module.children())]
     notes = [f"{some(names)}: not quantized in the source, and left so."] if names else []
-    notes += [note for module in model.modules() for note in vars(module).get(NOTES, ())]
+    notes += [note for module in model.modules() for note in vars(module).get(modules.NOTES, ())]
     copies = survey.copies
     # By default a Hugging Face language model returns a cache object, which export refuses.
     for config in (vars(module).get("config") for module in model.modules()):

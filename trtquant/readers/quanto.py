@@ -15,6 +15,8 @@ from trtquant.formats.weight import SAME_CHECKPOINT
 from trtquant.readers.found import Around, Linear, Packed, Tensors, derives_from, forward_comes_from
 
 SOURCE = "quanto"
+KEYS = ("weight._data", "weight._data._data", "weight._scale")
+"""Of a frozen layer in a state dict."""
 _PLAIN_CLASSES = {"QLinear": nn.Linear, "QConv2d": nn.Conv2d, "QLayerNorm": nn.LayerNorm}
 
 

@@ -1,0 +1,58 @@
+"""A checkpoint as layers: which are quantized, and how each is read."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from trtquant.checkpoints import methods
+from trtquant.checkpoints.description import Description, Given, describe
+from trtquant.checkpoints.entry import Entry, Reader, Stored, entries_of
+from trtquant.checkpoints.files import Checkpoint
+from trtquant.errors import InputError, about
+from trtquant.formats.assembly import dims
+
+FOR_THIS_MODEL = "Check that the checkpoint is for this model."
+
+
+@dataclass(frozen=True)
+class Contents:
+    checkpoint: Checkpoint
+    description: Description
+    entries: dict[str, Entry]
+    readers: dict[str, Reader]
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, config: Given) -> "Contents":
+        entries = entries_of(checkpoint)
+        description = describe(checkpoint, entries, config)
+        return cls(checkpoint, description, entries, methods.readers_for(entries, description))
+
+    def read(self, entry: Entry) -> Stored:
+        """Checks every scale, and takes from the entry what it has used."""
+        with torch.no_grad(), torch.device("cpu"):
+            stored = self.readers[entry.name](entry)
+            if stored.layer is None:
+                return stored
+            weight = stored.layer.weight
+            if entry.shape not in (None, weight.shape):
+                raise InputError(
+                    f"its weight has the shape {dims(weight.shape)} in the file, and {dims(entry.shape)} in "
+                    f"the module. {FOR_THIS_MODEL}"
+                )
+            return dataclasses.replace(stored, layer=dataclasses.replace(stored.layer, weight=weight.checked()))
+
+
+@contextmanager
+def naming_file_and_layer(entry: Entry) -> Iterator[None]:
+    with about(entry.file), about(entry.name or "the top level"):
+        yield
+
+
+def unknown_key(key: str) -> InputError:
+    return InputError(
+        f"this quantized layer has the key {key}, which trtquant does not know, and which may change the "
+        "numbers. Save the checkpoint without it."
+    )

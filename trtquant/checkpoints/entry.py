@@ -1,0 +1,100 @@
+"""The tensors that a checkpoint holds for one layer, and what a method makes of them."""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import Tensor
+
+from trtquant.checkpoints.files import Checkpoint
+from trtquant.errors import InputError
+from trtquant.formats import ActivationQuant, QuantizedLayer
+from trtquant.formats.assembly import Shape, dims
+from trtquant.formats.weight import SAME_CHECKPOINT
+
+SCALE_KEYS = ("weight_scale", "weight_scale_2", "weight_scale_inv", "scale_weight", "qweight", "weight_packed")
+"""Any of these shows a quantized layer, though not who quantized it."""
+
+
+@dataclass
+class Entry:
+    """A method takes the tensors that it understands. Any that are left must be the module's own."""
+
+    name: str
+    """As in the file."""
+    file: Path
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    """By what follows the layer's name in the key."""
+    shape: Shape | None = None
+    """The weight's, if a module gives it."""
+    classes: Collection[str] = ("Linear",)
+    """The names of that module's class and its bases."""
+
+    def has(self, *suffixes: str) -> bool:
+        return any(suffix in self.tensors for suffix in suffixes)
+
+    @property
+    def has_narrow_weight(self) -> bool:
+        weight = self.tensors.get("weight")
+        return weight is not None and weight.element_size() == 1 and weight.ndim > 1
+
+    def take(self, suffix: str, *, ndim: int | None = None) -> Tensor:
+        if suffix not in self.tensors:
+            raise InputError(f"the key {joined(self.name, suffix)} is missing. Use a complete checkpoint.")
+        tensor = self.tensors.pop(suffix)
+        if ndim not in (None, tensor.ndim) or not tensor.numel():
+            raise InputError(f"{suffix} has the wrong shape, {dims(tensor.shape)}. {SAME_CHECKPOINT}")
+        return tensor
+
+    def optional(self, suffix: str) -> Tensor | None:
+        return self.take(suffix) if self.has(suffix) else None
+
+    def scales(self, suffix: str) -> Tensor:
+        tensor = self.take(suffix)
+        if not tensor.is_floating_point():
+            raise InputError(f"{suffix} is {tensor.dtype}, where scales are floats. {SAME_CHECKPOINT}")
+        return tensor
+
+    def scalar(self, suffix: str) -> Tensor:
+        tensor = self.scales(suffix)
+        if tensor.numel() != 1:
+            raise InputError(f"{suffix} must be one number, but is {dims(tensor.shape)}. {SAME_CHECKPOINT}")
+        if not math.isfinite(value := tensor.float().item()):
+            raise InputError(f"{suffix} is {value}: NaN or infinite. Load an undamaged checkpoint.")
+        return tensor.float().reshape(())
+
+    def inputs(self, format: str, suffix: str = "input_scale") -> ActivationQuant:
+        return ActivationQuant.calibrated(format, self.scalar(suffix))
+
+    def matrix_shape(self, data: Tensor, per_item: int) -> Shape:
+        """The module's, or else that of a matrix with this many codes to each item of its rows."""
+        return self.shape or (*data.shape[:-1], data.shape[-1] * per_item)
+
+
+@dataclass(frozen=True)
+class Stored:
+    layer: QuantizedLayer | None
+    """None where only the output is quantized."""
+    output: ActivationQuant | None = None
+
+
+Reader = Callable[[Entry], Stored]
+
+
+def joined(*parts: str) -> str:
+    return ".".join(filter(None, parts))
+
+
+def split_key(key: str) -> tuple[str, str]:
+    """The layer, and the rest: "a.b" and "weight.absmax"."""
+    layer, found, rest = f".{key}".rpartition(".weight.")
+    return (layer[1:], f"weight.{rest}") if found else key.rpartition(".")[::2]
+
+
+def entries_of(checkpoint: Checkpoint) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    for key, tensor in checkpoint.tensors.items():
+        name, suffix = split_key(key)
+        entries.setdefault(name, Entry(name, checkpoint.homes[key])).tensors[suffix] = tensor
+    return entries

@@ -1,0 +1,43 @@
+"""What a checkpoint holds, with no module to put it in."""
+
+import dataclasses
+from pathlib import Path
+
+import torch
+
+from trtquant.checkpoints.cache import CacheScales
+from trtquant.checkpoints.contents import Contents, naming_file_and_layer, unknown_key
+from trtquant.checkpoints.entry import joined
+from trtquant.checkpoints.files import open_checkpoint
+from trtquant.converters.lowerings import LOWERINGS
+from trtquant.errors import InputError
+from trtquant.planning import plan
+from trtquant.report import Report, some
+from trtquant.target import Target
+
+_NO_MODULE = "With no module, each matrix is taken for a linear layer's weight, in its stored size."
+
+
+def report_of(path: Path, target: Target, dtype: torch.dtype | None) -> Report:
+    contents = Contents.of(open_checkpoint(path), None)
+    CacheScales(contents)
+    floats = [t for t in contents.checkpoint.tensors.values() if t.is_floating_point() and t.element_size() == 2]
+    dtype = dtype or (max(floats, key=torch.numel).dtype if floats else torch.float16)
+    rows, dense = [], []
+    for name, entry in contents.entries.items():
+        if name not in contents.readers:
+            dense += [name or "model"] if any(tensor.ndim > 1 for tensor in entry.tensors.values()) else []
+            continue
+        with naming_file_and_layer(entry):
+            layer = contents.read(entry).layer
+            if layer is None:
+                continue
+            if unknown := [suffix for suffix in entry.tensors if suffix != "bias"]:
+                raise unknown_key(joined(name, unknown[0]))
+            is_matrix = len(layer.weight.shape) == 2
+            layer = dataclasses.replace(layer, name=name or "model", activation=layer.activation if is_matrix else None)
+            rows.append(plan(layer, target, "linear" if is_matrix else "other", dtype, LOWERINGS)[1])
+    if not rows:
+        raise InputError(f"{path} has no quantized layer that trtquant reads. Give a quantized checkpoint.")
+    notes = [f"{some(dense)}: not quantized in the source, and left so."] if dense else []
+    return Report(str(target), tuple(rows), notes=(*notes, _NO_MODULE))

@@ -1,0 +1,57 @@
+"""One file for each way of saving a quantized layer, and the choice among them."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+from trtquant.checkpoints.description import Config, Description
+from trtquant.checkpoints.entry import SCALE_KEYS, Entry, Reader
+from trtquant.checkpoints.methods import (
+    awq,
+    bitsandbytes,
+    comfyui,
+    compressed_tensors,
+    fp8,
+    gptq,
+    modelopt,
+    quanto,
+    unmarked,
+)
+from trtquant.errors import InputError
+
+_BY_CONFIG: dict[str, Callable[[Config], Reader]] = {
+    "modelopt": modelopt.reader,
+    "fp8": fp8.reader,
+    "gptq": gptq.reader,
+    "awq": awq.reader,
+    "compressed-tensors": compressed_tensors.reader,
+}
+_BY_KEYS = ("bitsandbytes", "quanto")
+
+
+def readers_for(entries: Mapping[str, Entry], description: Description) -> dict[str, Reader]:
+    """A reader for each entry that is quantized. One file may mix methods."""
+    config, by_config = description.config, None
+    if config is not None and config.method in _BY_CONFIG:
+        by_config = _BY_CONFIG[config.method](config)
+    elif config is not None and config.method not in _BY_KEYS:
+        known = ", ".join((*_BY_KEYS, *_BY_CONFIG))
+        raise InputError(
+            f"{config.place}: trtquant cannot read checkpoints made by {config.method or 'an unnamed method'}. "
+            f"It reads {known}. Use one of those, or the float model with --quantize."
+        )
+    is_scaled = config is not None or any(entry.has(*SCALE_KEYS) for entry in entries.values())
+
+    def choose(entry: Entry) -> Reader | None:
+        looks_quantized = entry.has(*SCALE_KEYS, "qzeros") or entry.has_narrow_weight
+        own = bitsandbytes.reader(entry, config) or quanto.reader(entry, description.quanto_map)
+        if own is None and by_config is not None and not entry.has("comfy_quant"):
+            return by_config if looks_quantized else None
+        own = own or comfyui.reader(entry, description)
+        if own is not None or not looks_quantized:
+            return own
+        # ComfyUI takes a float8 weight that it has no marker for as it is.
+        marks_layers = description.comfy_layers is not None or has_layer_markers
+        return functools.partial(unmarked.read, needs_scale=is_scaled and not marks_layers)
+
+    has_layer_markers = any(entry.has("comfy_quant") for entry in entries.values())
+    return {name: reader for name, entry in entries.items() if (reader := choose(entry)) is not None}

@@ -1,0 +1,83 @@
+"""Finds the module's names in a checkpoint: under a prefix, or as the parts of a fused layer."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import regex
+
+from trtquant.errors import InputError
+from trtquant.report import some
+
+Split = Mapping[str, Sequence[str]]
+
+_OTHER_MODELS = ("text_encoder", "vae.", "conditioner.", "cond_stage_model.", "first_stage_model.", "model_ema.")
+_PATTERN_LIMIT = 10_000
+_SPELLINGS = ("{}", "{}_proj", "to_{}", "w{}")
+# Not query_key_value, whose rows alternate head by head in some models.
+_PARTS = {
+    "qkv": (["q", "k", "v"], ["query", "key", "value"]),
+    "kv": (["k", "v"], ["key", "value"]),
+    "gate_up": (["gate", "up"],),
+}
+_FUSED = {
+    spelling.format(fused): [[other.format(part) for part in parts] for parts in choices for other in _SPELLINGS]
+    for fused, choices in _PARTS.items()
+    for spelling in _SPELLINGS
+}
+
+
+def is_other_model(key: str) -> bool:
+    return key.startswith(_OTHER_MODELS)
+
+
+def best_prefixes(names: Collection[str], keys: Iterable[str]) -> list[str]:
+    """Those under which the most names are among the keys."""
+    votes: Counter[str] = Counter()
+    for key in keys:
+        starts = [0, *(i + 1 for i, letter in enumerate(key) if letter == ".")]
+        votes.update(key[:start] for start in starts if key[start:] in names)
+    most = max(votes.values(), default=0)
+    best = sorted(prefix for prefix, count in votes.items() if count == most)
+    return [prefix for prefix in best if not is_other_model(prefix)] or best
+
+
+def prefix_of(names: Collection[str], keys: Iterable[str]) -> str:
+    best = best_prefixes(names, keys)
+    if len(best) > 1 and best[0]:
+        raise InputError(f"the module fits equally under {some(best, 3)}. Say which with prefix=.")
+    return best[0] if best else ""
+
+
+def fused_keys(keys: Iterable[str], split: Split) -> set[str]:
+    """What a file would call these weights, had it fused them."""
+    by_first: dict[str, list[str]] = {}
+    for fused, choices in (*((name, [parts]) for name, parts in split.items()), *_FUSED.items()):
+        for parts in choices:
+            by_first.setdefault(parts[0].rpartition(".")[2], []).append(fused.rpartition(".")[2])
+    layers = [key.removesuffix(".weight").rpartition(".") for key in keys if key.endswith(".weight")]
+    return {f"{parent}{dot}{fused}.weight" for parent, dot, last in layers for fused in by_first.get(last, ())}
+
+
+def parts_of(name: str, layers: Collection[str], split: Split) -> list[str]:
+    """The module's layers that make up this one, in the order of its rows. Empty if there are none."""
+    for fused, parts in split.items():
+        if name == fused or name.endswith(f".{fused}"):
+            found = [name.removesuffix(fused) + part for part in parts]
+            if missing := [part for part in found if part not in layers]:
+                raise InputError(f"split= names {some(missing)}, which the module lacks. Correct it.")
+            return found
+    if name in layers:
+        return [name]
+    last = name.rpartition(".")[2]
+    choices = ([name.removesuffix(last) + part for part in parts] for parts in _FUSED.get(last, ()))
+    return next((parts for parts in choices if all(part in layers for part in parts)), [])
+
+
+def matches(pattern: str, name: str) -> bool:
+    """For a regular expression from a configuration, which may be malformed or never finish."""
+    try:
+        if len(pattern) > _PATTERN_LIMIT or regex.search(r"\{[\d,]*\d{4}", pattern):
+            raise regex.error("too large")
+        return regex.match(pattern, name, timeout=1) is not None
+    except (regex.error, TimeoutError, RecursionError) as error:
+        raise InputError(f"the pattern {pattern[:80]!r} cannot be used ({error}). Simplify it.") from error
