@@ -101,8 +101,8 @@ def layer_name(node: Node, weight: Node) -> str:
 def _require_constant(editor: Editor, *arguments: Node | None) -> None:
     if not all(argument is None or editor.is_constant(argument) for argument in arguments):
         raise InputError(
-            "its packed weight or its scales are inputs of the graph, and TensorRT keeps only constants packed. "
-            "Make them parameters or buffers of the model."
+            "its packed weight or its scales are inputs of the graph, and TensorRT keeps only constants "
+            "packed. Make them parameters or buffers of the model."
         )
 
 

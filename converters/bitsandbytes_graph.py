@@ -75,7 +75,7 @@ def _functional(editor: Editor, node: Node) -> Node:
     """An ``.out`` form becomes the op that returns its result."""
     op = op_of(node)
     if op is node.target:
-        if op._overloadname == "out":  # In a graph that did not go through functionalization.
+        if getattr(op, "_overloadname", "") == "out":  # In a graph that did not go through functionalization.
             raise InputError(f"{node.name}: run the graph's decompositions before compiling it.")
         return node
     if op._overloadname != "out" or any(
@@ -107,8 +107,8 @@ def _unpack(editor: Editor, node: Node, results: list[Node | None]) -> None:
             editor.replace(user, result)
         elif _is_read(user):
             raise InputError(
-                f"the model reads the outliers that {_name(node.target)} gives, and their number depends on the "
-                "data. Pass them only to int8_mixed_scaled_mm."
+                f"the model reads the outliers that {_name(node.target)} gives, and their number depends on "
+                "the data. Pass them only to int8_mixed_scaled_mm."
             )
     _erase(editor, node)
 

@@ -106,8 +106,8 @@ def _mixed_scaled_mm(
         return y
     if not editor.is_constant(outlier_cols):
         raise InputError(
-            "its outlier columns are found at run time, but not by int8_vectorwise_quant on the same input with "
-            "a constant weight, so their number is unknown. Use Linear8bitLt's own sequence of ops."
+            "its outlier columns are found at run time, but not by int8_vectorwise_quant on the same input "
+            "with a constant weight, so their number is unknown. Use Linear8bitLt's own sequence of ops."
         )
     columns = editor.value(outlier_cols)
     if not columns.numel():

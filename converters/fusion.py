@@ -99,7 +99,7 @@ def _viewed(layer: QuantizedLayer, node: Node, user: Node, result: Node) -> Quan
             else cutting.reshaped(weight, tuple(after.shape))
         )
     if user.target is aten.slice.Tensor and args[4] in (None, 1) and after.numel():
-        axis = (args[1] or 0) % before.ndim  # type: ignore[operator]
+        axis = (args[1] or 0) % before.ndim
         start = slice(args[2], args[3]).indices(before.shape[axis])[0]
         if axis == 0 and before.ndim > 1:
             return cutting.rows(weight, start, start + len(after))

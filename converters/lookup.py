@@ -70,7 +70,7 @@ class IntDequantize(Lookup):
 
     def cost(self, weight: QuantizedWeight, use: Use) -> Cost:
         if use.reader == "convolution" and use.inputs is not None and use.inputs.is_integer:
-            note = "TensorRT has no integer convolution for this layer, so it multiplies the rounded values as floats."
+            note = "TensorRT has no integer convolution for it, so the rounded values meet as floats."
             return Cost(super().cost(weight, use).nbytes, note=note)
         return super().cost(weight, use)
 
@@ -81,7 +81,7 @@ class IntDequantize(Lookup):
 
 
 class ByteLookup(Lookup):
-    """For INT2, and for a GPU with no INT4: each byte picks all of its codes' values from a table of 256 rows."""
+    """For INT2, and for a GPU with no INT4: each byte picks its codes' values from a table of 256 rows."""
 
     name = "byte_lookup"
 

@@ -176,6 +176,6 @@ def refuse_packed_constants(state: dict[str, Any]) -> None:
     for name, tensor in state.items():
         if is_traceable_wrapper_subclass(tensor):
             raise InputError(
-                f"{name} is a {type(tensor).__name__} inside an exported program, where it cannot stay packed. "
-                "Pass the module itself, or export trtquant.prepare(model)."
+                f"{name} is a {type(tensor).__name__} inside an exported program, where it cannot stay "
+                "packed. Pass the module itself, or export trtquant.prepare(model)."
             )

@@ -113,7 +113,7 @@ def test_a_4bit_parameter_passed_to_the_ops(x, owner, call):
 
 @pytest.fixture
 def portable_kernels():
-    """Its AVX512 gemv wants repacked weights, ``.out`` is for CUDA, and one fake kernel refuses every shape."""
+    """Its AVX512 gemv wants repacked weights, ``.out`` is for CUDA, and a fake kernel takes no shape."""
     with torch.library._scoped_library("bitsandbytes", "IMPL") as library:
         portable = torch.library.get_kernel("bitsandbytes::gemv_4bit", "IPU")
         library.impl("gemv_4bit", portable.call_boxed, "CPU", with_keyset=True, allow_override=True)

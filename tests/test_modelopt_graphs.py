@@ -99,7 +99,7 @@ def test_an_activation_that_the_target_cannot_quantize_is_reported():
 
 def test_nvfp4_along_a_dynamic_axis_is_refused():
     model, dynamic = Function(lambda m, x: m.q(x), q=quantizer("nvfp4", 3.0)), (({1: Dim("k", max=64)},),)
-    with pytest.raises(trtquant.TrtQuantError, match=r"q/.*axis of dynamic length"):
+    with pytest.raises(trtquant.TrtQuantError, match=r"^q: TensorRT cannot quantize.*axis of dynamic length"):
         trtquant.lower(model, (torch.randn(8, 32),), dynamic_shapes=dynamic, target="sm120")
 
 

@@ -184,6 +184,6 @@ def _checked(program: ExportedProgram) -> ExportedProgram:
 
 def _nothing_quantized(model: nn.Module) -> InputError:
     return InputError(
-        f"{type(model).__name__} has no quantized layer that trtquant reads. Quantize it first; on the command "
-        "line, add --quantize with a recipe such as nvfp4, fp8 or nf4."
+        f"{type(model).__name__} has no quantized layer that trtquant reads. Quantize it first; on the "
+        "command line, add --quantize with a recipe such as nvfp4, fp8 or nf4."
     )

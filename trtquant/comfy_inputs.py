@@ -27,8 +27,9 @@ _library_method: list[Any] = []
 
 def intercept(module: nn.Module, name: str, target: Target) -> None:
     vars(module)["_trtquant_place"] = name, target
-    if not hasattr(type(module).forward, "_intercepts"):
-        object.__setattr__(module, "__class__", _intercepting(type(module)))
+    cls: Any = type(module)
+    if not hasattr(cls.forward, "_intercepts"):
+        object.__setattr__(module, "__class__", _intercepting(cls))
 
 
 @functools.cache
@@ -62,7 +63,7 @@ def _patched(name: str, target: Target) -> Iterator[None]:
                 tensor_class.from_float = _library_method[0]
 
 
-def _from_float(cls: type, tensor: Tensor, layout_cls: str, **options: Any) -> Any:
+def _from_float(cls: type, /, tensor: Tensor, layout_cls: str, **options: Any) -> Any:
     if threading.get_ident() not in _running:
         return _library_method[0].__func__(cls, tensor, layout_cls, **options)
     name, target = _running[threading.get_ident()][-1]

@@ -140,7 +140,7 @@ class Quantize(nn.Module):
 
 
 def install(module: nn.Module, weights: dict[str, PackedWeight], base: type[nn.Module] | None = None) -> None:
-    """Makes these attributes read as stand-ins, through a subclass, as ``torch.nn.utils.parametrize`` does."""
+    """Makes these attributes read as stand-ins, through a subclass, as PyTorch's ``parametrize`` does."""
     state = vars(module)
     for table in ("_parameters", "_buffers"):
         state[table] = {name: value for name, value in state[table].items() if name not in weights}
@@ -150,11 +150,11 @@ def install(module: nn.Module, weights: dict[str, PackedWeight], base: type[nn.M
     if base is not None and "_hf_hook" in state:  # accelerate's forward would call the old class's.
         for name in ("forward", "_old_forward", "_hf_hook"):
             state.pop(name, None)
-    base = base or type(module)
-    is_linear = base is nn.Linear and list(weights) == ["weight"] and not weights["weight"]._transposed
+    cls: Any = base or type(module)
+    is_linear = cls is nn.Linear and list(weights) == ["weight"] and not weights["weight"]._transposed
     if is_linear:
         state["out_features"], state["in_features"] = weights["weight"]._shape
-    object.__setattr__(module, "__class__", PackedLinear if is_linear else _with_stand_ins(base, *weights))
+    object.__setattr__(module, "__class__", PackedLinear if is_linear else _with_stand_ins(cls, *weights))
 
 
 def surround(module: nn.Module, name: str, around: Around, target: Target | None) -> list[Quantize]:

@@ -98,7 +98,7 @@ def stand_in(
     owner: Owner, like: Tensor, source_class: type | None, attributes: Mapping[str, Any], shape: Sequence[int]
 ) -> Tensor:
     """``like`` gives the type and the device."""
-    result = Tensor._make_wrapper_subclass(
+    result: Tensor = Tensor._make_wrapper_subclass(
         _class_for(source_class), shape, dtype=like.dtype, device=like.device
     )
     vars(result).update(_owner=owner, _attributes=attributes)

@@ -28,7 +28,7 @@ def positional_names(module: nn.Module, given: int) -> list[str]:
 
 
 def without_weight_swaps(program: ExportedProgram) -> ExportedProgram:
-    """Export records ``weight.data = repacked``, as bitsandbytes does it on some CPUs, and cannot decompose it."""
+    """Export records ``weight.data = repacked``, bitsandbytes' way on some CPUs, and cannot decompose it."""
     swap = torch.ops.aten.shallow_copy_data_.default
     if not program.graph.find_nodes(op="call_function", target=swap):
         return program

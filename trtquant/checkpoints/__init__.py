@@ -40,31 +40,46 @@ def load(
     model = into
     if model is None:
         if not checkpoint.path.is_dir() or not (checkpoint.path / "config.json").is_file():
-            raise InputError(f"{source} has weights, but no config.json to make a model from. Pass into=module.")
+            raise InputError(
+                f"{source} has weights, but no config.json to make a model from. Pass into=module."
+            )
         with about(source):
             location = str(source if is_remote else checkpoint.path)
-            model = huggingface.empty_model(checkpoint, location, dtype, trust=trust)
+            model = huggingface.empty_model(checkpoint.path, checkpoint, location, dtype, trust=trust)
         prefix, dtype = prefix or "", None
     cache, rename = CacheScales(contents), huggingface.renaming(model)
-    filling = Filling(contents, model, Options(prefix, split or {}, dtype, rename, allows_extras=into is None))
+    filling = Filling(
+        contents, model, Options(prefix, split or {}, dtype, rename, allows_extras=into is None)
+    )
     filling.check()
     filling.apply()
     vars(model)[modules.NOTES] = tuple(dict.fromkeys((*filling.notes, *cache.apply(model, rename))))
     return model
 
 
-def _check_arguments(source: object, into: object, prefix: object, config: object, split: object, dtype: object) -> None:
+def _check_arguments(
+    source: object, into: object, prefix: object, config: object, split: object, dtype: object
+) -> None:
     is_split = isinstance(split, Mapping) and all(
         isinstance(parts, list | tuple) and parts and all(isinstance(name, str) for name in (fused, *parts))
         for fused, parts in split.items()
     )
     for is_right, message in (
-        (isinstance(source, str | os.PathLike) and str(source) and "\0" not in str(source), "source must be a path or a Hugging Face id"),
+        (
+            isinstance(source, str | os.PathLike) and str(source) and "\0" not in str(source),
+            "source must be a path or a Hugging Face id",
+        ),
         (into is None or isinstance(into, nn.Module), "into must be a torch.nn.Module"),
         (prefix is None or isinstance(prefix, str), "prefix must be text"),
-        (config is None or isinstance(config, str | Path | Mapping), "config must be a dict or a JSON file's path"),
+        (
+            config is None or isinstance(config, str | Path | Mapping),
+            "config must be a dict or a JSON file's path",
+        ),
         (split is None or is_split, 'split must be like {"qkv": ["q", "k", "v"]}'),
-        (dtype in (None, torch.float16, torch.bfloat16, torch.float32), "dtype must be torch.float16, bfloat16 or float32"),
+        (
+            dtype in (None, torch.float16, torch.bfloat16, torch.float32),
+            "dtype must be torch.float16, bfloat16 or float32",
+        ),
     ):
         if not is_right:
             raise InputError(f"in trtquant.load, {message}.")

@@ -18,7 +18,9 @@ from trtquant.planning import PlannedActivation
 from trtquant.report import some
 
 _IMPLEMENTATION = "trtquant_sdpa"
-_KEY = re.compile(r"(?P<attention>.*?)\.?(?:[qkv]_proj\.(?=[qkv]_))?(?P<role>[qkv])_(?P<part>scale|zero_point|bias)")
+_KEY = re.compile(
+    r"(?P<attention>.*?)\.?(?:[qkv]_proj\.(?=[qkv]_))?(?P<role>[qkv])_(?P<part>scale|zero_point|bias)"
+)
 _ROLES = {"q": "query", "k": "key", "v": "value"}
 
 
@@ -52,7 +54,9 @@ class CacheScales:
         if not self._scales or self._config is None:
             return []
         layers = dict(model.named_modules())
-        names = {name: rename(f"{name}.k_proj.weight").removesuffix(".k_proj.weight") for name in self._scales}
+        names = {
+            name: rename(f"{name}.k_proj.weight").removesuffix(".k_proj.weight") for name in self._scales
+        }
         configs = [getattr(layers.get(name), "config", None) for name in names.values()]
         if not (self._is_plain and _is_fp8(self._config)):
             reason = "the cache's format is not FP8 under one scale"
@@ -62,17 +66,26 @@ class CacheScales:
             _register()
             for (stored, name), config in zip(names.items(), configs, strict=True):
                 for role, scale in self._scales[stored].items():
-                    planned = PlannedActivation(f"{name}.{role}", self._config.method, ActivationQuant.calibrated("fp8", scale))
+                    planned = PlannedActivation(
+                        f"{name}.{role}", self._config.method, ActivationQuant.calibrated("fp8", scale)
+                    )
                     layers[name].add_module(f"{modules.HOLDER}{role}_quantizer", modules.Quantize(planned))
                 config._attn_implementation = _IMPLEMENTATION  # type: ignore[union-attr]
             return []
-        return [f"{some(list(names.values()))}: k_scale and v_scale are not applied, since {reason}. Keys and values stay unquantized."]
+        return [
+            f"{some(list(names.values()))}: k_scale and v_scale are not applied, since {reason}. Keys and "
+            "values stay unquantized."
+        ]
 
 
 def _is_fp8(config: Config) -> bool:
     scheme = config.data.get("kv_cache_quant_algo") or config.data.get("kv_cache_scheme")
     if isinstance(scheme, dict):
-        return (scheme.get("type"), scheme.get("num_bits"), bool(scheme.get("dynamic"))) == ("float", 8, False)
+        return (scheme.get("type"), scheme.get("num_bits"), bool(scheme.get("dynamic"))) == (
+            "float",
+            8,
+            False,
+        )
     return scheme in ("FP8", "static")
 
 
@@ -83,10 +96,14 @@ def _register() -> None:
     masks.register(_IMPLEMENTATION, masks()["sdpa"])
 
 
-def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+) -> Any:
     """Rounding what comes from the cache gives what rounding on the way in would."""
     operands = {"query": query, "key": key, "value": value}
     for role, x in operands.items():
         if (quantizer := module._modules.get(f"{modules.HOLDER}{role}_quantizer")) is not None:
             operands[role] = quantizer(x)
-    return sys.modules["transformers"].AttentionInterface()["sdpa"](module, *operands.values(), *args, **kwargs)
+    return sys.modules["transformers"].AttentionInterface()["sdpa"](
+        module, *operands.values(), *args, **kwargs
+    )

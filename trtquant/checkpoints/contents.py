@@ -42,7 +42,9 @@ class Contents:
                     f"its weight has the shape {dims(weight.shape)} in the file, and {dims(entry.shape)} in "
                     f"the module. {FOR_THIS_MODEL}"
                 )
-            return dataclasses.replace(stored, layer=dataclasses.replace(stored.layer, weight=weight.checked()))
+            return dataclasses.replace(
+                stored, layer=dataclasses.replace(stored.layer, weight=weight.checked())
+            )
 
 
 @contextmanager

@@ -57,14 +57,20 @@ def describe(checkpoint: Checkpoint, entries: Mapping[str, Entry], given: Given)
             quanto_map = _table(data, place, entries)
         elif (config := _config(data, place, None)) is None:
             raise InputError(f"{place} is neither a quantization_config nor a quanto map. Give one of those.")
-    config = config or _in_header(checkpoint) or (config_in(checkpoint.directory) if _is_whole(checkpoint) else None)
+    config = (
+        config
+        or _in_header(checkpoint)
+        or (config_in(checkpoint.directory) if _is_whole(checkpoint) else None)
+    )
     if quanto_map is None and any(entry.has(*quanto.KEYS, "output_scale") for entry in entries.values()):
         quanto_map = _quanto_map(checkpoint, entries)
     if (text := checkpoint.header.get("_quantization_metadata")) is not None:
         place = f"the _quantization_metadata of {checkpoint.path}"
         layers = metadata.validated(_ComfyLayers, metadata.parse(text, place), place).layers
         comfy_layers = _table(layers, place, entries)
-    markers = {name: entry.tensors.pop("scaled_fp8") for name, entry in entries.items() if entry.has("scaled_fp8")}
+    markers = {
+        name: entry.tensors.pop("scaled_fp8") for name, entry in entries.items() if entry.has("scaled_fp8")
+    }
     legacy = {name and f"{name}.": marker.numel() for name, marker in markers.items()}
     return Description(config, quanto_map, comfy_layers, legacy)
 
@@ -86,7 +92,9 @@ def config_in(directory: Path) -> Config | None:
         return None
     first = next((config for config in configs if config.method), configs[0])
     same = [config for config in configs if config.method == first.method]
-    merged = {key: value for config in reversed(same) for key, value in config.data.items() if value is not None}
+    merged = {
+        key: value for config in reversed(same) for key, value in config.data.items() if value is not None
+    }
     return Config(first.method, merged, " or ".join(config.place for config in same))
 
 
@@ -103,7 +111,9 @@ def _config(data: object, place: str, method: str | None) -> Config | None:
         raise InputError(f"in {place}, the quantization_config is not a JSON object. Mend it.")
     signs = {"load_in_8bit": "bitsandbytes", "load_in_4bit": "bitsandbytes", "quant_algo": "modelopt"}
     named = data.get("quant_method") or method or next((signs[key] for key in signs if key in data), None)
-    return named and Config(str(getattr(named, "value", named)).lower().replace("_", "-"), data, place)
+    return (
+        Config(str(getattr(named, "value", named)).lower().replace("_", "-"), data, place) if named else None
+    )
 
 
 def _in_header(checkpoint: Checkpoint) -> Config | None:
@@ -125,8 +135,10 @@ def _quanto_map(checkpoint: Checkpoint, entries: Mapping[str, Entry]) -> Table |
         return _table(metadata.parse(text, place), place, entries)
     is_quanto = any(entry.has(*quanto.KEYS) for entry in entries.values())
     names = (f"{checkpoint.path.stem}_map.json", *(MAP_FILES if is_quanto or _is_whole(checkpoint) else ()))
-    path = next((checkpoint.directory / name for name in names if (checkpoint.directory / name).is_file()), None)
-    return path and _table(metadata.read(path), str(path), entries)
+    path = next(
+        (checkpoint.directory / name for name in names if (checkpoint.directory / name).is_file()), None
+    )
+    return None if path is None else _table(metadata.read(path), str(path), entries)
 
 
 def _table(rows: Mapping[str, Any], place: str, entries: Mapping[str, Entry]) -> Table:

@@ -13,7 +13,14 @@ from trtquant.formats import ActivationQuant, QuantizedLayer
 from trtquant.formats.assembly import Shape, dims
 from trtquant.formats.weight import SAME_CHECKPOINT
 
-SCALE_KEYS = ("weight_scale", "weight_scale_2", "weight_scale_inv", "scale_weight", "qweight", "weight_packed")
+SCALE_KEYS = (
+    "weight_scale",
+    "weight_scale_2",
+    "weight_scale_inv",
+    "scale_weight",
+    "qweight",
+    "weight_packed",
+)
 """Any of these shows a quantized layer, though not who quantized it."""
 
 

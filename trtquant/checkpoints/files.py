@@ -102,7 +102,9 @@ def _add(checkpoint: Checkpoint, path: Path) -> None:
                     checkpoint.tensors[key] = tensor if is_aligned else tensor.clone()
                     checkpoint.homes[key] = path
         except (SafetensorError, RuntimeError, OSError, ValueError, TypeError) as error:
-            raise InputError(_diagnosis(path) or f"it is damaged ({summary(error)[:300]}). {_AGAIN}") from error
+            raise InputError(
+                _diagnosis(path) or f"it is damaged ({summary(error)[:300]}). {_AGAIN}"
+            ) from error
 
 
 def _diagnosis(path: Path) -> str | None:
@@ -131,4 +133,8 @@ def _diagnosis(path: Path) -> str | None:
     except (ValueError, TypeError, LookupError, RecursionError, OverflowError):
         return None
     cut = [key for end, key in ends if end > size]
-    return f"it is truncated: it has {size} of {ends[-1][0]} bytes, and lacks {some(cut)}. {_AGAIN}" if cut else None
+    return (
+        f"it is truncated: it has {size} of {ends[-1][0]} bytes, and lacks {some(cut)}. {_AGAIN}"
+        if cut
+        else None
+    )

@@ -61,11 +61,17 @@ class Filling:
     def _prefix(self) -> str:
         entries, given = self.contents.entries, self.options.prefix
         if given is None:
-            keys = {joined(name, "weight") for name in self.contents.readers} | self.contents.checkpoint.tensors.keys()
-            return naming.prefix_of(self.slots.keys() | naming.fused_keys(self.slots, self.options.split), keys)
+            keys = {
+                joined(name, "weight") for name in self.contents.readers
+            } | self.contents.checkpoint.tensors.keys()
+            return naming.prefix_of(
+                self.slots.keys() | naming.fused_keys(self.slots, self.options.split), keys
+            )
         prefix = given and f"{given.rstrip('.')}."
         if not any(f"{name}.".startswith(prefix) for name in entries):
-            raise InputError(f"no key starts with {prefix}. It has {some(list(entries))}. Correct the prefix.")
+            raise InputError(
+                f"no key starts with {prefix}. It has {some(list(entries))}. Correct the prefix."
+            )
         return prefix
 
     def _targets(self, name: str) -> list[str]:
@@ -74,29 +80,47 @@ class Filling:
 
     def _place(self, entry: Entry, name: str) -> None:
         targets = self._targets(name)
-        is_quantized = entry.name in self.contents.readers and bool(targets) and not self._is_own(entry, targets[0])
+        is_quantized = (
+            entry.name in self.contents.readers and bool(targets) and not self._is_own(entry, targets[0])
+        )
         if is_quantized:
             self._place_packed(entry, targets)
         if len(targets) > 1:
-            self.notes.append(f"Each {name.rpartition('.')[2]} of the checkpoint is split by rows into " + ", ".join(t.rpartition(".")[2] for t in targets) + ".")
+            self.notes.append(
+                f"Each {name.rpartition('.')[2]} of the checkpoint is split by rows into "
+                + ", ".join(t.rpartition(".")[2] for t in targets)
+                + "."
+            )
         for suffix, tensor in entry.tensors.items():
-            keys = [joined(target, suffix) for target in targets] if len(targets) > 1 else [self.options.rename(joined(name, suffix))]
+            keys = (
+                [joined(target, suffix) for target in targets]
+                if len(targets) > 1
+                else [self.options.rename(joined(name, suffix))]
+            )
             if all(key in self.slots for key in keys) and not (suffix == "weight" and keys[0] in self.packed):
                 self._place_dense(suffix, tensor, keys)
             elif is_quantized and not (suffix == "bias" and not tensor.float().any()):  # GPTQ writes zeros.
                 raise unknown_key(joined(entry.name, suffix))
-            elif not is_quantized and not (name == entry.name and naming.is_other_model(joined(name, suffix))):
+            elif not is_quantized and not (
+                name == entry.name and naming.is_other_model(joined(name, suffix))
+            ):
                 self.extras.append(joined(entry.name, suffix))
 
     def _is_own(self, entry: Entry, target: str) -> bool:
         """Whether the module keeps codes and scales as plain tensors, under the same names."""
         slots = [(self.slots.get(joined(target, suffix)), tensor) for suffix, tensor in entry.tensors.items()]
-        return entry.has_narrow_weight and all(slot is not None and slot.element_size() == 1 for slot, tensor in slots if tensor.element_size() == 1)
+        return entry.has_narrow_weight and all(
+            slot is not None and slot.element_size() == 1
+            for slot, tensor in slots
+            if tensor.element_size() == 1
+        )
 
     def _place_packed(self, entry: Entry, targets: list[str]) -> None:
         shapes = [self._shape(target) for target in targets]
         if len(shapes) > 1 and (None in shapes or len({shape and shape[1:] for shape in shapes}) > 1):
-            raise InputError(f"{some(targets, 4)} differ in width, so they cannot be its parts. {FOR_THIS_MODEL}")
+            raise InputError(
+                f"{some(targets, 4)} differ in width, so they cannot be its parts. {FOR_THIS_MODEL}"
+            )
         heights = [shape[0] if shape else 0 for shape in shapes]
         entry.shape = shapes[0] and (sum(heights), *shapes[0][1:])
         entry.classes = {cls.__name__ for cls in type(self.layers[targets[0]]).__mro__}
@@ -106,7 +130,9 @@ class Filling:
         for target, stop, height in zip(targets, itertools.accumulate(heights), heights, strict=True):
             layer = stored.layer
             if layer is not None:
-                weight = layer.weight if len(targets) == 1 else cutting.rows(layer.weight, stop - height, stop)
+                weight = (
+                    layer.weight if len(targets) == 1 else cutting.rows(layer.weight, stop - height, stop)
+                )
                 layer = dataclasses.replace(layer, name=target or "model", weight=weight)
                 self._claim(joined(target, "weight"))
             self.packed[joined(target, "weight" if layer else "output")] = Stored(layer, stored.output)
@@ -124,14 +150,18 @@ class Filling:
                 f"{suffix} has the shape {dims(tensor.shape)} in the file, and {dims(shape)} in the module. "
                 + FOR_THIS_MODEL
             )
-        is_float = tensor.is_floating_point() and (tensor.element_size() > 1 or tensor.dtype in FLOAT8_FORMATS)
+        is_float = tensor.is_floating_point() and (
+            tensor.element_size() > 1 or tensor.dtype in FLOAT8_FORMATS
+        )
         if slots[0].is_floating_point() and not is_float and tensor.dtype != slots[0].dtype:
             raise InputError(f"{suffix} is {tensor.dtype}, where the module has floats. {FOR_THIS_MODEL}")
         parts = [tensor.view(shape)] if len(keys) == 1 else tensor.split([len(slot) for slot in slots])
         for key, slot, part in zip(keys, slots, parts, strict=True):
             self._claim(key)
             value = self.dense[key] = part.to(_device(slot), self._dtype(slot))
-            if value.dtype == torch.float16 != part.dtype and not value.isinf().equal(part.float().isinf().to(value.device)):
+            if value.dtype == torch.float16 != part.dtype and not value.isinf().equal(
+                part.float().isinf().to(value.device)
+            ):
                 raise InputError(f"{suffix} has values too large for float16. Use bfloat16 or float32.")
 
     def _claim(self, key: str) -> None:
@@ -159,8 +189,14 @@ class Filling:
 
     def _refuse_leftovers(self) -> None:
         missing = [key for key in self.slots if key not in self.dense and key not in self.packed]
-        missing = [key for key in missing if not key.endswith("num_batches_tracked") or self.slots[key].is_meta]
-        quantized = tuple(f"{name}." for name in self.contents.readers if name and not self.contents.entries[name].has("weight"))
+        missing = [
+            key for key in missing if not key.endswith("num_batches_tracked") or self.slots[key].is_meta
+        ]
+        quantized = tuple(
+            f"{name}."
+            for name in self.contents.readers
+            if name and not self.contents.entries[name].has("weight")
+        )
         if missing:
             others = f" It has {some(self.extras)} instead." if self.extras else ""
             hint = " A fused layer with an unusual name needs split=." if self.extras else ""
@@ -186,7 +222,9 @@ class Filling:
                 self._edits.append(functools.partial(owner._parameters.__setitem__, attribute, parameter))
             else:
                 self._edits.append(functools.partial(owner._buffers.__setitem__, attribute, value))
-        owners = {self.layers[split_key(key)[0]]: (split_key(key)[0], stored) for key, stored in self.packed.items()}
+        owners = {
+            self.layers[split_key(key)[0]]: (split_key(key)[0], stored) for key, stored in self.packed.items()
+        }
         for owner, (name, stored) in owners.items():
             with about(name or "the top level"):
                 self._plan_layer(owner, name, stored)
@@ -200,9 +238,13 @@ class Filling:
                 layer = _without_inputs(layer)
             dtype = self._dtype(slot) if slot.element_size() > 1 else self.options.dtype or torch.bfloat16
             packed = Packed(layer, dtype)
-            holder = modules.PackedWeight(packed.for_own_forward() if type(owner) is nn.Linear else packed, None)
+            holder = modules.PackedWeight(
+                packed.for_own_forward() if type(owner) is nn.Linear else packed, None
+            )
             holders = {"weight": holder.to(_device(slot))}
-            self._edits.append(functools.partial(modules.install, owner, holders, nn.Linear if _is_conv1d(owner) else None))
+            self._edits.append(
+                functools.partial(modules.install, owner, holders, nn.Linear if _is_conv1d(owner) else None)
+            )
         if inputs is not None or stored.output is not None:
             around = Around(layer.source if layer else "quanto", inputs, stored.output)
             self._edits.append(functools.partial(modules.surround, owner, name or "model", around, None))
@@ -229,7 +271,9 @@ _QUANTIZED_CLASSES = (("optimum.quanto", "QModuleMixin"), ("modelopt", "TensorQu
 
 def _without_inputs(layer: QuantizedLayer) -> QuantizedLayer:
     if layer.multiplier is not None and len(layer.weight.shape) != 2:
-        raise InputError("trtquant applies a pre-quant scale only to a linear layer. Leave this one unquantized.")
+        raise InputError(
+            "trtquant applies a pre-quant scale only to a linear layer. Leave this one unquantized."
+        )
     return dataclasses.replace(layer, activation=None)
 
 

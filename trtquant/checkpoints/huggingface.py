@@ -1,4 +1,4 @@
-"""Hugging Face directories and ids: fetches the files, and makes the empty model that config.json describes."""
+"""Hugging Face directories and ids: fetches the files, and makes the empty model of a config.json."""
 
 import functools
 import re
@@ -21,14 +21,18 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def is_hub_id(name: str) -> bool:
-    return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) is not None and not name.endswith((".safetensors", ".json"))
+    return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) is not None and not name.endswith(
+        (".safetensors", ".json")
+    )
 
 
 def download(name: str, *, weights: bool = True) -> Path:
     hub = require("huggingface_hub", "A Hugging Face id", "huggingface")
     patterns = ["*.json", "*.safetensors"] if weights else ["*config.json", "*map.json"]
     with blaming_input(f"{name}: no such file or directory, and the hub did not give it", "Check the name."):
-        return Path(hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"]))
+        return Path(
+            hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"])
+        )
 
 
 def configuration(directory: Path, location: str, *, trust: bool) -> Any:
@@ -60,9 +64,11 @@ def is_causal(config: Any) -> bool:
     return any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in config.architectures or ())
 
 
-def empty_model(checkpoint: Checkpoint, location: str, dtype: torch.dtype | None, *, trust: bool) -> nn.Module:
+def empty_model(
+    directory: Path, checkpoint: Checkpoint, location: str, dtype: torch.dtype | None, *, trust: bool
+) -> nn.Module:
     """Its parameters are on the meta device. Buffers that no checkpoint holds have their values."""
-    config = configuration(checkpoint.directory, location, trust=trust)
+    config = configuration(directory, location, trust=trust)
     accelerate = require("accelerate", "A Hugging Face model", "huggingface")
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
@@ -76,9 +82,14 @@ def empty_model(checkpoint: Checkpoint, location: str, dtype: torch.dtype | None
         with accelerate.init_empty_weights(include_buffers=False):
             model = make(config, dtype=dtype)
         model.tie_weights()
-        if model.can_generate() and (path := checkpoint.directory / "generation_config.json").is_file():
-            model.generation_config = sys.modules["transformers"].GenerationConfig.from_dict(metadata.read(path))
-    wide = {*(model._keep_in_fp32_modules_strict or ()), *(model._keep_in_fp32_modules or () if dtype == torch.float16 else ())}
+        if model.can_generate() and (path := directory / "generation_config.json").is_file():
+            model.generation_config = sys.modules["transformers"].GenerationConfig.from_dict(
+                metadata.read(path)
+            )
+    wide = {
+        *(model._keep_in_fp32_modules_strict or ()),
+        *(model._keep_in_fp32_modules or () if dtype == torch.float16 else ()),
+    }
     for name, parameter in model.named_parameters():
         if wide & set(name.split(".")) and parameter.is_floating_point():
             parameter.data = parameter.data.float()
@@ -110,7 +121,9 @@ def _counts(data: dict[str, Any], depth: int) -> Iterator[tuple[str, int]]:
         if isinstance(value, dict) and depth:
             yield from _counts(value, depth - 1)
         elif re.search("layers?$|experts$|^depths?$|blocks$", key):
-            yield from ((key, n) for n in (value if isinstance(value, list) else [value]) if isinstance(n, int))
+            yield from (
+                (key, n) for n in (value if isinstance(value, list) else [value]) if isinstance(n, int)
+            )
 
 
 def _check_sizes(model: nn.Module, checkpoint: Checkpoint) -> None:
@@ -122,4 +135,6 @@ def _check_sizes(model: nn.Module, checkpoint: Checkpoint) -> None:
             "Fetch all the files from the same revision."
         )
     if buffers > BUFFER_LIMIT:
-        raise InputError(f"config.json asks for {buffers} bytes of buffers, over the limit of 4 GiB. Mend it.")
+        raise InputError(
+            f"config.json asks for {buffers} bytes of buffers, over the limit of 4 GiB. Mend it."
+        )

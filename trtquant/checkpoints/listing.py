@@ -21,7 +21,9 @@ _NO_MODULE = "With no module, each matrix is taken for a linear layer's weight, 
 def report_of(path: Path, target: Target, dtype: torch.dtype | None) -> Report:
     contents = Contents.of(open_checkpoint(path), None)
     CacheScales(contents)
-    floats = [t for t in contents.checkpoint.tensors.values() if t.is_floating_point() and t.element_size() == 2]
+    floats = [
+        t for t in contents.checkpoint.tensors.values() if t.is_floating_point() and t.element_size() == 2
+    ]
     dtype = dtype or (max(floats, key=torch.numel).dtype if floats else torch.float16)
     rows, dense = [], []
     for name, entry in contents.entries.items():
@@ -35,7 +37,9 @@ def report_of(path: Path, target: Target, dtype: torch.dtype | None) -> Report:
             if unknown := [suffix for suffix in entry.tensors if suffix != "bias"]:
                 raise unknown_key(joined(name, unknown[0]))
             is_matrix = len(layer.weight.shape) == 2
-            layer = dataclasses.replace(layer, name=name or "model", activation=layer.activation if is_matrix else None)
+            layer = dataclasses.replace(
+                layer, name=name or "model", activation=layer.activation if is_matrix else None
+            )
             rows.append(plan(layer, target, "linear" if is_matrix else "other", dtype, LOWERINGS)[1])
     if not rows:
         raise InputError(f"{path} has no quantized layer that trtquant reads. Give a quantized checkpoint.")

@@ -10,7 +10,14 @@ from trtquant.report import some
 
 Split = Mapping[str, Sequence[str]]
 
-_OTHER_MODELS = ("text_encoder", "vae.", "conditioner.", "cond_stage_model.", "first_stage_model.", "model_ema.")
+_OTHER_MODELS = (
+    "text_encoder",
+    "vae.",
+    "conditioner.",
+    "cond_stage_model.",
+    "first_stage_model.",
+    "model_ema.",
+)
 _PATTERN_LIMIT = 10_000
 _SPELLINGS = ("{}", "{}_proj", "to_{}", "w{}")
 # Not query_key_value, whose rows alternate head by head in some models.
@@ -20,7 +27,9 @@ _PARTS = {
     "gate_up": (["gate", "up"],),
 }
 _FUSED = {
-    spelling.format(fused): [[other.format(part) for part in parts] for parts in choices for other in _SPELLINGS]
+    spelling.format(fused): [
+        [other.format(part) for part in parts] for parts in choices for other in _SPELLINGS
+    ]
     for fused, choices in _PARTS.items()
     for spelling in _SPELLINGS
 }
@@ -51,11 +60,14 @@ def prefix_of(names: Collection[str], keys: Iterable[str]) -> str:
 def fused_keys(keys: Iterable[str], split: Split) -> set[str]:
     """What a file would call these weights, had it fused them."""
     by_first: dict[str, list[str]] = {}
-    for fused, choices in (*((name, [parts]) for name, parts in split.items()), *_FUSED.items()):
+    known: dict[str, Sequence[Sequence[str]]] = {**_FUSED, **{name: [parts] for name, parts in split.items()}}
+    for fused, choices in known.items():
         for parts in choices:
             by_first.setdefault(parts[0].rpartition(".")[2], []).append(fused.rpartition(".")[2])
     layers = [key.removesuffix(".weight").rpartition(".") for key in keys if key.endswith(".weight")]
-    return {f"{parent}{dot}{fused}.weight" for parent, dot, last in layers for fused in by_first.get(last, ())}
+    return {
+        f"{parent}{dot}{fused}.weight" for parent, dot, last in layers for fused in by_first.get(last, ())
+    }
 
 
 def parts_of(name: str, layers: Collection[str], split: Split) -> list[str]:

@@ -1,12 +1,18 @@
 """Hugging Face models, through transformers."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trtquant.checkpoints import huggingface, load
+from trtquant.checkpoints.contents import Contents
+from trtquant.checkpoints.description import MAP_FILES, config_in
+from trtquant.checkpoints.entry import SCALE_KEYS
+from trtquant.checkpoints.files import open_checkpoint
 from trtquant.cli.job import Job
-from trtquant.errors import InputError, blaming_input, require
+from trtquant.errors import InputError, about, blaming_input, require
 from trtquant.report import some
 
 MAX_BATCH, MAX_SEQUENCE = 4, 512
@@ -14,16 +20,33 @@ _NEEDS_TRUST = "Check the name or the files. Pickled weights and remote code nee
 
 
 def load_model(job: Job, dtype: torch.dtype | None) -> nn.Module:
-    transformers = require("transformers", "A Hugging Face model", "huggingface")
-    unread = "transformers cannot read its configuration"
-    with blaming_input(
-        unread if job.path.is_dir() else f"no such directory, and {unread} from the hub", _NEEDS_TRUST
-    ):
-        config = transformers.AutoConfig.from_pretrained(_location(job), trust_remote_code=job.trust)
-    _check_quantization(job, getattr(config, "quantization_config", None))
+    """A quantized checkpoint is never left to transformers, which may drop its scales with no error."""
+    directory = job.path if job.path.is_dir() else huggingface.download(job.source, weights=False)
+    if job.weights is not None:
+        checkpoint = open_checkpoint(Path(job.weights).expanduser())
+        with about(job.source):
+            model = huggingface.empty_model(directory, checkpoint, _location(job), dtype, trust=job.trust)
+        return load(job.weights, into=model)
+    if config_in(directory) or any((directory / name).is_file() for name in MAP_FILES):
+        if job.quantize is not None:
+            raise InputError(f"{job.source}: it is quantized already. Leave out --quantize.")
+        return load(_location(job), dtype=dtype, trust=job.trust)
+    if job.path.is_dir() and any(directory.glob("*.safetensors")) and _has_quantized_layers(directory):
+        return load(directory, dtype=dtype, trust=job.trust)
+    with about(job.source):
+        return _float_model(job, huggingface.configuration(directory, _location(job), trust=job.trust), dtype)
+
+
+def _has_quantized_layers(directory: Path) -> bool:
+    """Its files may have markers of their own."""
+    return bool(Contents.of(open_checkpoint(directory), None).readers)
+
+
+def _float_model(job: Job, config: Any, dtype: torch.dtype | None) -> nn.Module:
     with blaming_input("transformers cannot load it", _NEEDS_TRUST):
-        model, loading = _model_class(transformers, config).from_pretrained(
+        model, loading = huggingface.model_class(config).from_pretrained(
             _location(job),
+            config=config,
             dtype=dtype or "auto",
             trust_remote_code=job.trust,
             use_safetensors=None if job.trust else True,
@@ -31,12 +54,14 @@ def load_model(job: Job, dtype: torch.dtype | None) -> nn.Module:
         )
     if missing := sorted(loading["missing_keys"]):
         raise InputError(f"its files lack {some(missing)}, which would be random. Use a complete checkpoint.")
+    if scales := sorted(key for key in loading["unexpected_keys"] if key.endswith(SCALE_KEYS)):
+        raise InputError(f"it has scales, such as {scales[0]}, but no quantization_config. Restore that.")
     module: nn.Module = model.eval()
     return module
 
 
 def default_input(model: Any) -> str | None:
-    if not _is_causal(model.config):
+    if not huggingface.is_causal(model.config):
         return None
     return f"input_ids=1..{MAX_BATCH}x1..{_longest(model)}:int64"
 
@@ -62,39 +87,9 @@ def token_windows(job: Job, model: Any) -> list[Tensor]:
     return [torch.tensor([row]) for row in (*rows, start + rows[0])]
 
 
-def _model_class(transformers: Any, config: Any) -> Any:
-    """The class that saved the checkpoint, so that its head is kept."""
-    named = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
-    if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
-        return named
-    return transformers.AutoModelForCausalLM if _is_causal(config) else transformers.AutoModel
-
-
 def _location(job: Job) -> str:
     return str(job.path) if job.path.is_dir() else job.source
 
 
 def _longest(model: Any) -> int:
     return min(MAX_SEQUENCE, getattr(model.config, "max_position_embeddings", None) or MAX_SEQUENCE)
-
-
-def _is_causal(config: Any) -> bool:
-    return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.architectures or ())
-
-
-def _check_quantization(job: Job, quantization: Any) -> None:
-    """transformers loads a ModelOpt export with no error, and drops its scales."""
-    if (job.path / "hf_quant_config.json").is_file():
-        quantization = {"quant_method": "modelopt"}
-    if not quantization:
-        return
-    method = quantization.get(
-        "quant_method", "bitsandbytes" if "load_in_4bit" in quantization else "an unknown method"
-    )
-    if method != "bitsandbytes":
-        raise InputError(
-            f"trtquant cannot read checkpoints made by {method}. Use the float model with --quantize."
-        )
-    if job.quantize is not None:
-        raise InputError("it is quantized already. Leave out --quantize.")
-    require("bitsandbytes", "This checkpoint", "bitsandbytes")

@@ -7,14 +7,14 @@ from typing import Literal
 
 from trtquant.cli import calibration
 from trtquant.cli.input_spec import InputSpec
+from trtquant.cli.recipe_table import CALIBRATING
 from trtquant.engine import storage
 from trtquant.errors import InputError
 from trtquant.target import Target
 
-RECIPES = ("nvfp4", "fp8", "nf4")
 DTYPES = ("float16", "bfloat16", "float32")
 
-SourceKind = Literal["engine", "huggingface", "function", "program"]
+SourceKind = Literal["engine", "huggingface", "function", "program", "weights"]
 
 _SOURCES = "SOURCE is a Hugging Face directory or id, file.py:function, module:function or a .pt2 file."
 _FILE_SUFFIXES = (".py", ".pt2", ".pt", ".pth", ".bin", ".safetensors", ".gguf", ".onnx", ".json", ".plan")
@@ -29,6 +29,7 @@ class Job:
     """Where to save the engine. Without it, the job only inspects."""
     target: str | None = None
     quantize: str | None = None
+    weights: str | None = None
     calibration: str | None = None
     """The text itself, since a pipe can be read only once."""
     inputs: tuple[str, ...] = ()
@@ -58,6 +59,8 @@ class Job:
         if path.is_dir():
             raise InputError(f"{path} holds neither config.json nor {storage.MANIFEST}. {_SOURCES}")
         if path.is_file():
+            if path.name.lower().endswith((".safetensors", ".sft", ".safetensors.index.json")):
+                return "weights"
             if path.suffix != ".pt2":
                 raise InputError(f"{path} is not a file that trtquant can build from. {_SOURCES}")
             return "program"
@@ -75,18 +78,32 @@ class Job:
         if self.target is not None:
             Target.parse(self.target)
         kind, specs = self.kind, self.specs
-        given = {"--quantize": self.quantize, "--input": specs, "--dtype": self.dtype}
+        given = {"--quantize": self.quantize, "--weights": self.weights, "--input": specs}
+        if kind != "weights":
+            given["--dtype"] = self.dtype
+        elif self.output:
+            raise InputError(
+                f"{self.path} has weights but no model. Give the model as SOURCE, such as file.py:function, "
+                "and this file with --weights."
+            )
         if kind == "engine":
             given["--target"] = self.target
             if self.output:
                 raise InputError(f"{self.path} is a built engine. Build from the model that it came from.")
-        if kind in ("engine", "program") and (flags := [flag for flag, value in given.items() if value]):
+        if kind in ("engine", "program", "weights") and (
+            flags := [flag for flag, value in given.items() if value]
+        ):
             raise InputError(f"{flags[0]} cannot change {self.path}, where that is fixed. Leave it out.")
         if kind == "program" and not self.trust:
             raise InputError(f"loading {self.path} can run code. If you trust the file, add --trust.")
-        if self.calibration is not None and (self.quantize in (None, "nf4") or kind != "huggingface"):
+        if self.weights is not None and not (self.weights and Path(self.weights).expanduser().exists()):
             raise InputError(
-                "--calibration is only for a Hugging Face model with --quantize nvfp4 or fp8. Leave it out."
+                f"{self.weights or 'an empty name'} does not exist. Give --weights a safetensors file."
+            )
+        if self.calibration is not None and (self.quantize not in CALIBRATING or kind != "huggingface"):
+            raise InputError(
+                f"--calibration is only for a Hugging Face model with --quantize {', '.join(CALIBRATING)}. "
+                "Leave it out."
             )
         if self.output is not None:
             storage.check_destination(Path(self.output).expanduser())

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from trtquant.cli import calibration, child
-from trtquant.cli.job import DTYPES, RECIPES, Job
+from trtquant.cli.job import DTYPES, Job
+from trtquant.cli.recipe_table import RECIPES
 from trtquant.engine import storage
 from trtquant.errors import InputError, TrtQuantError
 from trtquant.report import Report, printable
@@ -35,6 +36,7 @@ def _run(args: argparse.Namespace) -> None:
         output=args.output,
         target=args.target,
         quantize=args.quantize,
+        weights=args.weights,
         calibration=args.calibration and calibration.read_text(args.calibration.expanduser()),
         inputs=tuple(args.input),
         dtype=args.dtype,
@@ -72,20 +74,23 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "source",
         metavar="SOURCE",
-        help="a Hugging Face directory or id, file.py:function, module:function or .pt2",
+        help="a Hugging Face directory or id, file.py:function, module:function or .pt2; "
+        "inspect also takes .safetensors",
     )
     add("--target", help="the GPU: sm120, sm89, rtx5090, h100... (default: the one in this machine)")
     add(
         "--quantize",
         type=str.lower,
         choices=RECIPES,
-        help="quantize a float model with its source library first",
+        metavar="RECIPE",
+        help=f"quantize a float model with its source library first: {', '.join(RECIPES)}",
     )
+    add("--weights", metavar="FILE", help="a safetensors checkpoint to load into the model of SOURCE")
     add(
         "--calibration",
         type=Path,
         metavar="FILE",
-        help="text to calibrate nvfp4 or fp8 on (default: built in)",
+        help="text for a recipe that calibrates (default: built in)",
     )
     add(
         "--input",

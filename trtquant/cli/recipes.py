@@ -1,51 +1,71 @@
 """``--quantize``: each recipe is the source library's own."""
 
 import copy
+import functools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
-import modelopt.torch.quantization as mtq
 import torch
-from modelopt.torch.quantization.nn import TensorQuantizer
 from torch import nn
 
 from trtquant import readers
+from trtquant.accuracy.modelopt_cpu import BlocksOnCpu
 from trtquant.cli import huggingface
 from trtquant.cli.job import Job
+from trtquant.cli.recipe_table import RECIPES
 from trtquant.cli.sources import Source
 from trtquant.errors import InputError, blaming_input, require
 from trtquant.lowered import progress
+from trtquant.modules import PackedWeight
+from trtquant.readers.found import derives_from
 from trtquant.report import printable, some
 
-_MODELOPT = {"nvfp4": mtq.NVFP4_DEFAULT_CFG, "fp8": mtq.FP8_DEFAULT_CFG}
+_EXTRAS = {"optimum.quanto": "quanto", "comfy_kitchen.tensor": "comfy", "torchao.quantization": "torchao"}
 
 
-def check_installed(recipe: str | None) -> None:
-    if recipe == "nf4":
-        require("bitsandbytes", "--quantize nf4", "bitsandbytes")
+def library_of(name: str) -> Any:
+    library = RECIPES[name].library
+    module = "modelopt.torch.quantization" if library == "modelopt" else library
+    return require(module, f"--quantize {name}", _EXTRAS.get(library, library))
 
 
 def quantize(source: Source, job: Job) -> nn.Module:
-    model = source.model
-    assert isinstance(model, nn.Module)
-    if any(readers.read(name, module) for name, module in model.named_modules()):
+    model: Any = source.model
+    assert job.quantize is not None
+    if any(isinstance(m, PackedWeight) or readers.read(name, m) for name, m in model.named_modules()):
         raise InputError(f"{job.source}: it is quantized already. Leave out --quantize.")
-    if job.quantize not in _MODELOPT:
-        head = model.get_output_embeddings() if job.kind == "huggingface" else None  # type: ignore[operator]
-        return _to_nf4(model, keep=head)
-    run = _calibration_loop(source, job)
-    with blaming_input(f"{job.source}: ModelOpt could not calibrate it"), torch.no_grad():
-        quantized: nn.Module = mtq.quantize(model, copy.deepcopy(_MODELOPT[job.quantize]), run)
+    recipe, library = RECIPES[job.quantize], library_of(job.quantize)
+    run = _calibration_loop(source, job) if recipe.calibrates else None
+    with blaming_input(f"{job.source}: {recipe.library} could not quantize it"), torch.no_grad():
+        if recipe.library == "modelopt":
+            return _by_modelopt(library, model, recipe.setting, run)
+        # Like transformers, this leaves a language model's head alone: it is often the embedding too.
+        head = model.get_output_embeddings() if job.kind == "huggingface" else None
+        return _each_linear(
+            model, functools.partial(_CONVERTERS[recipe.library], library, recipe.setting), head
+        )
+
+
+def _by_modelopt(
+    mtq: Any, model: nn.Module, setting: str, run: Callable[[nn.Module], object] | None
+) -> nn.Module:
+    with BlocksOnCpu():
+        quantized: nn.Module = mtq.quantize(model, copy.deepcopy(getattr(mtq, setting)), run)
+    quantizers: dict[str, Any] = {
+        name: module
+        for name, module in quantized.named_modules()
+        if isinstance(module, mtq.nn.TensorQuantizer)
+    }
     if unreached := [
         name
-        for name, module in quantized.named_modules()
-        if isinstance(module, TensorQuantizer) and module.is_enabled and module.amax is None
+        for name, q in quantizers.items()
+        if q.is_enabled and not (q._dynamic or q.is_mx_format) and q.amax is None
     ]:
         progress.info(
             "Disabling the quantizers that calibration did not reach: %s", printable(some(unreached))
         )
         for name in unreached:
-            cast(TensorQuantizer, quantized.get_submodule(name)).disable()
+            quantizers[name].disable()
     return quantized
 
 
@@ -66,15 +86,17 @@ def _calibration_loop(source: Source, job: Job) -> Callable[[nn.Module], object]
     return run
 
 
-def _to_nf4(module: nn.Module, keep: nn.Module | None) -> nn.Module:
-    """Like transformers, leaves a language model's head alone: it is often the embedding too."""
+def _each_linear(model: nn.Module, convert: Callable[[nn.Linear], nn.Module], keep: object) -> nn.Module:
     replaced: dict[nn.Module, nn.Module] = {}
 
     def visit(module: Any) -> nn.Module:
-        is_conv1d = type(module).__name__ == "Conv1D"  # GPT-2's linear layer, stored transposed.
+        is_conv1d = derives_from(type(module), "transformers", "Conv1D")  # GPT-2's, stored transposed.
         if module is not keep and (type(module) is nn.Linear or is_conv1d):
             if module not in replaced:
-                replaced[module] = _linear4bit(module.weight.t() if is_conv1d else module.weight, module.bias)
+                weight = (module.weight.t() if is_conv1d else module.weight).detach().contiguous()
+                plain = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
+                plain.weight, plain.bias = nn.Parameter(weight, requires_grad=False), module.bias
+                replaced[module] = convert(plain).eval()
             return replaced[module]
         for name, child in list(module._modules.items()):
             if child is not None:
@@ -82,15 +104,47 @@ def _to_nf4(module: nn.Module, keep: nn.Module | None) -> nn.Module:
         unchanged: nn.Module = module
         return unchanged
 
-    return visit(module)
+    return visit(model)
 
 
-def _linear4bit(weight: torch.Tensor, bias: nn.Parameter | None) -> nn.Module:
-    """NF4 in blocks of 64, with nested scales."""
-    layers = require("bitsandbytes", "--quantize nf4", "bitsandbytes").nn
-    options = {"compress_statistics": True, "quant_type": "nf4"}
-    layer = layers.Linear4bit(weight.shape[1], weight.shape[0], bias=False, device="meta", **options)
-    layer.weight = layers.Params4bit(weight.detach().contiguous(), blocksize=64, module=layer, **options)
-    layer.bias = bias
-    packed: nn.Module = layer.to(weight.device).eval()
+def _by_bitsandbytes(bnb: Any, setting: str, dense: nn.Linear) -> nn.Module:
+    """Nested scales in blocks of 64, or LLM.int8 with its usual threshold."""
+    sizes, weight = (dense.in_features, dense.out_features), dense.weight.data
+    if setting == "int8":
+        layer = bnb.nn.Linear8bitLt(*sizes, bias=False, has_fp16_weights=False, threshold=6.0, device="meta")
+        layer.weight = bnb.nn.Int8Params(weight, requires_grad=False, has_fp16_weights=False)
+    else:
+        options = {"compress_statistics": True, "quant_type": setting}
+        layer = bnb.nn.Linear4bit(*sizes, bias=False, device="meta", **options)
+        layer.weight = bnb.nn.Params4bit(weight, blocksize=64, module=layer, **options)
+    layer.bias = dense.bias
+    packed: nn.Module = layer.to(weight.device)
     return packed
+
+
+def _by_quanto(quanto: Any, setting: str, dense: nn.Linear) -> nn.Module:
+    holder = nn.Sequential(dense)
+    quanto.quantize(holder, weights=setting)
+    quanto.freeze(holder)
+    return holder[0]
+
+
+def _by_comfy(kitchen: Any, setting: str, dense: nn.Linear) -> nn.Module:
+    options = {"per_channel": True} if "INT8" in setting else {}
+    tensor = kitchen.QuantizedTensor.from_float(dense.weight.data, setting, **options)
+    dense.weight = nn.Parameter(tensor, requires_grad=False)
+    return dense
+
+
+def _by_torchao(torchao: Any, setting: str, dense: nn.Linear) -> nn.Module:
+    # Its default would change PyTorch's global settings.
+    torchao.quantize_(dense, getattr(torchao, setting)(set_inductor_config=False))
+    return dense
+
+
+_CONVERTERS = {
+    "bitsandbytes": _by_bitsandbytes,
+    "optimum.quanto": _by_quanto,
+    "comfy_kitchen.tensor": _by_comfy,
+    "torchao.quantization": _by_torchao,
+}

@@ -1,6 +1,6 @@
 """Loads the model that SOURCE names."""
 
-import importlib
+import importlib.util
 import sys
 from dataclasses import dataclass, field
 from importlib.machinery import SourceFileLoader
@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from trtquant import checkpoints
 from trtquant.cli import huggingface
 from trtquant.cli.job import Job
-from trtquant.errors import InputError, about, blaming_input
+from trtquant.errors import InputError, about, blaming_input, require
 
 
 @dataclass
@@ -27,16 +28,31 @@ class Source:
     """An ``--input`` spec for when the user gives none."""
 
 
+def dtype_of(job: Job) -> torch.dtype | None:
+    return getattr(torch, job.dtype) if job.dtype else None
+
+
 def load(job: Job) -> Source:
-    dtype = getattr(torch, job.dtype) if job.dtype else None
-    with about(job.source):
-        if job.kind == "program":
-            with blaming_input("torch.export cannot load it"):
-                return Source(torch.export.load(job.path))
-        if job.kind == "function":
-            return _from_function(job.source, dtype)
+    dtype = dtype_of(job)
+    if job.kind == "huggingface":
         model = huggingface.load_model(job, dtype)
         return Source(model, default_input=huggingface.default_input(model))
+    with about(job.source):
+        if job.kind == "program":
+            return Source(_program(job.path))
+        source = _from_function(job.source, dtype)
+    if job.weights is not None:
+        assert isinstance(source.model, nn.Module)
+        checkpoints.load(Path(job.weights), into=source.model)
+    return source
+
+
+def _program(path: Path) -> ExportedProgram:
+    """The ops that it calls must be defined first."""
+    if importlib.util.find_spec("bitsandbytes") is not None:
+        require("bitsandbytes", "A .pt2 file", "bitsandbytes")
+    with blaming_input("torch.export cannot load it", "Install the libraries whose ops it calls."):
+        return torch.export.load(path)
 
 
 def _from_function(source: str, dtype: torch.dtype | None) -> Source:

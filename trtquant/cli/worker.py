@@ -64,12 +64,16 @@ def _work(job: Job) -> Report:
     target = Target.resolve(job.target)
 
     from trtquant.backend.builder import check_can_build
+    from trtquant.checkpoints import listing
     from trtquant.cli import examples, recipes, sources
 
     if job.output is not None:
         check_can_build(target)
-    recipes.check_installed(job.quantize)
+    if job.quantize is not None:
+        recipes.library_of(job.quantize)
     progress.info("Loading the model")
+    if job.kind == "weights":
+        return listing.report_of(job.path, target, sources.dtype_of(job))
     source = sources.load(job)
     call = examples.call_for(source, job.specs) if job.output is not None else None
     if job.quantize is not None:

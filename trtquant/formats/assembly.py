@@ -162,7 +162,7 @@ def broadcast(
 
 
 def _runs(full: list[int], varied: list[int]) -> list[int]:
-    """The sizes over which the scale in turn varies and holds, starting with the one and ending with the other."""
+    """The sizes over which the scale in turn varies and holds, from the one to the other."""
     axes = [
         (True, 1),
         *((size == n, size) for size, n in zip(full, varied, strict=True) if size > 1),

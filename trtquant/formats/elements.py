@@ -29,7 +29,7 @@ class Element(StrEnum):
             magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32)
             return torch.cat([magnitudes, -magnitudes])
         if self in (Element.INT2, Element.INT4):
-            return torch.arange(2**self.bits, dtype=torch.float32) - 2 ** (self.bits - 1)
+            return torch.arange(2**self.bits, dtype=torch.float32) - (1 << self.bits - 1)
         return byte_values(_BYTE_TYPES[self]) if self in _BYTE_TYPES else None
 
 

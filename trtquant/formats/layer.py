@@ -72,7 +72,7 @@ class QuantizedLayer:
     def _rotated(self, x: Tensor) -> Tensor:
         if not self.rotation:
             return x
-        return (x.unflatten(-1, (-1, self.rotation)) @ hadamard(self.rotation).to(x)).flatten(-2)
+        return torch.matmul(x.unflatten(-1, (-1, self.rotation)), hadamard(self.rotation).to(x)).flatten(-2)
 
     def tensors(self) -> list[Tensor]:
         return [*self.weight.tensors(), *carried(self.multiplier), *carried(self.order)]

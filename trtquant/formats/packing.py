@@ -32,7 +32,7 @@ def unpack_stream(packed: Tensor, bits: int) -> Tensor:
     starts = torch.arange(packed.shape[-1] * 8 // bits, device=packed.device) * bits
     wide = pad(packed, (0, 1)).short()
     pairs = wide[..., starts // 8] | (wide[..., starts // 8 + 1] << 8)
-    return ((pairs >> (starts % 8).short()) & (2**bits - 1)).to(torch.uint8)
+    return ((pairs >> (starts % 8).short()) & ((1 << bits) - 1)).to(torch.uint8)
 
 
 def swap_nibbles(packed: Tensor) -> Tensor:

@@ -58,8 +58,8 @@ def _tensors(module: nn.Module) -> Iterator[tuple[str, object]]:
         )
         if any(map(is_packed, items)):
             raise InputError(
-                f"{attribute} is a {type(value).__name__} of quantized tensors, where trtquant cannot replace "
-                "them. Make each an attribute, or use nn.ParameterList."
+                f"{attribute} is a {type(value).__name__} of quantized tensors, where trtquant cannot "
+                "replace them. Make each an attribute, or use nn.ParameterList."
             )
         yield attribute, value
 

@@ -102,8 +102,8 @@ def int8(codes: Tensor, row_maxima: Tensor) -> QuantizedWeight:
 
 def llm_int8(name: str, weight: QuantizedWeight, threshold: float) -> QuantizedLayer:
     note = (
-        f"As in LLM.int8, an input column that reaches {threshold:g} in any row stays unquantized. The engine "
-        "picks such columns by a mask on each run, so its matmul has INT8 weights and a float input."
+        f"As in LLM.int8, an input column that reaches {threshold:g} in any row stays unquantized. The "
+        "engine picks such columns by a mask on each run, so its matmul has INT8 weights and a float input."
         if threshold > 0
         else "The outlier threshold is 0, so every input column is quantized."
     )

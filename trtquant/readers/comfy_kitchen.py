@@ -38,8 +38,8 @@ def read_tensor(name: str, tensor: Any) -> Packed | None:
     unknown = sorted(given - _SHARED_PARAMETERS - _PARAMETERS[kind])
     if unknown or getattr(params, "tiled", False):
         raise InputError(
-            f"its {tensor._layout_cls} has the parameter {', '.join(unknown) or 'tiled=True'}, which trtquant "
-            "does not know, and which may change the numbers. Quantize the weight without it."
+            f"its {tensor._layout_cls} has the parameter {', '.join(unknown) or 'tiled=True'}, which "
+            "trtquant does not know, and which may change the numbers. Quantize the weight without it."
         )
     transposed = getattr(params, "transposed", False)
     shape = tuple(params.orig_shape)[:: -1 if transposed else 1]

@@ -76,7 +76,7 @@ def _padded(data: Tensor, types: tuple[torch.dtype, ...], per_byte: int, block: 
 
 
 def _unswizzled(scales: Tensor, dtype: torch.dtype, rows: int, columns: int) -> Tensor:
-    """cuBLAS keeps scales in tiles of 128 rows by 4 columns, in which row ``32 * a + b`` lies at ``(b, a)``."""
+    """cuBLAS keeps scales in tiles of 128 rows by 4 columns, with row ``32 * a + b`` at ``(b, a)``."""
     down, across = -(-rows // 128), -(-columns // 4)
     if scales.dtype not in (dtype, torch.uint8) or scales.numel() != 512 * down * across:
         raise InputError(

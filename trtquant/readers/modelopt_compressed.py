@@ -1,4 +1,4 @@
-"""ModelOpt's weights after ``mtq.compress``. ``block_float`` also serves the checkpoints that share its layout."""
+"""ModelOpt's weights after ``mtq.compress``. ``block_float`` also serves checkpoints."""
 
 import dataclasses
 import math
@@ -20,7 +20,7 @@ def read(wrapper: Any, quantizer: Any) -> QuantizedWeight:
     data, scales, sizes = wrapper.data, quantizer._scale, quantizer.block_sizes or {}
     if data.is_meta or scales.is_meta:
         raise InputError("its weight is on the meta device. Load the whole model into memory first.")
-    block = sizes.get(-1) or sizes.get(len(shape) - 1)
+    block: Any = sizes.get(-1) or sizes.get(len(shape) - 1)
     if kind in ("FP8QTensor", "INT8QTensor"):
         codes = data[tuple(map(slice, shape))]
         tall = sizes.get(-2) or sizes.get(len(shape) - 2)

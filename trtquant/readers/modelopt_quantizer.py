@@ -86,7 +86,8 @@ class Quantizer:
         activation = ActivationQuant(self.format, span=self.span, bounds=self.bounds)
         if activation.block not in (None, self.block):
             raise unsupported(
-                f"{self.format.upper()} activations in blocks of {self.block} (TensorRT has only {activation.block})"
+                f"{self.format.upper()} activations in blocks of {self.block} (TensorRT has only "
+                f"{activation.block})"
             )
         if self.amax is None or self.has_many_scales:
             return activation

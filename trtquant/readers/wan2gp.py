@@ -18,8 +18,8 @@ def read_tensor(name: str, tensor: Any) -> Packed | None:
     state, shape = layout.State.of(tensor._quant_state), tuple(tensor._original_shape)
     if not tuple(state.shape) == shape == tuple(tensor.shape) or state.blocksize != tensor._blocksize:
         raise InputError(
-            f"the weight is {assembly.dims(tensor.shape)} in blocks of {tensor._blocksize}, but its state says "
-            f"{assembly.dims(state.shape)} in blocks of {state.blocksize}. {SAME_CHECKPOINT}"
+            f"the weight is {assembly.dims(tensor.shape)} in blocks of {tensor._blocksize}, but its state "
+            f"says {assembly.dims(state.shape)} in blocks of {state.blocksize}. {SAME_CHECKPOINT}"
         )
     if not tensor._absmax.is_floating_point():
         raise InputError(

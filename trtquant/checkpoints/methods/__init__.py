@@ -36,8 +36,9 @@ def readers_for(entries: Mapping[str, Entry], description: Description) -> dict[
     elif config is not None and config.method not in _BY_KEYS:
         known = ", ".join((*_BY_KEYS, *_BY_CONFIG))
         raise InputError(
-            f"{config.place}: trtquant cannot read checkpoints made by {config.method or 'an unnamed method'}. "
-            f"It reads {known}. Use one of those, or the float model with --quantize."
+            f"{config.place}: trtquant cannot read checkpoints made by "
+            f"{config.method or 'an unnamed method'}. It reads {known}. Use one of those, or the float model "
+            "with --quantize."
         )
     is_scaled = config is not None or any(entry.has(*SCALE_KEYS) for entry in entries.values())
 

@@ -29,7 +29,9 @@ class _Config(metadata.Lenient):
 def reader(config: Config) -> Reader:
     data = metadata.lowered(config.data, "version", "format", "backend")
     if data.get("backend") in ("llm-awq", "llm_awq"):
-        raise InputError(f"{config.place}: trtquant cannot read llm-awq's packing. Use an AutoAWQ checkpoint.")
+        raise InputError(
+            f"{config.place}: trtquant cannot read llm-awq's packing. Use an AutoAWQ checkpoint."
+        )
     data = {name: data[other] for other, name in _OTHER_NAMES.items() if other in data} | data
     return functools.partial(_read, group=metadata.validated(_Config, data, config.place).group_size)
 

@@ -50,7 +50,9 @@ def reader(entry: Entry, description: Description) -> Reader | None:
 
 def _by_tensor(entry: Entry) -> Stored:
     what = "its comfy_quant"
-    return _read(entry, metadata.validated(_Marker, metadata.from_tensor(entry.take("comfy_quant"), what), what))
+    return _read(
+        entry, metadata.validated(_Marker, metadata.from_tensor(entry.take("comfy_quant"), what), what)
+    )
 
 
 def _legacy(entry: Entry, *, full_precision: bool) -> Stored:
@@ -63,10 +65,16 @@ def _read(entry: Entry, marker: _Marker) -> Stored:
     data, format = entry.take("weight"), marker.format
     rotation = marker if marker.convrot or marker.params is None else marker.params
     block = {"nvfp4": NVFP4_BLOCK, "mxfp8": MX_BLOCK}.get(format)
-    if (rotation.convrot and format != "int8_tensorwise") or (block and marker.group_size not in (None, block)):
-        raise InputError(f"its marker gives {format} a rotation or a group_size that it lacks. {SAME_CHECKPOINT}")
+    if (rotation.convrot and format != "int8_tensorwise") or (
+        block and marker.group_size not in (None, block)
+    ):
+        raise InputError(
+            f"its marker gives {format} a rotation or a group_size that it lacks. {SAME_CHECKPOINT}"
+        )
     if block is not None and data.ndim != 2:
-        raise InputError(f"its {format} weight is {assembly.dims(data.shape)}, and no matrix. {SAME_CHECKPOINT}")
+        raise InputError(
+            f"its {format} weight is {assembly.dims(data.shape)}, and no matrix. {SAME_CHECKPOINT}"
+        )
     if format == "nvfp4":
         scales = entry.take("weight_scale"), entry.scalar("weight_scale_2")
         weight = layout.nvfp4(data, *scales, entry.matrix_shape(data, 2))

@@ -43,7 +43,9 @@ class _Arguments(metadata.Lenient):
     num_bits: Annotated[int, Field(ge=1, le=8)] = 8
     type: Annotated[Literal["int", "float"], _lower] = "int"
     symmetric: bool = True
-    strategy: Annotated[Literal["tensor", "channel", "group", "block", "token", "tensor_group"], _lower] | None = None
+    strategy: (
+        Annotated[Literal["tensor", "channel", "group", "block", "token", "tensor_group"], _lower] | None
+    ) = None
     group_size: _Size | Literal[-1] | None = None
     block_structure: Annotated[
         Annotated[list[_Size], Field(min_length=2, max_length=2)] | None,
@@ -83,7 +85,9 @@ class _Config(metadata.Lenient):
 
 
 def reader(config: Config) -> Reader:
-    return functools.partial(_read, config=metadata.validated(_Config, dict(config.data), config.place), place=config.place)
+    return functools.partial(
+        _read, config=metadata.validated(_Config, dict(config.data), config.place), place=config.place
+    )
 
 
 def _read(entry: Entry, *, config: _Config, place: str) -> Stored:
@@ -92,11 +96,16 @@ def _read(entry: Entry, *, config: _Config, place: str) -> Stored:
         raise InputError(f"no group in {place} says how its weight is quantized. {SAME_CHECKPOINT}")
     if entry.has("weight") and not entry.has_narrow_weight:
         raise InputError("it was saved with float weights. Save the model with save_compressed=True.")
-    layer = _floats(entry, scheme.weights) if scheme.weights.type == "float" else _integers(entry, scheme.weights)
+    layer = (
+        _floats(entry, scheme.weights) if scheme.weights.type == "float" else _integers(entry, scheme.weights)
+    )
     inputs, input_note = _activation(entry, scheme.input_activations, "input")
     output, output_note = _activation(entry, scheme.output_activations, "output")
     notes = layer.note, input_note, output_note.replace("input", "output")
-    changes: dict[str, Any] = {"note": " ".join(filter(None, notes)), "exact": not (input_note or output_note)}
+    changes: dict[str, Any] = {
+        "note": " ".join(filter(None, notes)),
+        "exact": not (input_note or output_note),
+    }
     return Stored(dataclasses.replace(layer, activation=inputs, **changes), output)
 
 
@@ -106,7 +115,9 @@ def _scheme(entry: Entry, schemes: list[_Scheme]) -> _Scheme | None:
         return schemes[0]
     by_target = {target: scheme for scheme in schemes for target in scheme.targets}
     patterns = (t for t in sorted(by_target) if t.startswith("re:") and matches(t[3:], entry.name))
-    return next((by_target[t] for t in (entry.name, *patterns, *sorted(entry.classes)) if t in by_target), None)
+    return next(
+        (by_target[t] for t in (entry.name, *patterns, *sorted(entry.classes)) if t in by_target), None
+    )
 
 
 def _block(arguments: _Arguments, shape: tuple[int, ...]) -> tuple[int, int]:
@@ -124,7 +135,9 @@ def _floats(entry: Entry, arguments: _Arguments) -> QuantizedLayer:
     if arguments.num_bits not in (4, 8):
         raise InputError(f"TensorRT has no {arguments.num_bits}-bit float. Quantize to 4 or 8 bits.")
     if (zeros := entry.optional("weight_zero_point")) is not None and zeros.float().any():
-        raise InputError("it has float codes with zero points, which TensorRT lacks. Quantize it symmetrically.")
+        raise InputError(
+            "it has float codes with zero points, which TensorRT lacks. Quantize it symmetrically."
+        )
     is_fp4 = arguments.num_bits == 4
     data = entry.take("weight_packed" if is_fp4 else "weight", ndim=2)
     shape = entry.matrix_shape(data, 2 if is_fp4 else 1)
@@ -156,11 +169,19 @@ def _integers(entry: Entry, arguments: _Arguments) -> QuantizedLayer:
             raise InputError(f"its weight_shape does not fit its weight_packed. {SAME_CHECKPOINT}")
         codes = integers.signed(integers.unpack_words("weight_packed", words, bits, int(sizes[1])), bits)
     if zeros is not None and zeros.dtype == torch.int32 and zeros.ndim == 2:  # Packed down the rows.
-        zeros = integers.signed(integers.unpack_words("weight_zero_point", zeros.t(), bits, len(codes)), bits).t()
-    groups = entry.take("weight_g_idx") if arguments.actorder in (True, "group") else entry.optional("weight_g_idx")
+        zeros = integers.signed(
+            integers.unpack_words("weight_zero_point", zeros.t(), bits, len(codes)), bits
+        ).t()
+    groups = (
+        entry.take("weight_g_idx")
+        if arguments.actorder in (True, "group")
+        else entry.optional("weight_g_idx")
+    )
     if groups is not None and (groups.float() == -1).all():  # Never set.
         groups = None
-    return integers.grouped(entry.name, SOURCE, bits, codes, scales, zeros, _block(arguments, codes.shape), groups)
+    return integers.grouped(
+        entry.name, SOURCE, bits, codes, scales, zeros, _block(arguments, codes.shape), groups
+    )
 
 
 def _activation(entry: Entry, arguments: _Arguments | None, side: str) -> tuple[ActivationQuant | None, str]:
@@ -176,13 +197,21 @@ def _activation(entry: Entry, arguments: _Arguments | None, side: str) -> tuple[
     format, half = "fp8" if is_float else f"int{bits}", 2 ** (bits - 1)
     spans: dict[str, Span | None] = {"tensor": "tensor", "token": "row", "group": arguments.group}
     is_static, span = not arguments.dynamic, spans.get(kind)
-    if (is_float and bits != 8) or span is None or (kind != "tensor" if is_static else not arguments.symmetric):
+    if (
+        (is_float and bits != 8)
+        or span is None
+        or (kind != "tensor" if is_static else not arguments.symmetric)
+    ):
         for key in (f"{side}_scale", f"{side}_global_scale"):
             entry.tensors.pop(key, None)
         return None, _NO_SUCH_INPUTS
     if not is_static:  # Integers spread the range over all their steps.
         return ActivationQuant(format, None, span, None if is_float else half - 0.5, (-half, half - 1)), ""
-    if (zero is None and not arguments.symmetric) or (zero is not None and not abs(zero.float().sum()) <= half):
+    if (zero is None and not arguments.symmetric) or (
+        zero is not None and not abs(zero.float().sum()) <= half
+    ):
         raise InputError(f"its {side}_zero_point is missing or out of range. {SAME_CHECKPOINT}")
     shift = 0 if zero is None or is_float else int(zero.float().sum())
-    return dataclasses.replace(entry.inputs(format, f"{side}_scale"), bounds=(-half - shift, half - 1 - shift)), ""
+    return dataclasses.replace(
+        entry.inputs(format, f"{side}_scale"), bounds=(-half - shift, half - 1 - shift)
+    ), ""

@@ -52,4 +52,6 @@ def _read(entry: Entry, *, config: _Config) -> Stored:
         return Stored(QuantizedLayer(entry.name, SOURCE, weight, activation))
     activation = ActivationQuant("fp8", span=sizes[1] if sizes and sizes[1] < codes.shape[1] else "row")
     is_exact = config.scale_fmt != "ue8m0"
-    return Stored(QuantizedLayer(entry.name, SOURCE, weight, activation, "" if is_exact else _POWERS_OF_TWO, is_exact))
+    return Stored(
+        QuantizedLayer(entry.name, SOURCE, weight, activation, "" if is_exact else _POWERS_OF_TWO, is_exact)
+    )

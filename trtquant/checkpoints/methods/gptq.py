@@ -39,7 +39,9 @@ def reader(config: Config) -> Reader:
     data = metadata.lowered(config.data, "checkpoint_format", "format")
     if "format" in data:
         data.setdefault("checkpoint_format", data["format"])
-    return functools.partial(_read, config=metadata.validated(_Config, data, config.place), place=config.place)
+    return functools.partial(
+        _read, config=metadata.validated(_Config, data, config.place), place=config.place
+    )
 
 
 def _read(entry: Entry, *, config: _Config, place: str) -> Stored:
@@ -71,4 +73,4 @@ def _zeros(words: Tensor, bits: int, count: int, *, less_one: bool) -> Tensor:
     if less_one and 32 % bits == 0 and words.dtype == torch.int32:
         ones = torch.tensor(sum(1 << shift for shift in range(0, 32, bits)), dtype=torch.int32)
         return integers.unpack_words("qzeros", words + ones, bits, count)
-    return (integers.unpack_words("qzeros", words, bits, count) + int(less_one)) & (2**bits - 1)
+    return (integers.unpack_words("qzeros", words, bits, count) + int(less_one)) & ((1 << bits) - 1)

@@ -22,7 +22,7 @@ def unpack_words(what: str, words: Tensor, bits: int, count: int) -> Tensor:
 
 
 def signed(unsigned: Tensor, bits: int) -> Tensor:
-    return unsigned.short() - 2 ** (bits - 1)
+    return unsigned.short() - (1 << bits - 1)
 
 
 def grouped(
@@ -35,19 +35,33 @@ def grouped(
     block: tuple[int, int],
     groups: Tensor | None = None,
 ) -> QuantizedLayer:
-    """From signed codes and zero points. ``groups`` gives each column's group, where they are out of order."""
+    """From signed codes and zero points. ``groups`` gives each column's group, if they are out of order."""
     order = None if groups is None else _order(groups, codes.shape[1], block[1])
     element, data = assembly.integers(codes if order is None else codes[:, order], bits)
     weight: QuantizedWeight = assembly.in_blocks(
-        f"int{bits}", element, tuple(codes.shape), data, scales, block, zero_points=assembly.zero_points(zeros)
+        f"int{bits}",
+        element,
+        tuple(codes.shape),
+        data,
+        scales,
+        block,
+        zero_points=assembly.zero_points(zeros),
     )
-    note = "" if bits == element.bits else f"TensorRT has no {bits}-bit type, so each code takes {element.bits} bits."
+    note = (
+        ""
+        if bits == element.bits
+        else f"TensorRT has no {bits}-bit type, so each code takes {element.bits} bits."
+    )
     return QuantizedLayer(name, source, weight, note=note, order=order)
 
 
 def _order(groups: Tensor, columns: int, size: int) -> Tensor | None:
     """Sorting the columns by group makes blocks of them again, and the input is reordered to match."""
     in_order = torch.arange(columns) // size
-    if groups.is_floating_point() or groups.shape != in_order.shape or not groups.long().sort().values.equal(in_order):
+    if (
+        groups.is_floating_point()
+        or groups.shape != in_order.shape
+        or not groups.long().sort().values.equal(in_order)
+    ):
         raise InputError(f"its g_idx does not put {columns} columns into groups of {size}. {SAME_CHECKPOINT}")
     return None if groups.long().equal(in_order) else groups.argsort(stable=True).int()

@@ -75,8 +75,8 @@ def _read(entry: Entry, *, settings: _Config, config: Config) -> Stored:
     format, inputs, block = _kinds(algorithm, config.place)
     if format == "nvfp4" and config.in_header:
         raise InputError(
-            "ModelOpt has rewritten this file for another runtime, and does not record whether it swizzled the "
-            "NVFP4 scales. Export without enable_swizzle_layout, padding_strategy and the layer metadata."
+            "ModelOpt has rewritten this file for another runtime, and does not record whether it swizzled "
+            "the NVFP4 scales. Export without enable_swizzle_layout, padding_strategy and the layer metadata."
         )
     weight = _weight(entry, format, block and (algorithm.group_size or block))
     rounding = entry.inputs("fp8", "weight_scale_2") if (format, inputs) == ("int4", "fp8") else None
@@ -93,7 +93,9 @@ def _read(entry: Entry, *, settings: _Config, config: Config) -> Stored:
             note = _NO_INPUT_SCALE
     scale = multiplier(entry.optional("pre_quant_scale"))
     return Stored(
-        QuantizedLayer(entry.name, SOURCE, weight, activation, note, multiplier=scale, weight_rounding=rounding)
+        QuantizedLayer(
+            entry.name, SOURCE, weight, activation, note, multiplier=scale, weight_rounding=rounding
+        )
     )
 
 

@@ -48,7 +48,9 @@ def _read(entry: Entry, *, table: Table | None) -> Stored:
     if entry.has("weight"):
         raise InputError("it was saved with float weights. Call optimum.quanto.freeze(model) before saving.")
     is_narrow = row.weights in ("qint2", "qint4")
-    weight = _narrow(entry, int(row.weights[-1])) if is_narrow else _eight_bit(entry, row.weights, table.place)
+    weight = (
+        _narrow(entry, int(row.weights[-1])) if is_narrow else _eight_bit(entry, row.weights, table.place)
+    )
     note = _NO_SHAPE if is_narrow and entry.shape is None else ""
     return Stored(QuantizedLayer(entry.name, quanto.SOURCE, weight, inputs, note), output)
 

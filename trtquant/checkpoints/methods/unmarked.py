@@ -7,7 +7,9 @@ from trtquant.errors import InputError
 from trtquant.formats import QuantizedLayer, assembly
 
 SOURCE = "safetensors"
-_WAY_OUT = "Use the file with its config.json or its ComfyUI markers, or pass the quantization_config as config=."
+_WAY_OUT = (
+    "Use the file with its config.json or its ComfyUI markers, or pass the quantization_config as config=."
+)
 
 
 def read(entry: Entry, *, needs_scale: bool) -> Stored:
@@ -20,7 +22,9 @@ def read(entry: Entry, *, needs_scale: bool) -> Stored:
     codes = None if entry.has("qweight", "weight_packed") else entry.take("weight")
     others = [key for key in SCALE_KEYS if key != "weight_scale"]
     if codes is None or codes.dtype not in assembly.FLOAT8_FORMATS or entry.has(*others):
-        found = "it is quantized" if codes is None or entry.has(*SCALE_KEYS) else f"its weight is {codes.dtype}"
+        found = (
+            "it is quantized" if codes is None or entry.has(*SCALE_KEYS) else f"its weight is {codes.dtype}"
+        )
         raise InputError(
             f"{found}, but the scales or the marker that say how to read it are missing. {_WAY_OUT}"
         )
