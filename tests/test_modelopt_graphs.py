@@ -115,7 +115,7 @@ def with_blocks(size):
         ("weight", with_blocks(7), "NVFP4 in blocks of 7"),
         ("weight", {"num_bits": (4, 3)}, "E4M3 in blocks of 16 with E4M3 scales"),
         ("input", {"num_bits": (3, 2)}, "E3M2 in blocks of 16 with E4M3 scales"),
-        ("input", {"num_bits": 6, "block_sizes": None}, "INT6"),
+        ("input", {"num_bits": 12, "block_sizes": None}, "INT12"),
     ],
 )
 def test_other_blocks_and_widths_are_refused(export_first, role, changes, message):

@@ -3,14 +3,19 @@
 import copy
 import dataclasses
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from unittest.mock import patch
 
 import bitsandbytes as bnb
 import modelopt.torch.quantization as mtq
 import torch
 from comfy_kitchen import tensor as ck
-from models import eager, linear4bit
+from modelopt.torch.quantization.qtensor import NVFP4QTensor
+from models import eager, eager_weight_only, linear4bit
 from optimum import quanto
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torchao import quantization as ao
 
 # quanto's CPU kernel compiles C++ on first use; this is its own portable one.
@@ -184,6 +189,8 @@ ZOO = {
     "quanto int8, int8 activations": Format(by_quanto("qint8", "qint8"), 8, EIGHT_BIT),
     "quanto float8, float8 activations": Format(by_quanto("qfloat8", "qfloat8"), 8, EIGHT_BIT, torch.float32),
     "quanto int4, int8 activations": Format(by_quanto("qint4", "qint8"), 4.25, EIGHT_BIT),
+    "bitsandbytes NF4": Format(each_linear(linear4bit), 4.5),
+    "bitsandbytes NF4, nested": Format(each_linear(partial(linear4bit, nested=True)), 4.127),
     "bitsandbytes FP4": Format(each_linear(lambda layer: linear4bit(layer, quant_type="fp4")), 4.5),
     "bitsandbytes LLM.int8": Format(each_linear(lambda layer: linear8bit(layer, 6.0)), 8, EIGHT_BIT),
     "bitsandbytes LLM.int8, threshold 0": Format(
@@ -241,7 +248,33 @@ ZOO |= {
 }
 
 
-def reference(model, *args):
+class BothDequantized(TorchFunctionMode):
+    """comfy-kitchen's block-scaled products need CUDA, but its quantize and dequantize do not."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is nn.functional.linear and getattr(args[0], "_layout_cls", None) in (NVFP4, MXFP8):
+            args = (args[0].dequantize(), args[1].dequantize(), *args[2:])
+        return func(*args, **(kwargs or {}))
+
+
+def static_nvfp4_values(quantizer, weight):
+    """Its forward needs Triton. This is what ModelOpt's export gives instead."""
+    global_scale = NVFP4QTensor.get_weights_scaling_factor_2_from_quantizer(quantizer)
+    scales, _ = NVFP4QTensor.get_weights_scaling_factor_from_quantizer(quantizer, weight, global_scale)
+    packed, *_ = NVFP4QTensor.quantize(weight.float(), 16, scales, global_scale)
+    return packed.dequantize(scale=scales, double_scale=global_scale, block_sizes={-1: 16}).to(weight.dtype)
+
+
+def reference(model, *args, quantized_inputs=True):
     """The library's own forward, as plain floats."""
-    result = eager(model, *args)
-    return result if type(result) is torch.Tensor else result.dequantize()
+    with ExitStack() as stack:
+        for module in model.modules():
+            if getattr(module, "global_amax", None) is not None:
+                stack.enter_context(patch.object(module, "forward", partial(static_nvfp4_values, module)))
+            if not quantized_inputs and hasattr(module, "quantization_scheme"):
+                stack.enter_context(patch.object(module.quantization_scheme, "input_activations", None))
+        if not quantized_inputs:
+            stack.enter_context(patch.object(ComfyLinear, "forward", nn.Linear.forward))
+        stack.enter_context(BothDequantized())
+        result = (eager if quantized_inputs else eager_weight_only)(model, *args)
+    return result.dequantize() if isinstance(result, quanto.QTensor) else result

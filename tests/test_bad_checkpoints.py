@@ -1,0 +1,277 @@
+"""A damaged checkpoint gets an error that names the file, the layer and the cause, and changes nothing."""
+
+import functools
+import json
+import re
+import struct
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import torch
+import zoo
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from models import linear4bit, mlp, tiny_llama
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from saved import BNB_INT8, WEIGHTS, as_tensor, awq, comfyui, compressed, gptq, save, state_of, transformers_fp8
+from torch import nn
+from zoo import FP8, INT8, MXFP8, NVFP4
+
+import trtquant
+
+WIDTH = 128
+STATE = "weight.quant_state.bitsandbytes__nf4"
+
+
+def modelopt_nvfp4(model, x, directory):
+    tensors = model.state_dict()
+    for name in "02":
+        packed, scales, global_scale = zoo.NVFP4QTensor.quantize(tensors[f"{name}.weight"], 16)
+        parts = {"weight": packed._quantized_data, "weight_scale": scales, "weight_scale_2": global_scale}
+        tensors |= {f"{name}.{key}": part for key, part in (parts | {"input_scale": torch.ones(())}).items()}
+    save(directory, tensors, {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16})
+
+
+# Each writer, and one of its keys that holds scales.
+KINDS = {
+    "nf4": (state_of(zoo.each_linear(linear4bit)), "weight.absmax"),
+    "nested": (state_of(zoo.each_linear(functools.partial(linear4bit, nested=True))), "weight.nested_absmax"),
+    "llm.int8": (state_of(zoo.ZOO["bitsandbytes LLM.int8"].quantize, BNB_INT8), "SCB"),
+    "quanto int4": (state_of(zoo.by_quanto("qint4")), "weight._scale"),
+    "quanto int8": (state_of(zoo.by_quanto("qint8", "qint8")), "weight._scale"),
+    "comfy fp8": (comfyui(FP8, input_scale=0.1), "weight_scale"),
+    "comfy legacy": (comfyui(FP8, "scaled_fp8"), "scale_weight"),
+    "comfy nvfp4": (comfyui(NVFP4, "_quantization_metadata"), "weight_scale"),
+    "comfy mxfp8": (comfyui(MXFP8), "weight_scale"),
+    "comfy int8": (comfyui(INT8, per_channel=True), "weight_scale"),
+    "modelopt": (modelopt_nvfp4, "weight_scale"),
+    "fp8": (transformers_fp8((64, 64)), "weight_scale_inv"),
+    "gptq": (gptq(group=32, act_order=True), "scales"),
+    "awq": (awq(32), "scales"),
+    "compressed int": (compressed("W4A16_ASYM"), "weight_scale"),
+    "compressed nvfp4": (compressed("NVFP4"), "weight_scale"),
+}
+
+
+@functools.cache
+def sound(kind):
+    """The tensors, the header's metadata and the JSON files."""
+    with tempfile.TemporaryDirectory() as name:
+        directory = Path(name)
+        KINDS[kind][0](mlp(WIDTH), torch.randn(4, WIDTH).half(), directory)
+        with safe_open(directory / WEIGHTS, "pt") as file:
+            header = file.metadata()
+        files = {path.name: path.read_text() for path in directory.glob("*.json")}
+        return {key: t.clone() for key, t in load_file(directory / WEIGHTS).items()}, header, files
+
+
+def write(directory, kind, changes=None, *, header=None, files=None):
+    """A change to None removes the key."""
+    tensors, own_header, own_files = sound(kind)
+    tensors = {key: t.contiguous().clone() for key, t in (tensors | (changes or {})).items() if t is not None}
+    save_file(tensors, directory / WEIGHTS, own_header if header is None else header)
+    for name, text in (own_files if files is None else files).items():
+        (directory / name).write_text(text)
+    return directory / WEIGHTS
+
+
+def assert_refused(path, *patterns, module=None):
+    module = module or mlp(WIDTH)
+    before = [(type(m), dict(m._parameters), dict(m._modules), list(vars(m))) for m in module.modules()]
+    values = {key: tensor.clone() for key, tensor in module.state_dict().items()}
+    with pytest.raises(trtquant.TrtQuantError) as refusal:
+        trtquant.load(path, into=module)
+    for pattern in (re.escape(str(path.parent)), *patterns):
+        assert re.search(pattern, str(refusal.value))
+    assert before == [(type(m), m._parameters, m._modules, list(vars(m))) for m in module.modules()]
+    assert all(torch.equal(tensor, values[key]) for key, tensor in module.state_dict().items())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_missing_short_or_nan_scale(kind, tmp_path):
+    trtquant.load(write(tmp_path, kind), into=mlp(WIDTH))
+    key = f"2.{KINDS[kind][1]}"
+    scale, layer = sound(kind)[0][key], rf"{WEIGHTS}: 2: "
+    assert_refused(write(tmp_path, kind, {key: None}), layer, "missing")
+    assert_refused(write(tmp_path, kind, {key: scale.flatten()[:-1]}), layer, "scale|shape")
+    spoiled = scale.float().flatten().index_fill(0, torch.tensor(0), torch.nan).view(scale.shape).to(scale.dtype)
+    assert_refused(write(tmp_path, kind, {key: spoiled}), layer, "NaN")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_wrong_shape_an_unknown_key_and_each_missing_key(kind, tmp_path):
+    for sizes in ((WIDTH, 2 * WIDTH), (WIDTH // 2, 2 * WIDTH)):
+        module = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Linear(*sizes))
+        assert_refused(write(tmp_path, kind), rf"{WEIGHTS}: 2: ", module=module)
+    for key in ("2.weight_zero", "2.weight.rotation", "2.lora_up.weight"):
+        assert_refused(write(tmp_path, kind, {key: torch.ones(2)}), f"has the key {key}, which trtquant does not know")
+    optional = ("2.weight_format", "2.input_scale", "2.output_scale", "2.weight_shape", "2.comfy_quant")
+    for key in (key for key in sound(kind)[0] if key.startswith("2.") and key not in optional):
+        assert_refused(write(tmp_path, kind, {key: None}), r"\b2[.:]")
+
+
+def test_the_wrong_layers(tmp_path):
+    path = write(tmp_path, "nf4")
+    assert_refused(path, r"no place for 2\.", module=mlp(WIDTH)[:2])
+    assert_refused(path, r"the key 3\.weight, 3\.bias is missing", module=mlp(WIDTH).append(nn.LayerNorm(WIDTH)))
+    with pytest.raises(trtquant.TrtQuantError, match="is quantized already"):
+        trtquant.load(path, into=trtquant.load(path, into=mlp(WIDTH)))
+    with pytest.raises(trtquant.TrtQuantError, match="no config.json .* Pass into="):
+        trtquant.load(path)
+
+
+@pytest.mark.parametrize("kind", ["modelopt", "comfy nvfp4"])
+def test_nvfp4_with_no_marker(kind, tmp_path):
+    assert_refused(write(tmp_path, kind, header={}, files={}), ": 0: it is NVFP4 with no marker.*nibble order")
+
+
+@pytest.mark.parametrize("kind", ["gptq", "awq", "compressed int", "fp8", "quanto int4"])
+def test_a_file_without_its_description(kind, tmp_path):
+    assert_refused(write(tmp_path, kind, files={}), ": 0: ", "config=")
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "message"),
+    [
+        ("nf4", {f"2.{STATE}": as_tensor({"blocksize": 64})[:-1]}, "2: its quantization state is not valid JSON"),
+        ("nf4", {f"2.{STATE}": as_tensor({"quant_type": "nf4", "blocksize": 64, "dtype": "float16", "shape": [2**30] * 2})}, "2: .* needs .* bytes of codes"),
+        ("nested", {"2.weight.nested_absmax": None, "2.weight.nested_quant_map": None}, "2: .*nested_absmax is missing"),
+        ("comfy fp8", {"2.comfy_quant": as_tensor({"format": "svdquant"})}, "2: in its comfy_quant, format is 'svdquant'"),
+        ("comfy fp8", {"2.comfy_quant": as_tensor({"format": "float8_e4m3fn", "skew": 1})}, "2: .* has the field skew"),
+        ("comfy fp8", {"2.input_scale": torch.tensor(torch.inf)}, "2: input_scale is inf"),
+        ("gptq", {"2.g_idx": torch.zeros(WIDTH, dtype=torch.int32)}, "2: its g_idx does not put"),
+        ("nf4", {"2.bias": torch.full((WIDTH,), 1e6)}, "2: bias has values too large for float16"),
+    ],
+)
+def test_damage_of_one_kind(kind, changes, message, tmp_path):
+    assert_refused(write(tmp_path, kind, changes), message)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"quant_method": "aqlm"}, "cannot read checkpoints made by aqlm"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_SVD"}, "quant_algo NVFP4_SVD"),
+        ({"quant_method": "awq", "version": "GEMV"}, "version is 'gemv'"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:(": {}}}, "the pattern .* cannot be used"),
+        ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {}}}, "transform_config"),
+    ],
+)
+def test_a_method_that_is_not_read(config, message, tmp_path):
+    assert_refused(write(tmp_path, "gptq", files={"config.json": json.dumps({"quantization_config": config})}), message)
+
+
+def with_header(header, data=b""):
+    text = json.dumps(header).encode()
+    return struct.pack("<Q", len(text)) + text + data
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda data: data[:-100], r"truncated: it has \d+ of \d+ bytes, and lacks 2\."),
+        (lambda data: data[:100], "truncated inside its header"),
+        (lambda data: b"", "truncated, to 0 bytes"),
+        (lambda data: struct.pack("<Q", 2**60) + data[8:], "over the limit"),
+        (lambda data: data[:12] + b"\xff" + data[13:], "damaged"),
+        (lambda _: with_header({"w": {"dtype": "F32", "shape": [2**40], "data_offsets": [0, 4]}}, bytes(4)), "damaged"),
+        (lambda _: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (lambda _: b"PK\x03\x04" + bytes(100), "never unpickles"),
+        (lambda _: b"<!DOCTYPE html><title>404</title>", "not a safetensors file"),
+    ],
+)
+def test_a_damaged_file(change, message, tmp_path):
+    path = write(tmp_path, "nf4")
+    path.write_bytes(change(path.read_bytes()))
+    assert_refused(path, message)
+
+
+@pytest.mark.parametrize(
+    ("shards", "message"),
+    [
+        ({"0.bias": "../model.safetensors"}, "outside its directory"),
+        ({"0.bias": "other.safetensors"}, "other.safetensors: no such file"),
+        ({"3.bias": WEIGHTS}, "lacks 3.bias"),
+        ({"0.bias": 1}, "weight_map.0.bias is 1"),
+    ],
+)
+def test_a_damaged_index(shards, message, tmp_path):
+    write(tmp_path, "nf4")
+    (index := tmp_path / "x.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    assert_refused(index, message)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000, over the limit"),
+        ({"vocab_size": 10**12}, r"describes \d+ weights, which its \d+ bytes cannot hold"),
+        ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "Remote code needs trust"),
+    ],
+)
+def test_a_configuration_that_claims_too_much(changes, message, tmp_path):
+    tiny_llama().save_pretrained(tmp_path)
+    (tmp_path / "own.py").write_text("raise SystemExit('this ran')")
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    with pytest.raises(trtquant.TrtQuantError, match=message) as refusal:
+        trtquant.load(tmp_path)
+    assert "this ran" not in str(refusal.value)
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.sampled_from([-1, 0, 1, 3, 64, 2**70]) | st.floats() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=2),
+    max_leaves=4,
+)
+
+
+def mutated(draw, value):
+    """One value anywhere in it is replaced or removed."""
+    if not isinstance(value, dict | list) or not value or not draw(st.integers(0, 5)):
+        return draw(JSON)
+    value, key = value.copy(), draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
+    if draw(st.integers(0, 5)):
+        value[key] = mutated(draw, value[key])
+    else:
+        del value[key]
+    return value
+
+
+def fuzzed(draw, text):
+    if draw(st.integers(0, 5)):
+        return json.dumps(mutated(draw, json.loads(text)))
+    start = draw(st.integers(0, len(text)))
+    return text[:start] + draw(st.text(max_size=3)) + text[start + draw(st.integers(0, 3)) :]
+
+
+def assert_loads_or_is_refused(path):
+    with suppress(trtquant.TrtQuantError):
+        module = trtquant.load(path, into=mlp(WIDTH))
+        assert module(torch.ones(2, WIDTH).half()).shape == (2, WIDTH)
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(list(KINDS)), st.data())
+def test_fuzzed_metadata_raises_nothing_but_our_error(tmp_path_factory, kind, data):
+    tensors, header, files = sound(kind)
+    texts = {key: bytes(tensors[key].tolist()).decode() for key in (f"2.{STATE}", "2.comfy_quant") if key in tensors}
+    changes = {k: torch.tensor(list(fuzzed(data.draw, t).encode()), dtype=torch.uint8) for k, t in texts.items()}
+    header, files = ({name: fuzzed(data.draw, text) for name, text in (part or {}).items()} for part in (header, files))
+    assert_loads_or_is_refused(write(tmp_path_factory.mktemp("fuzz"), kind, changes, header=header, files=files))
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(list(KINDS)), st.data())
+def test_fuzzed_tensors_raise_nothing_but_our_error(tmp_path_factory, kind, data):
+    tensors = sound(kind)[0]
+    key = data.draw(st.sampled_from([key for key in tensors if not key.startswith("0.")]))
+    old = tensors[key]
+    shapes = [old.shape, old.shape[::-1], (old.numel(),), (1, *old.shape), old.shape[:-1], (), (0,), (0, 0)]
+    dtypes = [old.dtype, torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.float64, torch.float8_e5m2]
+    new = torch.full(data.draw(st.sampled_from(shapes)), data.draw(st.sampled_from([0, 1, 100]))).to(data.draw(st.sampled_from(dtypes)))
+    assert_loads_or_is_refused(write(tmp_path_factory.mktemp("fuzz"), kind, {key: new}))
