@@ -73,7 +73,8 @@ def blocks(net: Net, x: ITensor, activation: ActivationQuant, global_scale: floa
     """NVFP4 or MX. Takes rank 2 or 3, with a static last axis of two or more whole blocks."""
     axis, element = len(x.shape) - 1, trt.fp8 if activation.format == "mxfp8" else trt.fp4
     if activation.format != "nvfp4":
-        codes = net.add("dynamic_quantize", x, axis, activation.block, element, trt.e8m0)
+        # Without the barrier, TensorRT-RTX 1.6 emits one more distinct kernel for a dynamic length.
+        codes = net.add("dynamic_quantize", net.barrier(x), axis, activation.block, element, trt.e8m0)
         return net.dequantize(codes, net.last.get_output(1), x.dtype, axis=axis)
     outer = net.floats(global_scale)
     codes = net.add("dynamic_quantize", x, axis, activation.block, element, trt.fp8)

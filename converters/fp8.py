@@ -37,6 +37,7 @@ class Fp8Dequantize(Lowering):
     """
 
     name = "fp8_dequantize"
+    has_block_dequantize = True
 
     def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
         if reason := _refusal(weight, use.target):

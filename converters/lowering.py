@@ -13,6 +13,7 @@ class Lowering(ABC):
     name: str
     narrow = False
     """Whether the matmul reads the input's codes too."""
+    has_block_dequantize = False
 
     @abstractmethod
     def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:

@@ -11,11 +11,13 @@ from trtquant import ops
 from trtquant.backend.torch_trt import claim, current_node, device_target, exclude_from_folding, trt
 from trtquant.converters import activations
 from trtquant.converters.linear import emit_linear, emit_weight
-from trtquant.converters.lowerings import LOWERINGS
+from trtquant.converters.lowerings import BY_NAME, LOWERINGS
 from trtquant.converters.net import FLOAT_TYPES, TORCH_FLOATS, ITensor, Net
 from trtquant.errors import InputError, about
 from trtquant.formats import ActivationQuant
 from trtquant.planning import PlannedActivation, PlannedLayer, Reader, kept, plan
+
+_MOVE_NO_AXIS = {torch.ops.aten.embedding.default, torch.ops.aten.convolution.default}
 
 
 def register() -> None:
@@ -55,6 +57,9 @@ def _convert_dequantize(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
     tensors, dtype, spec = args
     net, planned = _planned(ctx, spec, tensors, name, "other", dtype)
     values = emit_weight(net, planned, FLOAT_TYPES.get(dtype, trt.float32))
+    readers = {user.target for user in current_node(ctx).users}
+    if BY_NAME[planned.lowering].has_block_dequantize and not readers <= _MOVE_NO_AXIS:
+        values = net.barrier(values)  # With a transpose moved into that layer, TensorRT-RTX 1.6 fails.
     # Bare codes are uint8 in the graph, which TensorRT has only for inputs and outputs.
     return values if dtype.is_floating_point else net.cast(values, trt.int32)
 

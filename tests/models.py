@@ -34,6 +34,7 @@ def quantize(model, format, *inputs, blocksize=64):
     return model
 
 
+@torch.compiler.set_stance("force_eager")
 def linear4bit(dense, *, nested=False, blocksize=64, storage=torch.uint8, quant_type="nf4"):
     options = {"compress_statistics": nested, "quant_type": quant_type, "quant_storage": storage}
     layer = bnb.nn.Linear4bit(dense.in_features, dense.out_features, dense.bias is not None, **options)
@@ -43,6 +44,7 @@ def linear4bit(dense, *, nested=False, blocksize=64, storage=torch.uint8, quant_
     return layer.to("cpu").eval()
 
 
+@torch.compiler.set_stance("force_eager")  # For large blocks it would compile C++.
 def bnb_weight(layer):
     """bitsandbytes' own decode, in whole blocks: its AVX512 kernel errs on ones that straddle rows."""
     state = copy.copy(layer.weight.quant_state)

@@ -56,18 +56,26 @@ def state_of(quantize, config=None):
 
 
 def comfyui(layout, marker="comfy_quant", *, full_precision=False, input_scale=None, **options):
-    format = {zoo.FP8: "float8_e4m3fn", zoo.NVFP4: "nvfp4", zoo.MXFP8: "mxfp8", zoo.INT8: "int8_tensorwise"}[layout]
+    format = {zoo.FP8: "float8_e4m3fn", zoo.NVFP4: "nvfp4", zoo.MXFP8: "mxfp8", zoo.INT8: "int8_tensorwise"}[
+        layout
+    ]
     if layout == zoo.FP8 and options.get("dtype") == torch.float8_e5m2:
         format = "float8_e5m2"
     scale = 1.0 if input_scale is None and layout == zoo.FP8 else input_scale  # As ComfyUI's own layout.
-    quantize = zoo.comfy(layout, inputs=not full_precision and layout != zoo.INT8, input_scale=scale, **options)
+    quantize = zoo.comfy(
+        layout, inputs=not full_precision and layout != zoo.INT8, input_scale=scale, **options
+    )
     settings = {"format": format} | ({"full_precision_matrix_mult": True} if full_precision else {})
     settings |= {"convrot": True, "convrot_groupsize": 256} if options.get("convrot") else {}
     legacy = {"weight_scale": "scale_weight", "input_scale": "scale_input"} if marker == "scaled_fp8" else {}
 
     def write(model, x, directory):
         tensors = quantize(model, x).state_dict()
-        layers = {name: m for name, m in model.named_modules() if isinstance(getattr(m, "weight", 0), ck.QuantizedTensor)}
+        layers = {
+            name: m
+            for name, m in model.named_modules()
+            if isinstance(getattr(m, "weight", 0), ck.QuantizedTensor)
+        }
         for name, layer in layers.items():
             parts = layer.weight.state_dict("weight")
             parts |= {} if input_scale is None else {"input_scale": torch.tensor(input_scale)}
@@ -109,12 +117,20 @@ def gptq(bits=4, group=128, *, act_order=False, symmetric=False, version=1):
     def write(model, x, directory):
         package = oracle("auto_gptq", "nn_modules/qlinear/qlinear_cuda.py")
         for name, dense in linears(model).items():
-            layer = package.QuantLinear(bits, group, dense.in_features, dense.out_features, dense.bias is not None)
+            layer = package.QuantLinear(
+                bits, group, dense.in_features, dense.out_features, dense.bias is not None
+            )
             groups = layer.g_idx[torch.randperm(dense.in_features)] if act_order else layer.g_idx
             layer.pack(dense, *ranges(dense.weight.data, bits, groups, symmetric), groups)
             model.set_submodule(name, layer)
         tensors = model.state_dict()
-        config = {"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": act_order, "sym": symmetric}
+        config = {
+            "quant_method": "gptq",
+            "bits": bits,
+            "group_size": group,
+            "desc_act": act_order,
+            "sym": symmetric,
+        }
         if version == 2:  # GPTQModel's, with the zero points as they are.
             tensors |= {key: words + 0x11111111 for key, words in tensors.items() if key.endswith("qzeros")}
             config["checkpoint_format"] = "gptq_v2"
@@ -131,11 +147,19 @@ def awq(group=128):
             scales, zeros = ranges(dense.weight.data, 4, torch.arange(dense.in_features) // group)
             parts = {"scales": scales.t().contiguous(), "zeros": zeros.t().contiguous()}
             model.set_submodule(name, package.WQLinear_GEMM.from_linear(dense, 4, group, **parts))
-        config = {"quant_method": "awq", "bits": 4, "group_size": group, "version": "GEMM", "zero_point": True}
+        config = {
+            "quant_method": "awq",
+            "bits": 4,
+            "group_size": group,
+            "version": "GEMM",
+            "zero_point": True,
+        }
         save(directory, model.state_dict(), config)
         for name, dense in layers.items():  # Its forward needs a GPU.
             packed = model.get_submodule(name)
-            dense.weight.data = package.dequantize_gemm(packed.qweight, packed.qzeros, packed.scales, 4, group).t()
+            dense.weight.data = package.dequantize_gemm(
+                packed.qweight, packed.qzeros, packed.scales, 4, group
+            ).t()
             model.set_submodule(name, dense)
         return model
 
@@ -156,7 +180,9 @@ def transformers_fp8(block=(128, 128), *, static=False, scale_fmt="float"):
             stored = {key.removeprefix(f"{name}."): part for key, part in parts.items()}
             layer.weight.data = Fp8Dequantize(owner).convert(stored)["weight"].to(layer.weight.dtype)
             layer.quantization_status, layer.input_scale = ct.QuantizationStatus.FROZEN, torch.tensor([0.01])
-            layer.register_forward_pre_hook(lambda m, args: ct.forward_quantize(m, args[0].float(), "input", inputs).to(args[0].dtype))
+            layer.register_forward_pre_hook(
+                lambda m, args: ct.forward_quantize(m, args[0].float(), "input", inputs).to(args[0].dtype)
+            )
             tensors |= parts | ({f"{name}.activation_scale": torch.tensor(0.01)} if static else {})
         save(directory, tensors, json.loads(config.to_json_string(use_diff=False)))
         return model
@@ -188,7 +214,10 @@ def compressed(*schemes):
             for i, s in enumerate(schemes)
         }
         seen = {}
-        hooks = [m.register_forward_pre_hook(lambda m, args: seen.update({m: args[0]})) for m in linears(model).values()]
+        hooks = [
+            m.register_forward_pre_hook(lambda m, args: seen.update({m: args[0]}))
+            for m in linears(model).values()
+        ]
         with torch.no_grad():
             model(x)
         for hook in hooks:
@@ -215,7 +244,9 @@ def compressed(*schemes):
 
 def scheme(weights, inputs=None, targets=("Linear",)):
     inputs = inputs and ct.QuantizationArgs(**inputs)
-    return ct.QuantizationScheme(targets=list(targets), weights=ct.QuantizationArgs(**weights), input_activations=inputs)
+    return ct.QuantizationScheme(
+        targets=list(targets), weights=ct.QuantizationArgs(**weights), input_activations=inputs
+    )
 
 
 def empty_like(model):

@@ -16,7 +16,18 @@ from hypothesis import strategies as st
 from models import linear4bit, mlp, tiny_llama
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from saved import BNB_INT8, WEIGHTS, as_tensor, awq, comfyui, compressed, gptq, save, state_of, transformers_fp8
+from saved import (
+    BNB_INT8,
+    WEIGHTS,
+    as_tensor,
+    awq,
+    comfyui,
+    compressed,
+    gptq,
+    save,
+    state_of,
+    transformers_fp8,
+)
 from torch import nn
 from zoo import FP8, INT8, MXFP8, NVFP4
 
@@ -97,7 +108,9 @@ def test_a_missing_short_or_nan_scale(kind, tmp_path):
     scale, layer = sound(kind)[0][key], rf"{WEIGHTS}: 2: "
     assert_refused(write(tmp_path, kind, {key: None}), layer, "missing")
     assert_refused(write(tmp_path, kind, {key: scale.flatten()[:-1]}), layer, "scale|shape")
-    spoiled = scale.float().flatten().index_fill(0, torch.tensor(0), torch.nan).view(scale.shape).to(scale.dtype)
+    spoiled = (
+        scale.float().flatten().index_fill(0, torch.tensor(0), torch.nan).view(scale.shape).to(scale.dtype)
+    )
     assert_refused(write(tmp_path, kind, {key: spoiled}), layer, "NaN")
 
 
@@ -107,7 +120,9 @@ def test_a_wrong_shape_an_unknown_key_and_each_missing_key(kind, tmp_path):
         module = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Linear(*sizes))
         assert_refused(write(tmp_path, kind), rf"{WEIGHTS}: 2: ", module=module)
     for key in ("2.weight_zero", "2.weight.rotation", "2.lora_up.weight"):
-        assert_refused(write(tmp_path, kind, {key: torch.ones(2)}), f"has the key {key}, which trtquant does not know")
+        assert_refused(
+            write(tmp_path, kind, {key: torch.ones(2)}), f"has the key {key}, which trtquant does not know"
+        )
     optional = ("2.weight_format", "2.input_scale", "2.output_scale", "2.weight_shape", "2.comfy_quant")
     for key in (key for key in sound(kind)[0] if key.startswith("2.") and key not in optional):
         assert_refused(write(tmp_path, kind, {key: None}), r"\b2[.:]")
@@ -116,7 +131,9 @@ def test_a_wrong_shape_an_unknown_key_and_each_missing_key(kind, tmp_path):
 def test_the_wrong_layers(tmp_path):
     path = write(tmp_path, "nf4")
     assert_refused(path, r"no place for 2\.", module=mlp(WIDTH)[:2])
-    assert_refused(path, r"the key 3\.weight, 3\.bias is missing", module=mlp(WIDTH).append(nn.LayerNorm(WIDTH)))
+    assert_refused(
+        path, r"the key 3\.weight, 3\.bias is missing", module=mlp(WIDTH).append(nn.LayerNorm(WIDTH))
+    )
     with pytest.raises(trtquant.TrtQuantError, match="is quantized already"):
         trtquant.load(path, into=trtquant.load(path, into=mlp(WIDTH)))
     with pytest.raises(trtquant.TrtQuantError, match="no config.json .* Pass into="):
@@ -125,7 +142,9 @@ def test_the_wrong_layers(tmp_path):
 
 @pytest.mark.parametrize("kind", ["modelopt", "comfy nvfp4"])
 def test_nvfp4_with_no_marker(kind, tmp_path):
-    assert_refused(write(tmp_path, kind, header={}, files={}), ": 0: it is NVFP4 with no marker.*nibble order")
+    assert_refused(
+        write(tmp_path, kind, header={}, files={}), ": 0: it is NVFP4 with no marker.*nibble order"
+    )
 
 
 @pytest.mark.parametrize("kind", ["gptq", "awq", "compressed int", "fp8", "quanto int4"])
@@ -136,11 +155,35 @@ def test_a_file_without_its_description(kind, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "changes", "message"),
     [
-        ("nf4", {f"2.{STATE}": as_tensor({"blocksize": 64})[:-1]}, "2: its quantization state is not valid JSON"),
-        ("nf4", {f"2.{STATE}": as_tensor({"quant_type": "nf4", "blocksize": 64, "dtype": "float16", "shape": [2**30] * 2})}, "2: .* needs .* bytes of codes"),
-        ("nested", {"2.weight.nested_absmax": None, "2.weight.nested_quant_map": None}, "2: .*nested_absmax is missing"),
-        ("comfy fp8", {"2.comfy_quant": as_tensor({"format": "svdquant"})}, "2: in its comfy_quant, format is 'svdquant'"),
-        ("comfy fp8", {"2.comfy_quant": as_tensor({"format": "float8_e4m3fn", "skew": 1})}, "2: .* has the field skew"),
+        (
+            "nf4",
+            {f"2.{STATE}": as_tensor({"blocksize": 64})[:-1]},
+            "2: its quantization state is not valid JSON",
+        ),
+        (
+            "nf4",
+            {
+                f"2.{STATE}": as_tensor(
+                    {"quant_type": "nf4", "blocksize": 64, "dtype": "float16", "shape": [2**30] * 2}
+                )
+            },
+            "2: .* needs .* bytes of codes",
+        ),
+        (
+            "nested",
+            {"2.weight.nested_absmax": None, "2.weight.nested_quant_map": None},
+            "2: .*nested_absmax is missing",
+        ),
+        (
+            "comfy fp8",
+            {"2.comfy_quant": as_tensor({"format": "svdquant"})},
+            "2: in its comfy_quant, format is 'svdquant'",
+        ),
+        (
+            "comfy fp8",
+            {"2.comfy_quant": as_tensor({"format": "float8_e4m3fn", "skew": 1})},
+            "2: .* has the field skew",
+        ),
         ("comfy fp8", {"2.input_scale": torch.tensor(torch.inf)}, "2: input_scale is inf"),
         ("gptq", {"2.g_idx": torch.zeros(WIDTH, dtype=torch.int32)}, "2: its g_idx does not put"),
         ("nf4", {"2.bias": torch.full((WIDTH,), 1e6)}, "2: bias has values too large for float16"),
@@ -158,11 +201,16 @@ def test_damage_of_one_kind(kind, changes, message, tmp_path):
         ({"quant_method": "awq", "version": "GEMV"}, "version is 'gemv'"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
         ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:(": {}}}, "the pattern .* cannot be used"),
-        ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {}}}, "transform_config"),
+        (
+            {"quant_method": "compressed-tensors", "transform_config": {"config_groups": {}}},
+            "transform_config",
+        ),
     ],
 )
 def test_a_method_that_is_not_read(config, message, tmp_path):
-    assert_refused(write(tmp_path, "gptq", files={"config.json": json.dumps({"quantization_config": config})}), message)
+    assert_refused(
+        write(tmp_path, "gptq", files={"config.json": json.dumps({"quantization_config": config})}), message
+    )
 
 
 def with_header(header, data=b""):
@@ -178,7 +226,12 @@ def with_header(header, data=b""):
         (lambda data: b"", "truncated, to 0 bytes"),
         (lambda data: struct.pack("<Q", 2**60) + data[8:], "over the limit"),
         (lambda data: data[:12] + b"\xff" + data[13:], "damaged"),
-        (lambda _: with_header({"w": {"dtype": "F32", "shape": [2**40], "data_offsets": [0, 4]}}, bytes(4)), "damaged"),
+        (
+            lambda _: with_header(
+                {"w": {"dtype": "F32", "shape": [2**40], "data_offsets": [0, 4]}}, bytes(4)
+            ),
+            "damaged",
+        ),
         (lambda _: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (lambda _: b"PK\x03\x04" + bytes(100), "never unpickles"),
         (lambda _: b"<!DOCTYPE html><title>404</title>", "not a safetensors file"),
@@ -234,7 +287,10 @@ def mutated(draw, value):
     """One value anywhere in it is replaced or removed."""
     if not isinstance(value, dict | list) or not value or not draw(st.integers(0, 5)):
         return draw(JSON)
-    value, key = value.copy(), draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
+    value, key = (
+        value.copy(),
+        draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value)))),
+    )
     if draw(st.integers(0, 5)):
         value[key] = mutated(draw, value[key])
     else:
@@ -259,10 +315,20 @@ def assert_loads_or_is_refused(path):
 @given(st.sampled_from(list(KINDS)), st.data())
 def test_fuzzed_metadata_raises_nothing_but_our_error(tmp_path_factory, kind, data):
     tensors, header, files = sound(kind)
-    texts = {key: bytes(tensors[key].tolist()).decode() for key in (f"2.{STATE}", "2.comfy_quant") if key in tensors}
-    changes = {k: torch.tensor(list(fuzzed(data.draw, t).encode()), dtype=torch.uint8) for k, t in texts.items()}
-    header, files = ({name: fuzzed(data.draw, text) for name, text in (part or {}).items()} for part in (header, files))
-    assert_loads_or_is_refused(write(tmp_path_factory.mktemp("fuzz"), kind, changes, header=header, files=files))
+    texts = {
+        key: bytes(tensors[key].tolist()).decode()
+        for key in (f"2.{STATE}", "2.comfy_quant")
+        if key in tensors
+    }
+    changes = {
+        k: torch.tensor(list(fuzzed(data.draw, t).encode()), dtype=torch.uint8) for k, t in texts.items()
+    }
+    header, files = (
+        {name: fuzzed(data.draw, text) for name, text in (part or {}).items()} for part in (header, files)
+    )
+    assert_loads_or_is_refused(
+        write(tmp_path_factory.mktemp("fuzz"), kind, changes, header=header, files=files)
+    )
 
 
 @settings(max_examples=400)
@@ -272,6 +338,17 @@ def test_fuzzed_tensors_raise_nothing_but_our_error(tmp_path_factory, kind, data
     key = data.draw(st.sampled_from([key for key in tensors if not key.startswith("0.")]))
     old = tensors[key]
     shapes = [old.shape, old.shape[::-1], (old.numel(),), (1, *old.shape), old.shape[:-1], (), (0,), (0, 0)]
-    dtypes = [old.dtype, torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.float64, torch.float8_e5m2]
-    new = torch.full(data.draw(st.sampled_from(shapes)), data.draw(st.sampled_from([0, 1, 100]))).to(data.draw(st.sampled_from(dtypes)))
+    dtypes = [
+        old.dtype,
+        torch.bool,
+        torch.uint8,
+        torch.int8,
+        torch.int32,
+        torch.int64,
+        torch.float64,
+        torch.float8_e5m2,
+    ]
+    new = torch.full(data.draw(st.sampled_from(shapes)), data.draw(st.sampled_from([0, 1, 100]))).to(
+        data.draw(st.sampled_from(dtypes))
+    )
     assert_loads_or_is_refused(write(tmp_path_factory.mktemp("fuzz"), kind, {key: new}))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,10 +14,13 @@ import tokenizers
 import torch
 import transformers
 from models import exported, mlp, quantize, tiny_llama
+from safetensors.torch import save_file
+from torch import nn
 
 import trtquant
 from trtquant.cli import child, worker
 from trtquant.cli.main import main
+from trtquant.cli.recipe_table import CALIBRATING, RECIPES
 
 SOURCES = """
 import os, signal, time
@@ -39,6 +43,10 @@ def nan_scale():
     model, inputs = modelopt(True)
     model[2].input_quantizer._amax.fill_(float("nan"))
     return model, inputs
+
+def empty():
+    model, inputs = dense()
+    return model.to("meta"), inputs
 
 def only_a_model():
     return dense()[0]
@@ -153,6 +161,47 @@ def test_an_exported_program(run):
         assert (status, [layer["lowering"] for layer in json.loads(out)["layers"]]) == (0, ["fp4_matmul"] * 2)
 
 
+def test_an_exported_program_that_calls_bitsandbytes(run):
+    torch.export.save(
+        exported(quantize(mlp(), "nf4-nested"), torch.randn(4, 64).half(), strict=True), "model.pt2"
+    )
+    status, out, _ = run("build -o out model.pt2 --trust --target sm120 --json")
+    assert (status, [layer["format"] for layer in json.loads(out)["layers"]]) == (0, ["nf4"] * 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_recipe(run, llama, recipe):
+    Path("text.txt").write_text("A few words to calibrate on.")
+    flag = "--calibration text.txt" if recipe in CALIBRATING else ""
+    status, out, _ = run(f"inspect llama --quantize {recipe} {flag} --target sm120 --json")
+    assert (status, [row["exact"] for row in json.loads(out)["layers"]]) == (0, [True] * 14)
+    format = next(
+        part for part in (*recipe.split("-"), "int4") if re.fullmatch(r"(int|nf|(nv|mx)?fp)\d", part)
+    )
+    assert {row["format"] for row in json.loads(out)["layers"]} == {format}
+
+
+def test_weights_from_a_file_and_the_file_alone(run):
+    save_file(
+        quantize(nn.Sequential(*mlp()), "nf4").state_dict(prefix="model.diffusion_model."), "x.safetensors"
+    )
+    status, out, _ = run("build sources.py:empty --weights x.safetensors --target sm120 -o out --json")
+    assert (status, [(row["name"], row["format"]) for row in json.loads(out)["layers"]]) == (
+        0,
+        [("0", "nf4"), ("2", "nf4")],
+    )
+    status, out, _ = run("inspect x.safetensors --target sm120 --json")
+    assert (status, json.loads(out)["layers"][1]["name"]) == (0, "model.diffusion_model.2")
+
+
+def test_weights_for_a_hugging_face_model(run, llama):
+    tensors = quantize(tiny_llama(), "nf4").state_dict()
+    save_file({key: tensor for key, tensor in tensors.items() if key != "lm_head.weight"}, "x.safetensors")
+    status, out, _ = run("inspect llama --weights x.safetensors --target sm120 --json")
+    assert (status, [layer["format"] for layer in json.loads(out)["layers"]]) == (0, ["nf4"] * 14)
+
+
 def assert_refused(result, message):
     status, out, err = result
     assert (status, out, err.count("\n")) == (2, "", 1)
@@ -184,12 +233,16 @@ def assert_refused(result, message):
         ("sources.py:dense --quantize nf4 --input y=4x64", "--input y is not an input"),
         ("sources.py:dense --quantize nf4 --input 4x32", "takes 64 features, not 32"),
         ("sources.py:dense --quantize nf4 -o sources.py", "sources.py is not a directory"),
+        ("sources.py:empty --weights absent.safetensors", "absent.safetensors does not exist"),
+        ("sources.py:empty --weights model.pt2", "model.pt2: it is not a safetensors file"),
+        ("x.safetensors", "has weights but no model"),
         ("model.pt2", "can run code. If you trust the file, add --trust"),
         ("model.pt2 --trust", "model.pt2: torch.export cannot load it"),
     ],
 )
 def test_bad_input(run, line, message):
     Path("model.pt2").write_text("not an archive")
+    Path("x.safetensors").touch()
     assert_refused(run(f"build --target sm120 -o out {line}"), message)
 
 
@@ -220,10 +273,10 @@ def configured(**changes):
     ("damage", "message"),
     [
         (pickled_weights, "need --trust"),
-        (lambda: os.truncate("llama/model.safetensors", 1000), "llama: transformers cannot load it"),
-        (lambda: os.truncate("llama/config.json", 10), "llama: transformers cannot read its configuration"),
+        (lambda: os.truncate("llama/model.safetensors", 1000), "llama/model.safetensors: it is truncated"),
+        (lambda: os.truncate("llama/config.json", 10), "llama/config.json is not valid JSON"),
         (lambda: configured(num_hidden_layers=3), "its files lack model.layers.2"),
-        (lambda: configured(quantization_config={"quant_method": "hqq"}), "checkpoints made by hqq"),
+        (lambda: configured(quantization_config={"quant_method": "hqq"}), "it is quantized already"),
         (lambda: configured(architectures=["LlamaModel"]), "Give each with --input"),
         (lambda: [path.unlink() for path in Path("llama").glob("tokenizer*")], "tokenizer"),
     ],

@@ -51,7 +51,9 @@ def export(directory, config, change=None):
 
 def mixed(settings):
     fp8 = {"num_bits": (4, 3), "axis": None}
-    settings["quant_cfg"] += [{"quantizer_name": f"*self_attn*{role}_quantizer", "cfg": fp8} for role in ("weight", "input")]
+    settings["quant_cfg"] += [
+        {"quantizer_name": f"*self_attn*{role}_quantizer", "cfg": fp8} for role in ("weight", "input")
+    ]
 
 
 @pytest.mark.parametrize(
@@ -93,18 +95,25 @@ def test_the_caches_scales_round_keys_and_values(tmp_path):
     assert names == ["model.layers.0.self_attn.key", "model.layers.0.self_attn.value"]
 
     tensors = load_file(tmp_path / WEIGHTS)
-    save_file({k: t.clone() for k, t in tensors.items() if not k.endswith(("k_scale", "v_scale"))}, tmp_path / WEIGHTS)
+    save_file(
+        {k: t.clone() for k, t in tensors.items() if not k.endswith(("k_scale", "v_scale"))},
+        tmp_path / WEIGHTS,
+    )
     assert error(eager(trtquant.load(tmp_path), IDS).logits, expected) > 0.008
 
 
 def test_a_cache_in_another_format_is_reported(tmp_path):
     export(tmp_path, "FP8_DEFAULT_CFG", with_cache("FP8_AFFINE_KV_CFG"))
-    assert "k_scale and v_scale are not applied" in str(trtquant.inspect(trtquant.load(tmp_path), target="sm120"))
+    assert "k_scale and v_scale are not applied" in str(
+        trtquant.inspect(trtquant.load(tmp_path), target="sm120")
+    )
 
 
 def test_an_older_export_has_only_hf_quant_config(tmp_path):
     expected, path = export(tmp_path, "FP8_DEFAULT_CFG"), tmp_path / "config.json"
-    path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "quantization_config"}))
+    path.write_text(
+        json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "quantization_config"})
+    )
     assert error(eager(trtquant.load(tmp_path), IDS).logits, expected) < EIGHT_BIT
 
 
@@ -146,7 +155,12 @@ def test_a_model_whose_parts_transformers_renames(tmp_path):
 
 @pytest.mark.parametrize(
     ("write", "limit"),
-    [(gptq(act_order=True), WEIGHT_ONLY), (awq(), WEIGHT_ONLY), (compressed("W4A16"), WEIGHT_ONLY), (transformers_fp8(), EIGHT_BIT)],
+    [
+        (gptq(act_order=True), WEIGHT_ONLY),
+        (awq(), WEIGHT_ONLY),
+        (compressed("W4A16"), WEIGHT_ONLY),
+        (transformers_fp8(), EIGHT_BIT),
+    ],
     ids=["gptq", "awq", "compressed-tensors", "fp8"],
 )
 def test_the_hubs_other_methods(write, limit, tmp_path):
@@ -164,12 +178,17 @@ def test_an_older_gptq_directory(tmp_path):
     expected = eager(gptq()(model, IDS, tmp_path), IDS).logits
     (tmp_path / "config.json").write_text(plain)
     (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 128, "desc_act": false}')
-    zeros = {"model.layers.0.mlp.up_proj.bias": torch.zeros(384), "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(32)}
+    zeros = {
+        "model.layers.0.mlp.up_proj.bias": torch.zeros(384),
+        "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(32),
+    }
     save_file(load_file(tmp_path / WEIGHTS) | zeros, tmp_path / "gptq_model-4bit-128g.safetensors")
     (tmp_path / WEIGHTS).unlink()
     loaded = trtquant.load(tmp_path)
     assert error(eager(loaded, IDS).logits, expected) < WEIGHT_ONLY
-    assert "inv_freq: in the checkpoint, but not part of the model" in str(trtquant.inspect(loaded, target="sm89"))
+    assert "inv_freq: in the checkpoint, but not part of the model" in str(
+        trtquant.inspect(loaded, target="sm89")
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

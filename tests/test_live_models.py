@@ -44,7 +44,9 @@ def assert_packed(model, x, limit, bits, weights, *, target="sm120", expected=No
 )
 def test_convolutions(name, target):
     format = ZOO[name]
-    model = nn.Sequential(nn.Conv2d(128, 128, 3, padding=1), nn.GELU(), nn.Conv2d(128, 64, 1, stride=2, groups=2))
+    model = nn.Sequential(
+        nn.Conv2d(128, 128, 3, padding=1), nn.GELU(), nn.Conv2d(128, 64, 1, stride=2, groups=2)
+    )
     x = torch.randn(2, 128, 6, 6).to(format.dtype)
     model = format.quantize(model.to(format.dtype).eval(), x)
     report = assert_packed(model, x, format.limit, format.bits + 0.1, 128 * 128 * 9 + 64 * 64, target=target)
@@ -120,7 +122,18 @@ def test_any_shape_decodes_as_its_library_does(kind, rows, columns, target):
 @pytest.mark.slow
 @settings(max_examples=60)
 @given(
-    st.sampled_from([name for name in ZOO if "AWQ" not in name and "rotated" not in name and "groups" not in name and "compressed" not in name and "TinyGemm" not in name and "static" not in name]),
+    st.sampled_from(
+        [
+            name
+            for name in ZOO
+            if "AWQ" not in name
+            and "rotated" not in name
+            and "groups" not in name
+            and "compressed" not in name
+            and "TinyGemm" not in name
+            and "static" not in name
+        ]
+    ),
     st.sampled_from([1, 2, 7, 33, 130]),
     st.sampled_from([15, 33, 96, 161, 320]),
 )
@@ -130,19 +143,31 @@ def test_a_linear_layer_of_any_shape(name, rows, columns):
     model = format.quantize(nn.Sequential(nn.Linear(columns, rows)).to(format.dtype).eval(), x)
     lowered = trtquant.lower(model, (x,), target="sm120")
     is_4bit = isinstance(model[0], bnb.nn.Linear4bit)
-    expected = nn.functional.linear(x, bnb_weight(model[0]), model[0].bias) if is_4bit else reference(model, x)
+    expected = (
+        nn.functional.linear(x, bnb_weight(model[0]), model[0].bias) if is_4bit else reference(model, x)
+    )
     assert error(lowered.simulate(x), expected.detach()) < format.limit
     assert lowered.build().report.layers[0].exact
 
 
-@pytest.mark.parametrize("kind", ["quanto int4", "comfy NVFP4", *map(slow, ["quanto int8", "comfy FP8", "torchao int8"])])
+USES = {
+    "transposed": lambda m, x: x @ m.w.t(),
+    "plain": lambda m, x: x @ m.w,
+    "dequantized": lambda m, x: x @ m.w.dequantize().T,
+    "einsum": lambda m, x: torch.einsum("bk,nk->bn", x, m.w),
+    "by heads": lambda m, x: (x @ m.w.view(4, 128, 512).transpose(1, 2)).transpose(0, 1).flatten(1),
+}
+
+
 @pytest.mark.parametrize(
-    "use", [lambda m, x: x @ m.w.t(), lambda m, x: x @ m.w, slow(lambda m, x: x @ m.w.dequantize().T), slow(lambda m, x: torch.einsum("bk,nk->bn", x, m.w))]
+    "kind", ["comfy NVFP4", *map(slow, ["quanto int4", "comfy FP8", "comfy MXFP8", "torchao int8"])]
 )
-def test_a_weight_used_outside_a_layer(kind, use):
+@pytest.mark.parametrize("way", USES)
+def test_a_weight_used_outside_a_layer(kind, way):
+    use = USES[way]
     weight, x = TENSORS[kind](torch.randn(512, 512).half()), torch.randn(8, 512).half()
-    expected = use(holding(None, weight.dequantize()), x).half()
-    bits = 4.5 if kind.endswith("4") else 8.1
+    expected = x @ (weight.dequantize() if use is USES["plain"] else weight.dequantize().t())
+    bits = 4.5 if kind.endswith("4") else 8.25
     assert_packed(holding(use, weight), x, WEIGHT_ONLY, bits, 512 * 512, expected=expected)
 
 
@@ -202,7 +227,11 @@ class BNBNF4WeightTensor(Wrapper, quanto.QTensor):
 
 def wan2gp(layer, **changes):
     saved = layer.state_dict()
-    parts = {"_data": saved["weight"], "_absmax": saved["weight.absmax"], "_quant_map": saved["weight.quant_map"]}
+    parts = {
+        "_data": saved["weight"],
+        "_absmax": saved["weight.absmax"],
+        "_quant_map": saved["weight.quant_map"],
+    }
     parts |= {"_quant_state": saved["weight.quant_state.bitsandbytes__nf4"], "_blocksize": 64}
     shape, model = (layer.out_features, layer.in_features), nn.Sequential(nn.Linear(1, 1, bias=False))
     weight = Wrapper.__new__(BNBNF4WeightTensor, shape, _original_shape=shape, **parts | changes)
@@ -220,7 +249,11 @@ def test_wan2gps_tensor_with_a_partial_last_block():
     ("nested", "changes", "message"),
     [
         (True, {}, "its scales are nested"),
-        (False, {"_quant_state": torch.zeros(5, dtype=torch.uint8)}, "its quantization state is not valid JSON"),
+        (
+            False,
+            {"_quant_state": torch.zeros(5, dtype=torch.uint8)},
+            "its quantization state is not valid JSON",
+        ),
         (False, {"_blocksize": 128}, "the weight is 64x64 in blocks of 128, but its state says"),
     ],
 )
@@ -239,7 +272,9 @@ def test_register_reader_adds_a_subclass():
     with pytest.raises(trtquant.TrtQuantError, match=r"^0: weight is a .*Palette.*register_reader"):
         trtquant.inspect(model, target="sm120")
 
-    trtquant.register_reader(Palette, lambda t: trtquant.WeightParts(codes=t.codes, scales=scales, table=table))
+    trtquant.register_reader(
+        Palette, lambda t: trtquant.WeightParts(codes=t.codes, scales=scales, table=table)
+    )
     expected = x @ (table[codes] * scales.repeat_interleave(64, 1)).half().t()
     assert_packed(model, x, 1e-3, 4.5, 256 * 256, expected=expected)
 
@@ -256,7 +291,9 @@ def test_comfy_kitchens_other_layouts_are_refused_by_name(layout):
 
 def test_a_comfy_parameter_that_is_not_known_is_refused_by_name():
     old = comfy_tensor(torch.randn(64, 64), FP8)
-    newer = dataclasses.make_dataclass("Params", [("skew", float, 0.5)], bases=(type(old._params),), frozen=True)
+    newer = dataclasses.make_dataclass(
+        "Params", [("skew", float, 0.5)], bases=(type(old._params),), frozen=True
+    )
     model = holding(None, ck.QuantizedTensor(old._qdata, FP8, newer(**vars(old._params))))
     with pytest.raises(trtquant.TrtQuantError, match="has the parameter skew"):
         trtquant.inspect(model, target="sm120")

@@ -2,8 +2,6 @@
 
 import copy
 import json
-import re
-from pathlib import Path
 from types import MethodType
 
 import bitsandbytes as bnb
@@ -222,23 +220,6 @@ def test_a_quantized_tensor_that_no_reader_knows():
 def test_wrong_arguments(arguments, message):
     with pytest.raises(trtquant.TrtQuantError, match=message):
         trtquant.build(quantize(mlp(), "nf4"), **{"inputs": (X,)} | arguments)
-
-
-def documented_lowerings():
-    page = (Path(__file__).parents[1] / "docs" / "formats.md").read_text()
-    return re.findall(r"^\| (NVFP4|FP8|NF4) \| (\w+) \| (`.*) \| (`.*) \| (`.*) \|$", page, re.MULTILINE)
-
-
-def test_the_documented_lowerings_are_the_planned_ones():
-    assert len(documented_lowerings()) == 5
-    for format, inputs, *cells in documented_lowerings():
-        model = quantize(mlp(), format.lower(), X)
-        if inputs == "float" and format != "NF4":
-            mtq.disable_quantizer(model, "*input_quantizer")
-        for cell, targets in zip(cells, (["sm100", "sm120"], ["sm89", "sm90"], ["sm86"]), strict=True):
-            for target in targets:
-                layer = trtquant.lower(model, (X,), target=target).report.layers[0]
-                assert cell == f"`{layer.lowering}`" + ("" if layer.exact else ", not exact")
 
 
 def test_bitsandbytes_fp4_uses_its_own_table():

@@ -24,7 +24,11 @@ def nf4(**options):
 
 
 FILES = {
-    **{name: Format(state_of(f.quantize), f.bits, f.limit, f.dtype) for name, f in ZOO.items() if "quanto" in name},
+    **{
+        name: Format(state_of(f.quantize), f.bits, f.limit, f.dtype)
+        for name, f in ZOO.items()
+        if "quanto" in name
+    },
     "NF4": Format(nf4(), 4.5),
     "NF4, nested, stored as bfloat16": Format(nf4(nested=True, storage=torch.bfloat16), 4.5),
     "FP4 in blocks of 128": Format(nf4(quant_type="fp4", blocksize=128), 4.25),
@@ -46,7 +50,9 @@ FILES = {
         compressed(scheme({"strategy": "channel", "symmetric": False}, {"symmetric": False})), 8.2, EIGHT_BIT
     ),
     "compressed-tensors, two groups": Format(
-        compressed("FP8_DYNAMIC", scheme({"num_bits": 4, "group_size": 32}, targets=["re:.*2$"])), 8, EIGHT_BIT
+        compressed("FP8_DYNAMIC", scheme({"num_bits": 4, "group_size": 32}, targets=["re:.*2$"])),
+        8,
+        EIGHT_BIT,
     ),
 }
 
@@ -78,7 +84,9 @@ def test_a_loaded_module_computes_what_its_source_does(name, tmp_path):
     assert (lowered.report.layers[0].input_format is None) == (format.limit == WEIGHT_ONLY)
 
 
-@pytest.mark.parametrize("write", [gptq(2), gptq(3), gptq(4, act_order=True), gptq(8), awq(), compressed("W4A16_ASYM")])
+@pytest.mark.parametrize(
+    "write", [gptq(2), gptq(3), gptq(4, act_order=True), gptq(8), awq(), compressed("W4A16_ASYM")]
+)
 def test_packed_integers_decode_as_their_packages_do(write, tmp_path):
     source, empty, _ = written(write, tmp_path, model=nn.Sequential(nn.Linear(256, 64, bias=False)).half())
     identity = torch.eye(256).half()
@@ -92,7 +100,9 @@ def test_the_codes_are_the_files_own_pages(tmp_path):
     _, empty, _ = written(nf4(), tmp_path)
     trtquant.load(tmp_path / WEIGHTS, into=empty)
     with open("/proc/self/maps") as maps:  # noqa: PTH123
-        spans = [[int(end, 16) for end in line.split()[0].split("-")] for line in maps if str(tmp_path) in line]
+        spans = [
+            [int(end, 16) for end in line.split()[0].split("-")] for line in maps if str(tmp_path) in line
+        ]
     for tensor in (max(empty[0].buffers(), key=torch.numel), empty[0].bias):
         assert any(start <= tensor.data_ptr() < stop for start, stop in spans)
 
@@ -100,14 +110,23 @@ def test_the_codes_are_the_files_own_pages(tmp_path):
 def mixed_file(directory, prefix):
     """Four layers in three formats, beside a text encoder with the same names."""
     x, layers, tensors = torch.randn(8, 64).half(), [], {}
-    writers = [nf4(), comfyui(FP8, full_precision=True), state_of(lambda m, x: m), state_of(zoo.by_quanto("qint4"))]
+    writers = [
+        nf4(),
+        comfyui(FP8, full_precision=True),
+        state_of(lambda m, x: m),
+        state_of(zoo.by_quanto("qint4")),
+    ]
     for index, write in enumerate(writers):
         layers.append(write(nn.Sequential(nn.Linear(64, 64)).half(), x, directory)[0])
-        tensors |= {f"{index}{key[1:]}": tensor.clone() for key, tensor in load_file(directory / WEIGHTS).items()}
+        tensors |= {
+            f"{index}{key[1:]}": tensor.clone() for key, tensor in load_file(directory / WEIGHTS).items()
+        }
     tensors |= {"0.input_scale": torch.ones(()), "0.output_scale": torch.ones(())}
     others = {f"text_encoders.t5.{key}": torch.zeros_like(tensor) for key, tensor in tensors.items()}
     table = json.dumps({"3": {"weights": "qint4", "activations": "none"}})
-    save(directory, {prefix + key: tensor for key, tensor in tensors.items()} | others, quantization_map=table)
+    save(
+        directory, {prefix + key: tensor for key, tensor in tensors.items()} | others, quantization_map=table
+    )
     return nn.Sequential(*layers), x
 
 
@@ -117,16 +136,24 @@ def test_mixed_formats_under_a_prefix_beside_another_model(prefix, device, tmp_p
     source, x = mixed_file(tmp_path, prefix)
     module = nn.Sequential(*(nn.Linear(64, 64, device=device, dtype=torch.float16) for _ in range(4)))
     lowered = trtquant.lower(trtquant.load(str(tmp_path / WEIGHTS), into=module), (x,), target="sm120")
-    assert [(row.name, row.format) for row in lowered.report.layers] == [("0", "nf4"), ("1", "fp8"), ("3", "int4")]
+    assert [(row.name, row.format) for row in lowered.report.layers] == [
+        ("0", "nf4"),
+        ("1", "fp8"),
+        ("3", "int4"),
+    ]
     assert error(lowered.simulate(x), reference(source, x)) < WEIGHT_ONLY
 
 
 def test_two_models_that_fit_need_a_prefix(tmp_path):
     first, second = (linear4bit(nn.Linear(64, 64)) for _ in range(2))
     save(tmp_path, first.state_dict(prefix="high.") | second.state_dict(prefix="low."))
-    with pytest.raises(trtquant.TrtQuantError, match=r"fits equally under high., low.\. Say which with prefix="):
+    with pytest.raises(
+        trtquant.TrtQuantError, match=r"fits equally under high., low.\. Say which with prefix="
+    ):
         trtquant.load(tmp_path / WEIGHTS, into=nn.Linear(64, 64))
-    assert torch.equal(dense(trtquant.load(tmp_path / WEIGHTS, nn.Linear(64, 64), prefix="low")), bnb_weight(second))
+    assert torch.equal(
+        dense(trtquant.load(tmp_path / WEIGHTS, nn.Linear(64, 64), prefix="low")), bnb_weight(second)
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -140,7 +167,9 @@ def test_scales_in_any_type_and_shape(dtype, shape, layout, tmp_path):
     save(tmp_path, tensors)
     scale = source[0].weight._params.scale
     scale.copy_(scale.to(dtype))
-    torch.testing.assert_close(dense(trtquant.load(tmp_path, into=empty)[0]), dense(source[0]), rtol=2e-7, atol=0)
+    torch.testing.assert_close(
+        dense(trtquant.load(tmp_path, into=empty)[0]), dense(source[0]), rtol=2e-7, atol=0
+    )
 
 
 def attention(names, sizes, width):
@@ -158,7 +187,9 @@ FUSED = {
 }
 
 
-@given(st.sampled_from(list(FUSED)), st.lists(st.integers(1, 150), min_size=3, max_size=3), st.integers(2, 200))
+@given(
+    st.sampled_from(list(FUSED)), st.lists(st.integers(1, 150), min_size=3, max_size=3), st.integers(2, 200)
+)
 def test_a_fused_weight_splits_without_losing_a_bit(tmp_path_factory, kind, sizes, width):
     directory, model = tmp_path_factory.mktemp("fused"), Function(None, qkv=nn.Linear(width, sum(sizes)))
     fused = FUSED[kind](model, None, directory).qkv
@@ -183,12 +214,20 @@ def test_a_split_inside_a_block_builds_and_is_exact(nested, tmp_path):
 
 def test_quanto_convolutions_and_norms_with_activations(tmp_path):
     def make():
-        return nn.Sequential(nn.Conv2d(8, 16, 3), nn.ReLU(), nn.Flatten(2), nn.LayerNorm(36), nn.Linear(36, 8))
+        return nn.Sequential(
+            nn.Conv2d(8, 16, 3), nn.ReLU(), nn.Flatten(2), nn.LayerNorm(36), nn.Linear(36, 8)
+        )
 
     x = torch.randn(2, 8, 8, 8)
     source = state_of(zoo.by_quanto("qint4", "qint8"))(make(), x, tmp_path)
     lowered = trtquant.lower(trtquant.load(tmp_path, into=make()), (x,), target="sm120")
-    assert {row.name for row in lowered.build().report.layers} == {"0", "0.output", "3.output", "4", "4.output"}
+    assert {row.name for row in lowered.build().report.layers} == {
+        "0",
+        "0.output",
+        "3.output",
+        "4",
+        "4.output",
+    }
     assert error(lowered.simulate(x), reference(source, x)) < EIGHT_BIT
 
 
@@ -211,7 +250,19 @@ def test_llm_int8_with_no_configuration_says_what_is_not_known(tmp_path):
     assert (row.exact, row.input_format) == (True, "int8")
 
 
-@pytest.mark.parametrize("name", ["NF4", "quanto int4", "quanto int8", "quanto float8", "LLM.int8", "ComfyUI NVFP4", "ComfyUI MXFP8", "ComfyUI INT8, rotated"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "NF4",
+        "quanto int4",
+        "quanto int8",
+        "quanto float8",
+        "LLM.int8",
+        "ComfyUI NVFP4",
+        "ComfyUI MXFP8",
+        "ComfyUI INT8, rotated",
+    ],
+)
 def test_a_row_of_zeros_is_ordinary(name, tmp_path):
     model = nn.Sequential(nn.Linear(256, 64, bias=False)).to(FILES[name].dtype)
     model[0].weight.data[3] = 0
@@ -231,4 +282,6 @@ import torch, trtquant
 module = trtquant.load({str(tmp_path)!r}, torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4))))
 print(len(trtquant.build(module, (torch.ones(2, 64),), target="sm120").report.layers))
 """
-    assert subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True).stdout.endswith(b"3\n")
+    assert subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True).stdout.endswith(
+        b"3\n"
+    )

@@ -59,7 +59,7 @@ def prepare(model: nn.Module, target: Target) -> Prepared:
             copies[id(config)] = copy.copy(config)
             copies[id(config)].use_cache = False
             notes.append(_NO_CACHE)
-    prepared = _copy(model, copies)
+    prepared = _copy(model, copies, survey.classes)
     for module, edit in survey.edits:
         edit(copies[id(module)])
     return Prepared(prepared, tuple(survey.rows), tuple(dict.fromkeys(notes)))
@@ -71,6 +71,7 @@ class _Survey:
     def __init__(self, model: nn.Module, target: Target) -> None:
         self.model, self.target = model, target
         self.copies: dict[int, Any] = {}
+        self.classes: dict[int, type] = {}
         self.edits: list[tuple[nn.Module, Callable[[nn.Module], object]]] = []
         self.rows: list[LayerReport] = []
         self.absorbed: set[nn.Module] = set()
@@ -132,6 +133,7 @@ class _Survey:
             attribute: self._holder(module, name, packed) for attribute, packed in found.weights.items()
         }
         self.edits.insert(0, (module, lambda new: modules.install(new, holders, found.plain_class)))
+        self.classes[id(module)] = found.plain_class or type(module)
         self.absorbed.update(found.absorbs)
 
     def _holder(self, owner: nn.Module, owner_name: str, packed: Packed) -> PackedWeight:
@@ -159,7 +161,7 @@ def refuse_meta(model: nn.Module) -> None:
         raise InputError(f"{some(names)} is on the meta device, and has no values. Load or compute it first.")
 
 
-def _copy(value: Any, copies: dict[int, Any]) -> Any:
+def _copy(value: Any, copies: dict[int, Any], classes: dict[int, type]) -> Any:
     """Copies modules and whatever leads to them, and shares the rest, storage included.
 
     ``copy.deepcopy`` would duplicate the weights, and fails on several libraries' tensors. Parameters
@@ -169,20 +171,22 @@ def _copy(value: Any, copies: dict[int, Any]) -> Any:
         return copies[id(value)]
     new: Any
     if isinstance(value, nn.Module):
-        new = copies[id(value)] = object.__new__(type(value))
-        vars(new).update({key: _copy(item, copies) for key, item in vars(value).items()})
+        new = copies[id(value)] = object.__new__(classes.get(id(value), type(value)))
+        vars(new).update({key: _copy(item, copies, classes) for key, item in vars(value).items()})
     elif isinstance(value, Tensor):
         new = nn.Parameter(value.detach(), requires_grad=False) if type(value) is nn.Parameter else value
     elif type(value) in (dict, OrderedDict):
         new = copies[id(value)] = type(value)()
-        new.update({key: _copy(item, copies) for key, item in value.items()})
+        new.update({key: _copy(item, copies, classes) for key, item in value.items()})
     elif type(value) in (list, tuple, set):
-        new = type(value)(_copy(item, copies) for item in value)
+        new = type(value)(_copy(item, copies, classes) for item in value)
     elif isinstance(value, MethodType):
-        new = MethodType(value.__func__, _copy(value.__self__, copies))
+        new = MethodType(value.__func__, _copy(value.__self__, copies, classes))
     elif isinstance(value, functools.partial):
-        new = functools.partial(_copy(value.func, copies), *_copy(value.args, copies), **value.keywords)
-        vars(new).update({key: _copy(item, copies) for key, item in vars(value).items()})
+        new = functools.partial(
+            _copy(value.func, copies, classes), *_copy(value.args, copies, classes), **value.keywords
+        )
+        vars(new).update({key: _copy(item, copies, classes) for key, item in vars(value).items()})
     else:
         return value
     copies[id(value)] = new

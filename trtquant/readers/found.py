@@ -92,7 +92,9 @@ Found = Linear | Tensors | InGraph | Bypassed
 def forward_comes_from(module: nn.Module, classes: Collection[type]) -> bool:
     """Whether only these classes define the module's forward, so that replacing it drops nothing."""
     # accelerate patches forward to move tensors between devices, which changes no value.
-    patched = "forward" in vars(module) and not hasattr(module, "_hf_hook")
+    # ModelOpt's AWQ search patches it too, and leaves the class's own in its place.
+    is_own = getattr(module.forward, "__func__", None) is type(module).forward
+    patched = not is_own and not hasattr(module, "_hf_hook")
     definers = [cls for cls in type(module).__mro__ if "forward" in vars(cls)]
     return not patched and all(cls in (*classes, nn.Linear, nn.Embedding, nn.Module) for cls in definers)
 

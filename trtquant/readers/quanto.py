@@ -103,6 +103,9 @@ def grouped(
     codes: Tensor, bits: int, shape: tuple[int, ...], scales: Tensor, shifts: Tensor
 ) -> QuantizedWeight:
     """From unpacked codes with a row for each group, in the weight's own order."""
+    if shape[0] == 1 and scales.shape == shifts.shape == (1, *codes.shape[1:]):
+        # For a single row, quanto finds the ranges across its groups and not within them.
+        scales, shifts, codes = (part.expand(codes.shape).flatten() for part in (scales, shifts, codes))
     count, groups = math.prod(shape), scales.numel()
     if codes.numel() != count or groups not in (1, len(codes)) or shifts.numel() != groups:
         raise InputError(

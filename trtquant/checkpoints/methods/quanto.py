@@ -1,6 +1,7 @@
 """optimum-quanto's state dicts, read as its ``requantize`` reads them."""
 
 import functools
+import math
 from typing import Literal
 
 import torch
@@ -69,7 +70,9 @@ def _eight_bit(entry: Entry, kind: str, place: str) -> QuantizedWeight:
 
 def _narrow(entry: Entry, bits: int) -> QuantizedWeight:
     scales, shifts = entry.scales("weight._scale"), entry.take("weight._shift")
-    codes = quanto.unpack_strips(entry.take("weight._data._data"), bits, scales.numel())
+    data = entry.take("weight._data._data")
+    groups = scales.numel() if entry.shape is None else math.prod(entry.shape) // math.prod(data.shape[1:])
+    codes = quanto.unpack_strips(data, bits, groups)
     rows = entry.tensors["bias"].numel() if entry.has("bias") else 2
     rows = rows if rows and len(codes) % rows == 0 else len(codes)
     return quanto.grouped(codes, bits, entry.shape or (rows, codes.numel() // rows), scales, shifts)
