@@ -100,6 +100,7 @@ def test_nvfp4_weight_block_size_is_honoured(block, target):
     )
 
 
+@pytest.mark.slow
 @given(
     format=st.sampled_from(["nvfp4", "fp8"]),
     rows=st.integers(1, 40),
@@ -127,6 +128,7 @@ def test_nf4_weight(dtype, nested):
     assert assert_decodes_weight(layer, bnb_weight(layer), "sm120").lowering == "lookup"
 
 
+@pytest.mark.slow
 @given(
     rows=st.integers(1, 40),
     columns=st.integers(1, 150),

@@ -107,6 +107,7 @@ def manifest(directory="out"):
     return json.loads(Path(directory, "engine.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["nvfp4", "fp8", "nf4"])
 def test_a_language_model_needs_no_input(run, llama, recipe):
     status, out, _ = run(f"build llama --quantize {recipe} --target sm120 -o out")
@@ -118,6 +119,7 @@ def test_a_language_model_needs_no_input(run, llama, recipe):
     assert "Input input_ids: 1..4x1..64 int64\nOutput logits: 1..4x1..64x300 float16\n" in saved
 
 
+@pytest.mark.slow
 def test_inputs_dtype_and_inspect_of_a_source(run, llama):
     options = "llama --quantize nf4 --target sm89 --dtype bfloat16 --json"
     assert run(f"build {options} --input 1x1..32 --input attention_mask=1x1..32 -o out")[0] == 0
@@ -131,6 +133,7 @@ def test_inputs_dtype_and_inspect_of_a_source(run, llama):
     assert (report["plan_bytes"], len(report["layers"]), report["layers"][0]["fused"]) == (None, 14, None)
 
 
+@pytest.mark.slow
 def test_the_users_calibration_text_sets_the_scales(run, llama):
     Path("text.txt").write_text("aaaa")
     for output, flag in [("a", ""), ("b", ""), ("c", "--calibration text.txt")]:
@@ -138,6 +141,7 @@ def test_the_users_calibration_text_sets_the_scales(run, llama):
     assert manifest("a")["plan_sha256"] == manifest("b")["plan_sha256"] != manifest("c")["plan_sha256"]
 
 
+@pytest.mark.slow
 def test_a_bitsandbytes_checkpoint(run, llama):
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     transformers.AutoModelForCausalLM.from_pretrained("llama", quantization_config=config).save_pretrained(

@@ -139,6 +139,7 @@ def test_a_layer_of_zeros(format):
     assert ("only zeros" in lowered.report.layers[1].note) == (format in ("nvfp4", "fp8"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["nvfp4", "fp8", "nf4-nested"])
 def test_a_language_model_with_padding_and_dynamic_shapes(format):
     ids = torch.randint(300, (2, 12))

@@ -88,6 +88,7 @@ def with_cache(kind):
     return lambda settings: settings["quant_cfg"].extend(copy.deepcopy(getattr(mtq, kind)["quant_cfg"]))
 
 
+@pytest.mark.slow
 def test_the_caches_scales_round_keys_and_values(tmp_path):
     expected = export(tmp_path, "INT8_WEIGHT_ONLY_CFG", with_cache("FP8_KV_CFG"))
     _, lowered = assert_matches(tmp_path, expected, 0.004)
@@ -153,6 +154,7 @@ def test_a_model_whose_parts_transformers_renames(tmp_path):
     assert error(eager(trtquant.load(tmp_path), x).logits, eager(source, x).logits) < WEIGHT_ONLY
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("write", "limit"),
     [

@@ -104,6 +104,7 @@ def holding(function, weight):
     return Function(function, w=nn.Parameter(weight, requires_grad=False))
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     st.sampled_from(list(TENSORS)),

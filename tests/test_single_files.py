@@ -277,7 +277,7 @@ def test_no_source_library_is_needed(tmp_path):
     mixed_file(tmp_path, "")
     code = f"""
 import sys
-sys.modules.update(dict.fromkeys(["bitsandbytes", "optimum", "comfy_kitchen", "torchao", "compressed_tensors"]))
+sys.modules.update(dict.fromkeys("bitsandbytes optimum comfy_kitchen torchao compressed_tensors".split()))
 import torch, trtquant
 module = trtquant.load({str(tmp_path)!r}, torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4))))
 print(len(trtquant.build(module, (torch.ones(2, 64),), target="sm120").report.layers))

@@ -88,6 +88,7 @@ def test_one_partition_that_stays_packed(gpu, format, way):
     assert error(compiled(x), eager(model, x)) < LIMITS[format]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["nvfp4", "fp8", "nf4-nested"])
 def test_lower_defines_the_network_that_the_stock_entry_point_does(gpu, format):
     ids, dynamic = torch.randint(300, (2, 12)), ({0: Dim("b", min=1, max=4), 1: Dim("s", min=1, max=64)},)
