@@ -280,7 +280,7 @@ def test_register_reader_adds_a_subclass():
     assert_packed(model, x, 1e-3, 4.5, 256 * 256, expected=expected)
 
     trtquant.register_reader(Palette, lambda t: trtquant.WeightParts(codes=t.codes, scales=scales, bits=3))
-    with pytest.raises(trtquant.TrtQuantError, match="^0: its codes leave the range -4 to 3"):
+    with pytest.raises(trtquant.TrtQuantError, match=r"^0: its codes leave the range -4 to 3"):
         trtquant.inspect(model, target="sm120")
 
 

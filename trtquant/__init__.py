@@ -11,7 +11,7 @@ from trtquant.errors import TrtQuantError
 from trtquant.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from trtquant.api import build, compile, inspect, lower, prepare, settings
+    from trtquant.api import build, compile, export_onnx, inspect, lower, prepare, settings
     from trtquant.checkpoints import load
     from trtquant.engine.engine import Engine
     from trtquant.lowered import Lowered
@@ -26,6 +26,7 @@ __all__ = [
     "WeightParts",
     "build",
     "compile",
+    "export_onnx",
     "inspect",
     "load",
     "lower",

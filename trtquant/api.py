@@ -1,8 +1,10 @@
 """The public functions. docs/reference.md describes the arguments that they share."""
 
 import dataclasses
+import os
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -89,6 +91,26 @@ def build(
     return lower(
         model, inputs, kwargs=kwargs, dynamic_shapes=dynamic_shapes, target=target, prefer=prefer
     ).build()
+
+
+def export_onnx(
+    model: Model,
+    inputs: Inputs,
+    path: str | os.PathLike[str],
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    target: str | None = None,
+    prefer: Prefer = "size",
+    requantize: None = None,
+) -> Report:
+    """Writes the lowered network as an ONNX file whose weights stay packed."""
+    if not isinstance(path, str | os.PathLike) or (file := Path(path).expanduser()).is_dir():
+        raise InputError(f"{path!r} is not the name of a file. Give one such as model.onnx.")
+    options = {"target": target, "prefer": prefer, "requantize": requantize}
+    lowered = lower(model, inputs, kwargs=kwargs, dynamic_shapes=dynamic_shapes, **options)  # type: ignore[arg-type]
+    lowered._write_onnx(file)
+    return lowered.report
 
 
 def compile(

@@ -2,9 +2,11 @@
 
 import dataclasses
 import hashlib
+import json
 import logging
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -18,6 +20,7 @@ from trtquant.converters.rewrite import Record, packed_layers
 from trtquant.engine.engine import Engine
 from trtquant.engine.manifest import Manifest, TensorRT
 from trtquant.errors import BuildError, InputError
+from trtquant.network import onnx
 from trtquant.network.layers import Network
 from trtquant.network.reading import read_network
 from trtquant.network.simulator import simulate
@@ -66,6 +69,12 @@ class Lowered:
         return Engine(
             Manifest(str(target), TensorRT(FLAVOUR, VERSION), checksum, self._signature, report), plan
         )
+
+    def _write_onnx(self, path: Path) -> None:
+        progress.info("Writing the ONNX file")
+        ranges = {b.name: {"min": b.min_shape, "opt": b.opt_shape, "max": b.max_shape} for b in self._signature.inputs}
+        properties = {"target": self._report.target, "input_shapes": json.dumps(ranges)}
+        onnx.write(self._layers, path, properties)
 
     @cached_property
     def _layers(self) -> Network:

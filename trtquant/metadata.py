@@ -1,6 +1,7 @@
 """Reads the JSON that describes a quantized weight, wherever it is kept."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -61,7 +62,8 @@ def validated(schema: type[Schema], data: object, what: str) -> Schema:
         return schema.model_validate(data)
     except ValidationError as error:
         first = error.errors()[0]
-        field = ".".join(map(str, first["loc"]))[:200]
+        # pydantic adds the name of a union's member to the path.
+        field = ".".join(str(part) for part in first["loc"] if not re.match(r"constrained-|literal\[", str(part)))[:200]
         if first["type"] == "extra_forbidden":
             raise InputError(
                 f"{what} has the field {field}, which trtquant does not know, and which may change the "

@@ -9,13 +9,14 @@ from torch.nn import functional
 
 from trtquant.network.layers import Weights
 from trtquant.network.quantization import dequantize, quantize
-from trtquant.network.values import axes_of, from_weights, only, require, same_rank, same_type
+from trtquant.network.values import TORCH_TYPES, axes_of, from_weights, only, require, same_rank, same_type
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     **{
         name.upper(): getattr(torch, name)
         for name in "abs ceil cos erf exp floor isinf isnan log neg round sign sin sqrt tan".split()  # noqa: SIM905
     },
+    **{name.upper(): getattr(torch, name) for name in ("sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh")},
     "NOT": torch.logical_not,
     "RECIP": torch.reciprocal,
 }
@@ -44,6 +45,10 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
     "CLIP": lambda x, alpha, beta: x.clamp(alpha, beta),
     "HARD_SIGMOID": lambda x, alpha, beta: (alpha * x + beta).clamp(0, 1),
     "SOFTPLUS": lambda x, alpha, beta: alpha * functional.softplus(beta * x),
+    "SELU": lambda x, alpha, beta: beta * functional.elu(x, alpha),
+    "SOFTSIGN": lambda x, alpha, beta: functional.softsign(x),
+    "SCALED_TANH": lambda x, alpha, beta: alpha * (beta * x).tanh(),
+    "THRESHOLDED_RELU": lambda x, alpha, beta: torch.where(x > alpha, x, 0),
     "GELU_ERF": lambda x, alpha, beta: functional.gelu(x),
     "GELU_TANH": lambda x, alpha, beta: functional.gelu(x, approximate="tanh"),
 }
@@ -87,8 +92,12 @@ def reduce(x: Tensor, *, op: str, axes: int, keep_dims: bool) -> Tensor:
 
 
 def cumulative(x: Tensor, axis: Tensor, *, op: str, exclusive: bool, reverse: bool) -> Tensor:
-    only("op, exclusive, reverse", (op, exclusive, reverse), ("SUM", False, False))
-    return _wide(x).cumsum(int(axis)).to(x.dtype)
+    only("op", op, "SUM")
+    dim = int(axis)
+    y = (_wide(x).flip(dim) if reverse else _wide(x)).cumsum(dim)
+    if exclusive:
+        y = torch.cat([torch.zeros_like(y.narrow(dim, 0, 1)), y.narrow(dim, 0, y.shape[dim] - 1)], dim)
+    return (y.flip(dim) if reverse else y).to(x.dtype)
 
 
 def softmax(x: Tensor, *, axes: int) -> Tensor:
@@ -99,11 +108,16 @@ def softmax(x: Tensor, *, axes: int) -> Tensor:
 def normalization(
     x: Tensor, scale: Tensor, bias: Tensor, *, axes: int, epsilon: float, num_groups: int, is_v2: bool
 ) -> Tensor:
-    only("num_groups", num_groups, 1)
+    """With groups, the channels of each are normalized together, and the first form has a scale for each."""
     same_rank(x, scale, bias)
-    variance, mean = torch.var_mean(x.float(), axes_of(axes), correction=0, keepdim=True)
-    y = (x.float() - mean) / (variance + epsilon).sqrt() * scale.float() + bias.float()
-    return y.to(same_type(x, scale, bias))
+    dtype, values, dims = same_type(x, scale, bias), x.float(), axes_of(axes)
+    if num_groups > 1:
+        values, dims = values.unflatten(1, (num_groups, -1)), list(range(2, x.ndim + 1))
+        if not is_v2:
+            scale, bias = (t.repeat_interleave(x.shape[1] // num_groups, 1) for t in (scale, bias))
+    variance, mean = torch.var_mean(values, dims, correction=0, keepdim=True)
+    y = ((values - mean) / (variance + epsilon).sqrt()).reshape(x.shape)
+    return (y * scale.float() + bias.float()).to(dtype)
 
 
 def matrix_multiply(a: Tensor, b: Tensor, *, op0: str, op1: str) -> Tensor:
@@ -115,42 +129,36 @@ def matrix_multiply(a: Tensor, b: Tensor, *, op0: str, op1: str) -> Tensor:
     return (y.squeeze(-1) if op1 == "VECTOR" else y).to(same_type(a, b))
 
 
-def convolution(
-    x: Tensor,
-    kernel_input: Tensor | None = None,
-    bias_input: Tensor | None = None,
-    *,
-    kernel: Weights,
-    bias: Weights,
-    kernel_size_nd: tuple[int, ...],
-    num_output_maps: int,
-    num_groups: int,
-    stride_nd: tuple[int, ...],
-    dilation_nd: tuple[int, ...],
-    padding_nd: tuple[int, ...],
-    pre_padding: tuple[int, ...],
-    post_padding: tuple[int, ...],
-    padding_mode: str,
-) -> Tensor:
-    """``padding_nd`` only repeats ``pre_padding``."""
-    only("padding_mode", padding_mode, "EXPLICIT_ROUND_DOWN")
-    shape = (num_output_maps, x.shape[1] // num_groups, *kernel_size_nd)
-    weight = from_weights(kernel, shape) if kernel_input is None else kernel_input
-    offset = from_weights(bias, (num_output_maps,)) if bias.count else bias_input
-    assert isinstance(weight, Tensor)
-    assert isinstance(offset, Tensor | None)
-    require(weight.shape == shape, f"its kernel must be {list(shape)}, but is {list(weight.shape)}")
-    sides = [side for pair in zip(pre_padding[::-1], post_padding[::-1], strict=True) for side in pair]
-    convolve = {2: functional.conv2d, 3: functional.conv3d}[len(kernel_size_nd)]
-    y = convolve(
-        functional.pad(x.float(), sides),
-        weight.float(),
-        None if offset is None else offset.float(),
-        stride=stride_nd,
-        dilation=dilation_nd,
-        groups=num_groups,
-    )
-    return y.to(same_type(x, weight))
+def einsum(*operands: Tensor, equation: str) -> Tensor:
+    return torch.einsum(equation, *map(_wide, operands)).to(same_type(*operands))
+
+
+def parametric_relu(x: Tensor, slopes: Tensor) -> Tensor:
+    same_rank(x, slopes)
+    return torch.where(x < 0, x.float() * slopes.float(), x.float()).to(same_type(x, slopes))
+
+
+def scale(x: Tensor, *, mode: str, channel_axis: int, scale: Weights, shift: Weights, power: Weights) -> Tensor:
+    """``(x * scale + shift) ** power``, less any step that has no weights."""
+    rest = x.shape[channel_axis:]
+    shape = {"UNIFORM": (), "CHANNEL": (*rest[:1], *[1] * (len(rest) - 1)), "ELEMENTWISE": tuple(rest)}[mode]
+    y = x.float()
+    for step, weights in ((torch.mul, scale), (torch.add, shift), (torch.pow, power)):
+        if weights.count:
+            values = from_weights(weights, shape)
+            assert isinstance(values, Tensor)
+            y = step(y, values.float())
+    return y.to(x.dtype)
+
+
+def top_k(
+    x: Tensor, k_input: Tensor | None = None, *, op: str, k: int, axes: int, indices_type: str
+) -> tuple[Tensor, Tensor]:
+    """Of equal values, the one with the lower index comes first."""
+    require(len(axes_of(axes)) == 1, "it takes one axis")
+    (axis,), count = axes_of(axes), k if k_input is None else int(k_input)
+    values, indices = (t.narrow(axis, 0, count) for t in x.sort(dim=axis, descending=op == "MAX", stable=True))
+    return values, indices.to(TORCH_TYPES[indices_type])
 
 
 def attention(

@@ -87,7 +87,6 @@ def slice_(
     axes: Dims,
     mode: str,
 ) -> Tensor:
-    only("mode", mode, "STRICT_BOUNDS", "FILL", "CLAMP", "WRAP")
     dims = _sizes(axes_input, axes or tuple(range(x.ndim)))
     spans = (_sizes(start_input, start), _sizes(size_input, shape), _sizes(stride_input, stride))
     for axis, first, size, step in zip(dims, *spans, strict=True):
@@ -97,6 +96,8 @@ def slice_(
         index = first + step * torch.arange(size)
         outside = (index < 0) | (index >= length)
         require(mode != "STRICT_BOUNDS" or not outside.any(), f"it reads outside axis {axis} of {length}")
+        if mode == "REFLECT":
+            index = length - 1 - (index % max(2 * length - 2, 1) - length + 1).abs()
         x = x.index_select(axis, index % length if mode == "WRAP" else index.clamp(0, length - 1))
         if mode == "FILL":
             x.index_fill_(axis, outside.nonzero().flatten(), 0 if fill_value is None else fill_value.item())
@@ -104,9 +105,10 @@ def slice_(
 
 
 def gather(data: Tensor, index: Tensor, *, axis: int, mode: str, num_elementwise_dims: int) -> Tensor:
-    only("mode", mode, "DEFAULT", "ELEMENT")
     only("num_elementwise_dims", num_elementwise_dims, 0)
     require(index.dtype in (torch.int32, torch.int64), "its indices must be 32- or 64-bit integers")
+    if mode == "ND":
+        return data[index.long().unbind(-1)]
     length = data.shape[axis]
     low, high = (int(end) for end in index.aminmax()) if index.numel() else (0, 0)
     require(-length <= low and high < length, f"its indices {low} to {high} leave an axis of {length}")
@@ -115,6 +117,13 @@ def gather(data: Tensor, index: Tensor, *, axis: int, mode: str, num_elementwise
         return data.gather(axis, index.long())
     picked = data.index_select(axis, index.reshape(-1))
     return picked.reshape((*data.shape[:axis], *index.shape, *data.shape[axis + 1 :]))
+
+
+def scatter(data: Tensor, index: Tensor, updates: Tensor, *, mode: str, axis: int) -> Tensor:
+    same_type(data, updates)
+    if mode == "ND":
+        return data.index_put(index.long().unbind(-1), updates)
+    return data.scatter(axis, torch.where(index < 0, index + data.shape[axis], index).long(), updates)
 
 
 def fill(

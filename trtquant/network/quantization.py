@@ -4,7 +4,6 @@ The builder accepts a wrong axis without a word, so scale shapes are checked her
 """
 
 import ml_dtypes
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,17 +22,23 @@ def to_codes(x: Tensor, dtype: str) -> Data:
         return x.round().to(torch.int8)
     if dtype == "INT4":
         return Narrow(dtype, x.round())
-    return Narrow(dtype, torch.from_numpy(np.asarray(x.numpy().astype(NARROW_TYPES[dtype]), np.float32)))
+    # Adding a number whose last bit is the format's step makes float32's own rounding do the work.
+    info = ml_dtypes.finfo(NARROW_TYPES[dtype])
+    binade = (x.view(torch.int32) & 0x7F800000).view(torch.float32).clamp_(min=float(info.smallest_normal))
+    shift = binade.mul_(1.5 * 2.0 ** (23 - info.nmant))
+    return Narrow(dtype, x.add_(shift).sub_(shift))
 
 
-def quantize(x: Tensor, scale: Tensor, *, axis: int, block_shape: Dims, to_type: str) -> Data:
+def quantize(x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, axis: int, block_shape: Dims, to_type: str) -> Data:
+    require(zero_point is None or not zero_point.any(), "its zero points must be 0")
     require(x.is_floating_point(), "its input must be a float")
     require((scale > 0).all(), "its scales must be positive")
     blocks, scales = _align(x.float(), scale, axis, block_shape)
     return to_codes((blocks / scales).reshape(x.shape), to_type)
 
 
-def dequantize(codes: Data, scale: Data, *, axis: int, block_shape: Dims, to_type: str) -> Tensor:
+def dequantize(codes: Data, scale: Data, zero_point: Tensor | None = None, *, axis: int, block_shape: Dims, to_type: str) -> Tensor:
+    require(zero_point is None or not zero_point.any(), "its zero points must be 0")
     if isinstance(scale, Narrow):
         require(scale.dtype == "E8M0", "its scales must be floats or E8M0")
         scale = scale.numbers

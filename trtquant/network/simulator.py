@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trtquant.errors import SimulationError, about, summary
-from trtquant.network import arithmetic, movement, quantization
+from trtquant.network import arithmetic, movement, quantization, spatial
 from trtquant.network.layers import Layer, Network, Value
 from trtquant.network.values import Data, Narrow, require, type_of
 
@@ -19,24 +19,33 @@ _KERNELS: dict[str, Callable[..., Data | tuple[Data, ...]]] = {
     "CAST": movement.cast,
     "CONCATENATION": movement.concatenation,
     "CONSTANT": movement.constant,
-    "CONVOLUTION": arithmetic.convolution,
+    "CONVOLUTION": spatial.convolution,
     "CUMULATIVE": arithmetic.cumulative,
+    "DECONVOLUTION": functools.partial(spatial.convolution, transposed=True),
     "DEQUANTIZE": quantization.dequantize,
     "DYNAMIC_QUANTIZE": quantization.dynamic_quantize,
+    "EINSUM": arithmetic.einsum,
     "ELEMENTWISE": arithmetic.elementwise,
     "FILL": movement.fill,
     "GATHER": movement.gather,
     "IDENTITY": movement.identity,
     "MATRIX_MULTIPLY": arithmetic.matrix_multiply,
     "NORMALIZATION": arithmetic.normalization,
+    "PADDING": spatial.padding,
+    "PARAMETRIC_RELU": arithmetic.parametric_relu,
+    "POOLING": spatial.pooling,
     "QUANTIZE": quantization.quantize,
     "REDUCE": arithmetic.reduce,
+    "RESIZE": spatial.resize,
+    "SCALE": arithmetic.scale,
+    "SCATTER": movement.scatter,
     "SELECT": movement.select,
     "SHAPE": movement.shape,
     "SHUFFLE": movement.shuffle,
     "SLICE": movement.slice_,
     "SOFTMAX": arithmetic.softmax,
     "SQUEEZE": movement.squeeze,
+    "TOPK": arithmetic.top_k,
     "UNARY": arithmetic.unary,
     "UNSQUEEZE": movement.unsqueeze,
 }

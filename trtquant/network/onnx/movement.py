@@ -1,0 +1,194 @@
+"""The layers that make, move or retype values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trtquant.network.layers import Layer, Value, Weights
+from trtquant.network.onnx.graph import Graph, expressible
+
+Dims = tuple[int, ...] | None
+Size = int | str
+"""Known, or the name of an int64 tensor with one element."""
+
+_PAD_MODES = {"FILL": "constant", "CLAMP": "edge", "WRAP": "wrap", "REFLECT": "reflect"}
+
+
+def _known(graph: Graph, value: Value) -> list[int | None]:
+    """The entries of a shape tensor that are plain constants."""
+    layer, count = graph.producers.get(value), int(np.prod(value.shape))
+    if layer is not None and layer.kind == "CONSTANT" and value.dtype in ("INT32", "INT64"):
+        return list(np.frombuffer(layer.attributes["weights"].data, value.dtype.lower()).tolist())
+    if layer is not None and layer.kind in ("CONCATENATION", "CAST", "IDENTITY") and len(value.shape) <= 1:
+        return [entry for part in layer.inputs if part is not None for entry in _known(graph, part)]
+    return [None] * count
+
+
+def _sizes(graph: Graph, dynamic: Value | None, static: Dims) -> list[Size]:
+    if dynamic is None:
+        return list(static or ())
+    whole = graph.cast(dynamic, "INT64")
+    entries = enumerate(_known(graph, dynamic))
+    return [graph.add("Gather", whole, graph.numbers([i])) if n is None else n for i, n in entries]
+
+
+def _vector(graph: Graph, sizes: Sequence[Size]) -> str:
+    if all(isinstance(size, int) for size in sizes):
+        return graph.numbers(sizes)
+    return graph.add("Concat", *(graph.numbers([n]) if isinstance(n, int) else n for n in sizes), axis=0)
+
+
+def _combined(graph: Graph, op: str, a: Size, b: Size) -> Size:
+    if isinstance(a, int) and isinstance(b, int):
+        return {"Add": a + b, "Sub": a - b, "Mul": a * b, "Min": min(a, b), "Max": max(a, b)}[op]
+    if (op, a) == ("Add", 0) or (op, b) in (("Add", 0), ("Sub", 0), ("Mul", 1)):
+        return b if (op, a) == ("Add", 0) else a
+    return graph.add(op, *(graph.numbers([n]) if isinstance(n, int) else n for n in (a, b)))
+
+
+def shuffle(
+    graph: Graph,
+    layer: Layer,
+    x: Value,
+    new_shape: Value | None = None,
+    *,
+    first_transpose: tuple[int, ...],
+    reshape_dims: Dims,
+    second_transpose: tuple[int, ...],
+    zero_is_placeholder: bool,
+) -> str:
+    def permuted(name: str, order: tuple[int, ...]) -> str:
+        return name if list(order) == sorted(order) else graph.add("Transpose", name, perm=order)
+
+    y, result = permuted(graph.name(x), first_transpose[: len(x.shape)]), layer.outputs[0].shape
+    if new_shape is not None or reshape_dims is not None:
+        shape = graph.numbers(reshape_dims) if new_shape is None else graph.cast(new_shape, "INT64")
+        y = graph.add("Reshape", y, shape, allowzero=int(not zero_is_placeholder and 0 in result))
+    return permuted(y, second_transpose[: len(result)])
+
+
+def slice_(
+    graph: Graph,
+    layer: Layer,
+    x: Value,
+    start_input: Value | None = None,
+    size_input: Value | None = None,
+    stride_input: Value | None = None,
+    fill_value: Value | None = None,
+    axes_input: Value | None = None,
+    *,
+    start: Dims,
+    shape: Dims,
+    stride: Dims,
+    axes: Dims,
+    mode: str,
+) -> str:
+    """TensorRT's slice also pads, and repeats along a stride of 0."""
+    dims = _sizes(graph, axes_input, axes or tuple(range(len(x.shape))))
+    parts = (_sizes(graph, *pair) for pair in ((start_input, start), (size_input, shape), (stride_input, stride)))
+    spans, result = {}, layer.outputs[0].shape
+    for axis, first, size, step in zip(dims, *parts, strict=True):
+        expressible(isinstance(axis, int), "a slice along axes that are chosen at run time")
+        size = size if result[int(axis)] < 0 else result[int(axis)]
+        if (first, size, step) != (0, x.shape[int(axis)], 1):
+            spans[int(axis)] = first, size, step
+    if not spans:
+        return graph.name(x)
+    return _cut(graph, x, spans) if mode == "STRICT_BOUNDS" else _padded(graph, x, spans, mode, fill_value)
+
+
+def _cut(graph: Graph, x: Value, spans: dict[int, tuple[Size, Size, Size]]) -> str:
+    cuts: dict[int, tuple[Size, Size, Size]] = {}
+    repeats: list[Size] = [1] * len(x.shape)
+    for axis, (first, size, step) in spans.items():
+        if step == 0 or isinstance(step, str):  # A stride that is found at run time is taken as not negative.
+            repeats[axis] = size
+            if x.shape[axis] == 1:
+                continue
+            end = _combined(graph, "Add", _combined(graph, "Mul", _combined(graph, "Sub", size, 1), step), 1)
+            cuts[axis] = first, _combined(graph, "Add", first, end), _combined(graph, "Max", step, 1)
+            continue
+        end = _combined(graph, "Add", first, _combined(graph, "Mul", size, step))
+        if step < 0:  # An end below 0 would count from the other side.
+            wraps = graph.add("Less", _vector(graph, [end]), graph.numbers([0]))
+            end = graph.add("Where", wraps, graph.numbers([-(2**31)]), _vector(graph, [end]))
+        cuts[axis] = first, end, step
+    y = graph.name(x)
+    if cuts:
+        firsts, ends, steps = (_vector(graph, column) for column in zip(*cuts.values(), strict=True))
+        y = graph.add("Slice", y, firsts, ends, graph.numbers(list(cuts)), steps)
+    return y if set(repeats) == {1} else graph.add("Expand", y, _vector(graph, repeats))
+
+
+def _padded(graph: Graph, x: Value, spans: dict[int, tuple[Size, Size, Size]], mode: str, fill: Value | None) -> str:
+    before: list[Size] = [0] * len(x.shape)
+    after = before.copy()
+    for axis, (first, size, step) in spans.items():
+        expressible(step == 1, "a strided slice that leaves its input")
+        length = x.shape[axis] if x.shape[axis] >= 0 else graph.add("Shape", x, start=axis, end=axis + 1)
+        before[axis] = _combined(graph, "Sub", 0, first)
+        after[axis] = _combined(graph, "Sub", _combined(graph, "Add", first, size), length)
+    value = [] if fill is None else [graph.add("Reshape", graph.cast(fill, x.dtype), graph.numbers([]))]
+    return graph.add("Pad", x, _vector(graph, before + after), *value, mode=_PAD_MODES[mode])
+
+
+def select(graph: Graph, layer: Layer, condition: Value, then: Value, otherwise: Value) -> str:
+    if then.dtype != "BOOL":
+        return graph.add("Where", condition, then, otherwise)
+    # ONNX Runtime has no Where for booleans.
+    return graph.add("Or", graph.add("And", condition, then), graph.add("And", graph.add("Not", condition), otherwise))
+
+
+def gather(graph: Graph, layer: Layer, data: Value, index: Value, *, axis: int, mode: str, num_elementwise_dims: int) -> str:
+    if mode == "ND":
+        return graph.add("GatherND", data, graph.cast(index, "INT64"), batch_dims=num_elementwise_dims)
+    expressible(not num_elementwise_dims, "a gather with batch axes")
+    return graph.add("Gather" if mode == "DEFAULT" else "GatherElements", data, index, axis=axis)
+
+
+def scatter(graph: Graph, layer: Layer, data: Value, index: Value, updates: Value, *, mode: str, axis: int) -> str:
+    if mode == "ND":
+        return graph.add("ScatterND", data, graph.cast(index, "INT64"), updates)
+    return graph.add("ScatterElements", data, index, updates, axis=axis)
+
+
+def fill(
+    graph: Graph,
+    layer: Layer,
+    shape_input: Value | None = None,
+    start: Value | None = None,
+    steps: Value | None = None,
+    *,
+    operation: str,
+    shape: Dims,
+    alpha: float,
+    beta: float,
+    to_type: str,
+) -> str:
+    expressible(operation == "LINSPACE" and len(layer.outputs[0].shape) == 1, "a fill other than a range")
+    count = graph.add("Squeeze", _vector(graph, _sizes(graph, shape_input, shape)), graph.numbers([0]))
+    index = graph.cast(graph.add("Range", graph.numbers(0), count, graph.numbers(1)), to_type)
+    first, step = (graph.numbers(n, to_type) if x is None else graph.cast(x, to_type) for x, n in ((start, alpha), (steps, beta)))
+    return graph.add("Add", graph.add("Mul", index, step), first)
+
+
+def constant(graph: Graph, layer: Layer, *, shape: tuple[int, ...], weights: Weights) -> str:
+    return graph.weights(weights, shape)
+
+
+WRITERS: dict[str, Any] = {
+    "CAST": lambda graph, layer, x, *, to_type: graph.cast(x, to_type),
+    "CONCATENATION": lambda graph, layer, *parts, axis: graph.add("Concat", *parts, axis=axis),
+    "CONSTANT": constant,
+    "FILL": fill,
+    "GATHER": gather,
+    "IDENTITY": lambda graph, layer, x: graph.name(x),
+    "SCATTER": scatter,
+    "SELECT": select,
+    "SHAPE": lambda graph, layer, x: graph.add("Shape", x),
+    "SHUFFLE": shuffle,
+    "SLICE": slice_,
+    "SQUEEZE": lambda graph, layer, x, axes: graph.add("Squeeze", x, _vector(graph, _sizes(graph, axes, None))),
+    "UNSQUEEZE": lambda graph, layer, x, axes: graph.add("Unsqueeze", x, _vector(graph, _sizes(graph, axes, None))),
+}
