@@ -108,6 +108,10 @@ def test_a_missing_short_or_nan_scale(kind, tmp_path):
     scale, layer = sound(kind)[0][key], rf"{WEIGHTS}: 2: "
     assert_refused(write(tmp_path, kind, {key: None}), layer, "missing")
     assert_refused(write(tmp_path, kind, {key: scale.flatten()[:-1]}), layer, "scale|shape")
+    if scale.numel() > 1 and kind != "comfy int8":  # Which may have one scale in all.
+        assert_refused(write(tmp_path, kind, {key: scale.flatten()[:1]}), layer, "scale|shape")
+    if scale.ndim == 2 and 1 not in scale.shape and len(set(scale.shape)) == 2:
+        assert_refused(write(tmp_path, kind, {key: scale.t()}), layer, "scale|shape")
     spoiled = (
         scale.float().flatten().index_fill(0, torch.tensor(0), torch.nan).view(scale.shape).to(scale.dtype)
     )
@@ -185,6 +189,18 @@ def test_a_file_without_its_description(kind, tmp_path):
             "2: .* has the field skew",
         ),
         ("comfy fp8", {"2.input_scale": torch.tensor(torch.inf)}, "2: input_scale is inf"),
+        (
+            "comfy fp8",
+            dict.fromkeys(["2.comfy_quant", "2.weight_scale", "2.input_scale"]),
+            "2: .* the scale is missing",
+        ),
+        ("comfy legacy", dict.fromkeys(["0.scale_weight", "2.scale_weight"]), "0: .* the scale is missing"),
+        ("modelopt", {"2.weight_scale_2": torch.tensor(-1.0)}, "2: a scale of this nvfp4 weight is negative"),
+        (
+            "compressed nvfp4",
+            {"2.weight_packed": torch.ones(64, 128, dtype=torch.uint8)},
+            "2: 64x128 bytes do not make",
+        ),
         ("gptq", {"2.g_idx": torch.zeros(WIDTH, dtype=torch.int32)}, "2: its g_idx does not put"),
         ("nf4", {"2.bias": torch.full((WIDTH,), 1e6)}, "2: bias has values too large for float16"),
     ],
@@ -352,3 +368,9 @@ def test_fuzzed_tensors_raise_nothing_but_our_error(tmp_path_factory, kind, data
         data.draw(st.sampled_from(dtypes))
     )
     assert_loads_or_is_refused(write(tmp_path_factory.mktemp("fuzz"), kind, {key: new}))
+
+
+@pytest.mark.parametrize("source", ["x" * 300 + ".safetensors", "~no-such-user/x.safetensors", "", None])
+def test_a_path_that_cannot_be(source):
+    with pytest.raises(trtquant.TrtQuantError, match="[Cc]heck the path|source must be a path"):
+        trtquant.load(source, into=mlp())

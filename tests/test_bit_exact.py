@@ -183,3 +183,13 @@ def test_every_half_value_as_an_fp8_activation(amax):
     is_tie = torch.isin(x.double().abs() * 448, (codes[1:] + codes[:-1]) / 2 * alone.amax.double())
     assert is_tie.float().mean() < 0.01
     assert_same(actual[~is_tie], eager(alone, x)[~is_tie])
+
+
+@pytest.mark.parametrize("bits", [(2, 1), (4, 3)])
+def test_mx_activations(bits):
+    """Random float32 values have no ties, which ModelOpt's CPU class rounds another way than its kernel."""
+    x = torch.randn(64, 96) * torch.exp2(torch.randint(-40, 40, (64, 1)).float())
+    x[0], x[1, :32], x[2, 0] = 0, 6.0, 2.0**45 * (6 if bits == (2, 1) else 448)
+    blocks = {-1: 32, "type": "dynamic", "scale_bits": (8, 0)}
+    model = Function(lambda m, x: m.q(x), q=quantizer("fp8", None, num_bits=bits, block_sizes=blocks))
+    assert_same(trtquant.lower(model, (x,), target="sm120").simulate(x), eager(model, x))

@@ -223,3 +223,12 @@ def test_the_real_engine_agrees_with_the_simulator(format, tmp_path):
     lowered = trtquant.lower(quantize(mlp(1024), format, x), (x,))
     lowered.build().save(tmp_path)
     assert error(trtquant.Engine.load(tmp_path)(x.cuda()).cpu(), lowered.simulate(x)) < LIMITS[format]
+
+
+def test_the_builders_figures_come_though_logging_is_disabled():
+    logging.disable(logging.CRITICAL)
+    try:
+        report = trtquant.build(quantize(mlp(), "nf4"), (torch.randn(4, 64).half(),), target="sm120").report
+    finally:
+        logging.disable(logging.NOTSET)
+    assert None not in (report.weight_bytes, report.kernels, report.layers[0].fused)

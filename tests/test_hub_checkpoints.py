@@ -206,3 +206,10 @@ def test_an_id_on_the_hub():
     name = "distilbert/distilgpt2"
     expected = eager(transformers.AutoModelForCausalLM.from_pretrained(name), IDS).logits
     assert torch.equal(eager(trtquant.load(name), IDS).logits, expected)
+
+
+def test_into_a_model_on_the_meta_device_whose_buffers_have_no_values(tmp_path):
+    source = by_transformers(tmp_path, llama(), **NF4)
+    with torch.device("meta"):
+        empty = llama()
+    assert error(eager(trtquant.load(tmp_path, empty), IDS).logits, eager(source, IDS).logits) < WEIGHT_ONLY

@@ -10,7 +10,7 @@ import zoo
 from comfy_kitchen import tensor as ck
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from models import Function, bnb_weight, error, linear4bit, mlp
+from models import Function, bnb_weight, error, exported, linear4bit, mlp
 from optimum import quanto
 from optimum.quanto.tensor.packed import PackedTensor
 from torch import nn
@@ -51,6 +51,24 @@ def test_convolutions(name, target):
     model = format.quantize(model.to(format.dtype).eval(), x)
     report = assert_packed(model, x, format.limit, format.bits + 0.1, 128 * 128 * 9 + 64 * 64, target=target)
     assert [row.name for row in report.layers if row.weights] == ["0", "2"]
+
+
+@pytest.mark.parametrize("export_first", [False, True])
+def test_modelopt_int4_in_a_transposed_convolution_stores_no_padding(export_first):
+    """Its blocks lie along the kernel's last axis, so every three weights have a scale."""
+    x = torch.randn(2, 64, 6, 6).half()
+    model = zoo.modelopt("INT4_BLOCKWISE_WEIGHT_ONLY_CFG")(
+        nn.Sequential(nn.ConvTranspose2d(64, 64, 3, 2)).half(), x
+    )
+    expected = reference(model, x)
+    assert_packed(
+        exported(model, x) if export_first else model,
+        x,
+        WEIGHT_ONLY,
+        4 + 32 / 3,
+        64 * 64 * 9,
+        expected=expected,
+    )
 
 
 @pytest.mark.parametrize("kind", ["EmbeddingNF4", "EmbeddingFP4", "Embedding8bit"])
@@ -240,9 +258,12 @@ def wan2gp(layer, **changes):
     return model
 
 
-def test_wan2gps_tensor_with_a_partial_last_block():
+@pytest.mark.parametrize("changes", [{}, {"_quant_state": None}, {"_quant_state": {"blocksize": 64}}])
+def test_wan2gps_tensor_with_a_partial_last_block(changes):
     layer, x = linear4bit(nn.Linear(500, 501).half()), torch.randn(8, 500).half()
-    report = assert_packed(wan2gp(layer), x, 1e-3, 4.5, 500 * 501, expected=x @ bnb_weight(layer).t())
+    report = assert_packed(
+        wan2gp(layer, **changes), x, 1e-3, 4.5, 500 * 501, expected=x @ bnb_weight(layer).t()
+    )
     assert (report.layers[0].source, report.layers[0].format) == ("wan2gp", "nf4")
 
 

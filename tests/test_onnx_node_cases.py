@@ -4,6 +4,7 @@ Each case goes through TensorRT's own parser, so the simulator meets the layers 
 and ONNX's expected values judge the result. ``pytest -s`` prints how many ran.
 """
 
+import re
 import warnings
 from collections import Counter
 
@@ -12,6 +13,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
+from onnx.reference import ReferenceEvaluator
 from onnx_tools import parser, to_numpy, to_torch
 
 from trtquant.backend.builder_log import capture_log
@@ -23,11 +25,37 @@ from trtquant.network.reading import read_network
 NARROW = (TensorProto.FLOAT8E4M3FN, TensorProto.INT4, TensorProto.FLOAT4E2M1)
 PLAIN = ("float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8", "bool")
 # Where the network that the parser makes is not what ONNX specifies, whoever runs it.
-THE_PARSER_DIFFERS = {}
+THE_PARSER_DIFFERS = {
+    r"attention_.*(nonpad|window)|spacetodepth_crd": "it ignores an input or attribute of a later opset",
+    r"triu(_.*)?$": "it takes the lower triangle by default",
+    r"(averagepool|maxpool)_2d_ceil_(last_window|output_size)": "TensorRT keeps a window that starts on the padding",
+    r"cast_FLOAT8E4M3FN_to_FLOAT": "it casts codes, which only a dequantize layer may read",
+    r"globallppool": "it leaves out the absolute value",
+    r"hammingwindow": "it has other coefficients",
+    r"logsoftmax_(small|large_finite)|reduce_log_sum_exp_float16": "its separate steps overflow or underflow",
+    r"negative_pad_wrap": "it wraps around the input before cropping it",
+    r"resize_downsample_scales_linear$": "TensorRT's coordinates follow the ratio of sizes, and not the scale",
+    r"stft": "its Fourier weights are rounded",
+}
 
 
 def as_array(value):
     return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
+
+
+def without_zero_point(model, inputs):
+    """TensorRT has neither zero points nor unsigned codes, so ONNX's evaluator gives new expected values."""
+    graph, (node,) = model.graph, model.graph.node
+    for value in (*graph.input, *graph.output):
+        if value.type.tensor_type.elem_type == TensorProto.UINT8:
+            value.type.tensor_type.elem_type = TensorProto.INT8
+    inputs = [x.view(np.int8) if x.dtype == np.uint8 else x for x in inputs[:2]]
+    del graph.input[2:], node.input[2:]
+    if node.op_type == "QuantizeLinear":
+        node.attribute.append(
+            helper.make_attribute("output_dtype", graph.output[0].type.tensor_type.elem_type)
+        )
+    return inputs, ReferenceEvaluator(model).run(None, dict(zip(node.input, inputs, strict=True)))
 
 
 def prepared(case):
@@ -41,11 +69,18 @@ def prepared(case):
     if not all(isinstance(value, np.ndarray | np.generic | TensorProto) for value in (*inputs, *outputs)):
         return None
     graph, inputs, outputs = model.graph, list(map(as_array, inputs)), list(map(as_array, outputs))
+    if graph.node[0].op_type in ("QuantizeLinear", "DequantizeLinear") and len(inputs) == 3:
+        inputs, outputs = without_zero_point(model, inputs)
     types = [value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)]
-    if not all(x.size and (x.dtype.name in PLAIN or kind in NARROW) for x, kind in zip(inputs + outputs, types, strict=True)):
+    if not all(
+        x.size and (x.dtype.name in PLAIN or kind in NARROW)
+        for x, kind in zip(inputs + outputs, types, strict=True)
+    ):
         return None
     fed = int(bool(inputs) and inputs[0].dtype.name in PLAIN)
-    graph.initializer.extend(numpy_helper.from_array(x, v.name) for x, v in zip(inputs[fed:], graph.input[fed:], strict=True))
+    graph.initializer.extend(
+        numpy_helper.from_array(x, v.name) for x, v in zip(inputs[fed:], graph.input[fed:], strict=True)
+    )
     del graph.input[fed:]
     for i, value in enumerate(graph.output):
         if value.type.tensor_type.elem_type in NARROW:
@@ -68,12 +103,18 @@ def outcome(case, kinds):
             layers = read_network(trt, network, (builder, reader))
             actual = simulator.simulate(layers, inputs).values()
         except SimulationError as error:
-            return "has a layer or attribute that the simulator refuses" if "does not know" in str(error) else f"FAILS: {error}"
+            return (
+                "has a layer or attribute that the simulator refuses"
+                if "does not know" in str(error)
+                else f"FAILS: {error}"
+            )
     for ours, theirs in zip(actual, expected, strict=True):
         # Its 16-bit cases round after each of NumPy's own steps.
         rtol = max(case.rtol, {"float16": 2**-8, "bfloat16": 2**-5}.get(theirs.dtype.name, 0))
         ours, theirs = (np.asarray(x, np.float64) for x in (to_numpy(ours), theirs))
-        if ours.shape != theirs.shape or not np.allclose(ours, theirs, rtol, max(case.atol, 1e-6), equal_nan=True):
+        if ours.shape != theirs.shape or not np.allclose(
+            ours, theirs, rtol, max(case.atol, 1e-6), equal_nan=True
+        ):
             return "FAILS: other values"
     kinds.update({layer.kind for layer in layers.layers})
     return "agrees"
@@ -84,14 +125,14 @@ def test_the_simulator_agrees_with_onnx():
     with warnings.catch_warnings(action="ignore"):
         cases = collect_testcases(None)
     kinds = Counter()
-    outcomes = {}
-    for case in cases:
-        open("/tmp/last","w").write(case.name)
-        outcomes[case.name] = outcome(case, kinds)
+    outcomes = {case.name: outcome(case, kinds) for case in cases}
     failed = {name: text for name, text in outcomes.items() if text.startswith("FAILS")}
     counts = Counter(text.partition(":")[0] for text in outcomes.values())
     print(f"\nOf {len(cases)} cases:", *(f"{n:5} {text}" for text, n in counts.most_common()), sep="\n")
     print("Cases that agree, by layer:", dict(kinds.most_common()))
-    print(*(f"{k}: {v[:230]}" for k,v in failed.items()),sep="\n"); print({k:v[:9] for k,v in outcomes.items() if "uantizel" in k}); print([k for k,v in outcomes.items() if "simulator refuses" in v])
-    assert failed.keys() == THE_PARSER_DIFFERS.keys()
-    assert simulator._KERNELS.keys() - kinds.keys() == {"DYNAMIC_QUANTIZE"}
+    known = {name: [p for p in THE_PARSER_DIFFERS if re.match(f"test_(?:{p})", name)] for name in failed}
+    assert {name: failed[name] for name, patterns in known.items() if not patterns} == {}
+    assert {patterns[0] for patterns in known.values()} == THE_PARSER_DIFFERS.keys()
+    assert counts["agrees"] > 950
+    # No standard node becomes one of these. tests/test_onnx.py has them run from our own files.
+    assert simulator._KERNELS.keys() - kinds.keys() == {"DYNAMIC_QUANTIZE", "PADDING"}

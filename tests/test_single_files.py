@@ -147,9 +147,7 @@ def test_mixed_formats_under_a_prefix_beside_another_model(prefix, device, tmp_p
 def test_two_models_that_fit_need_a_prefix(tmp_path):
     first, second = (linear4bit(nn.Linear(64, 64)) for _ in range(2))
     save(tmp_path, first.state_dict(prefix="high.") | second.state_dict(prefix="low."))
-    with pytest.raises(
-        trtquant.TrtQuantError, match=r"fits equally under high., low.\. Say which with prefix="
-    ):
+    with pytest.raises(trtquant.TrtQuantError, match=r"fits under high\., low\. Say which with prefix="):
         trtquant.load(tmp_path / WEIGHTS, into=nn.Linear(64, 64))
     assert torch.equal(
         dense(trtquant.load(tmp_path / WEIGHTS, nn.Linear(64, 64), prefix="low")), bnb_weight(second)
@@ -285,3 +283,58 @@ print(len(trtquant.build(module, (torch.ones(2, 64),), target="sm120").report.la
     assert subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True).stdout.endswith(
         b"3\n"
     )
+
+
+def test_another_models_keys_markers_and_scales_play_no_part(tmp_path):
+    ours = "model.diffusion_model."
+    source, _, x = written(comfyui(FP8, "_quantization_metadata", full_precision=True), tmp_path, width=64)
+    tensors, table = (
+        load_file(tmp_path / WEIGHTS),
+        json.dumps(
+            {"layers": {n: {"format": "float8_e4m3fn", "full_precision_matrix_mult": True} for n in "02"}}
+        ),
+    )
+    both = {prefix + key: tensor for key, tensor in tensors.items() for prefix in ("clip_l.", ours)}
+    save(tmp_path, both, _quantization_metadata=table)
+    assert error(trtquant.load(tmp_path, mlp(), prefix=ours)(x).detach(), reference(source, x)) < 1e-3
+
+    plain = {ours + key: tensor.to(torch.float8_e4m3fn) for key, tensor in mlp().state_dict().items()}
+    scaled = {f"text_encoders.t5.{key}": tensor for key, tensor in tensors.items()}
+    save(tmp_path, plain | scaled)
+    assert torch.equal(dense(trtquant.load(tmp_path, mlp())[0]), plain[f"{ours}0.weight"].half())
+    save(tmp_path, {key: tensor for key, tensor in plain.items() if key != f"{ours}2.bias"} | scaled)
+    with pytest.raises(trtquant.TrtQuantError, match=rf"the key {ours}2\.bias is missing"):
+        trtquant.load(tmp_path, mlp())
+
+
+@pytest.mark.parametrize("kind", ["nf4", "fp8"])
+def test_a_packed_tensor_with_another_name(kind, tmp_path):
+    def make():
+        return Function(
+            lambda m, x: m.a(x, x, x, need_weights=False)[0], a=nn.MultiheadAttention(64, 4).half()
+        )
+
+    source, x = make(), torch.randn(5, 2, 64).half()
+    tensors, layer = source.state_dict(), linear4bit(nn.Linear(64, 192, bias=False).half())
+    if kind == "nf4":
+        tensors |= layer.state_dict(prefix="a.in_proj_")
+    else:
+        tensors["a.in_proj_weight"] = bnb_weight(layer).to(torch.float8_e4m3fn)
+    save(tmp_path, tensors)
+    source.a.in_proj_weight.data = bnb_weight(layer) if kind == "nf4" else tensors["a.in_proj_weight"].half()
+    lowered = trtquant.lower(trtquant.load(tmp_path, make()), (x,), target="sm120")
+    assert {(row.name.partition("#")[0], row.format) for row in lowered.report.layers} == {
+        ("a.in_proj_weight", kind)
+    }
+    assert error(lowered.simulate(x), reference(source, x)) < 0.002
+
+
+def test_inside_the_meta_context_into_float8_weights_beside_a_buffer_with_no_values(tmp_path):
+    source, _, x = written(comfyui(FP8, "scaled_fp8", full_precision=True), tmp_path, width=64)
+    with torch.device("meta"):
+        module = mlp()
+        module[0].weight.data = module[0].weight.to(torch.float8_e4m3fn)
+        module.register_buffer("angles", torch.ones(4), persistent=False)
+        with pytest.warns(UserWarning, match="angles is on the meta device"):
+            trtquant.load(tmp_path, into=module)
+    assert error(module(x).detach(), reference(source, x)) < 1e-3

@@ -72,7 +72,10 @@ class Lowered:
 
     def _write_onnx(self, path: Path) -> None:
         progress.info("Writing the ONNX file")
-        ranges = {b.name: {"min": b.min_shape, "opt": b.opt_shape, "max": b.max_shape} for b in self._signature.inputs}
+        ranges = {
+            b.name: {"min": b.min_shape, "opt": b.opt_shape, "max": b.max_shape}
+            for b in self._signature.inputs
+        }
         properties = {"target": self._report.target, "input_shapes": json.dumps(ranges)}
         onnx.write(self._layers, path, properties)
 

@@ -63,7 +63,9 @@ def validated(schema: type[Schema], data: object, what: str) -> Schema:
     except ValidationError as error:
         first = error.errors()[0]
         # pydantic adds the name of a union's member to the path.
-        field = ".".join(str(part) for part in first["loc"] if not re.match(r"constrained-|literal\[", str(part)))[:200]
+        field = ".".join(
+            str(part) for part in first["loc"] if not re.match(r"constrained-|literal\[", str(part))
+        )[:200]
         if first["type"] == "extra_forbidden":
             raise InputError(
                 f"{what} has the field {field}, which trtquant does not know, and which may change the "

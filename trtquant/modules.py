@@ -20,6 +20,8 @@ HOLDER = "packed_"
 """A module's packed ``weight`` lives in its child ``packed_weight``."""
 NOTES = "_trtquant_notes"
 """The attribute in which ``load`` leaves its remarks on a model, for the report."""
+ORIGIN = "_trtquant_origin"
+"""And the one with a Hugging Face checkpoint's method and directory, for ``check``."""
 
 
 class PackedWeight(nn.Module):

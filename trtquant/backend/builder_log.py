@@ -69,12 +69,17 @@ def capture_log(*, quiet: bool = False) -> Iterator[BuilderLog]:
     _LOGGER.addHandler(log)
     _LOGGER.setLevel(logging.DEBUG)
     _LOGGER.propagate = False
+    # Neither logging.disable nor a logging configuration may silence it.
+    disabled, _LOGGER.disabled = _LOGGER.disabled, False
+    previous, vars(_LOGGER)["isEnabledFor"] = vars(_LOGGER).get("isEnabledFor"), lambda level: True
     try:
         yield log
     finally:
         _LOGGER.removeHandler(log)
         _LOGGER.setLevel(level)
-        _LOGGER.propagate = propagate
+        _LOGGER.propagate, _LOGGER.disabled = propagate, disabled
+        if previous is None:
+            del vars(_LOGGER)["isEnabledFor"]
 
 
 def _kernel(line: str) -> Kernel | None:

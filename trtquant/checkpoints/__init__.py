@@ -1,6 +1,7 @@
 """Private, apart from ``load``. Files and hub ids become modules that hold packed weights."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -8,14 +9,17 @@ import torch
 from torch import nn
 
 from trtquant import modules
-from trtquant.checkpoints import huggingface
+from trtquant.checkpoints import huggingface, naming
 from trtquant.checkpoints.cache import CacheScales
 from trtquant.checkpoints.contents import Contents
 from trtquant.checkpoints.description import Given
+from trtquant.checkpoints.entry import keys_in
 from trtquant.checkpoints.files import open_checkpoint
-from trtquant.checkpoints.filling import Filling, Options
+from trtquant.checkpoints.filling import Filling
 from trtquant.checkpoints.naming import Split
+from trtquant.checkpoints.skeleton import Skeleton
 from trtquant.errors import InputError, about
+from trtquant.report import some
 
 
 def load(
@@ -33,26 +37,48 @@ def load(
     The weights stay packed and mapped from the files. After an error, ``into`` is as it was.
     """
     _check_arguments(source, into, prefix, config, split, dtype)
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))  # noqa: PTH111  Path's own raises on an unknown user.
     is_remote = isinstance(source, str) and not os.path.lexists(path) and huggingface.is_hub_id(source)
-    checkpoint = open_checkpoint(huggingface.download(str(source)) if is_remote else path)
-    contents = Contents.of(checkpoint, config)
-    model = into
-    if model is None:
+    with torch.device("cpu"):  # The caller may be making modules on the meta device.
+        checkpoint = open_checkpoint(huggingface.download(str(source)) if is_remote else path)
+        if into is not None:
+            skeleton = Skeleton(into, dtype)
+            with about(checkpoint.path):
+                chosen = naming.prefix_of(skeleton.slots, keys_in(checkpoint), prefix, split or {})
+            return _fill(
+                into, skeleton, Contents.of(checkpoint, config, chosen, skeleton.layers), split, is_new=False
+            )
         if not checkpoint.path.is_dir() or not (checkpoint.path / "config.json").is_file():
             raise InputError(
                 f"{source} has weights, but no config.json to make a model from. Pass into=module."
             )
+        contents = Contents.of(checkpoint, config, naming.dotted(prefix or ""))
         with about(source):
             location = str(source if is_remote else checkpoint.path)
             model = huggingface.empty_model(checkpoint.path, checkpoint, location, dtype, trust=trust)
-        prefix, dtype = prefix or "", None
+        if (found := contents.description.config) is not None and config is None:
+            vars(model)[modules.ORIGIN] = found.method, str(checkpoint.path)
+        return _fill(model, Skeleton(model, None), contents, split, is_new=True)
+
+
+def _fill(
+    model: nn.Module, skeleton: Skeleton, contents: Contents, split: Split | None, *, is_new: bool
+) -> nn.Module:
     cache, rename = CacheScales(contents), huggingface.renaming(model)
-    filling = Filling(
-        contents, model, Options(prefix, split or {}, dtype, rename, allows_extras=into is None)
-    )
-    filling.check()
-    filling.apply()
+    filling = Filling(contents, skeleton, split or {}, rename)
+    edits = filling.edits(allows_extras=is_new)
+    empty = [key for key, buffer in model.named_buffers() if buffer.is_meta and key not in skeleton.slots]
+    computed = huggingface.computed_buffers(model, empty)
+    if empty := [key for key in empty if key not in computed]:
+        warnings.warn(
+            f"{some(empty)} is on the meta device, and no checkpoint holds such a buffer. Compute it before "
+            "the module is used.",
+            stacklevel=3,
+        )
+    for edit in edits:
+        edit()
+    for key, buffer in computed.items():
+        skeleton.owner(key)._buffers[key.rpartition(".")[2]] = buffer
     vars(model)[modules.NOTES] = tuple(dict.fromkeys((*filling.notes, *cache.apply(model, rename))))
     return model
 

@@ -1,7 +1,7 @@
 """A checkpoint as layers: which are quantized, and how each is read."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -11,6 +11,7 @@ from trtquant.checkpoints import methods
 from trtquant.checkpoints.description import Description, Given, describe
 from trtquant.checkpoints.entry import Entry, Reader, Stored, entries_of
 from trtquant.checkpoints.files import Checkpoint
+from trtquant.checkpoints.naming import is_other_model
 from trtquant.errors import InputError, about
 from trtquant.formats.assembly import dims
 
@@ -23,16 +24,27 @@ class Contents:
     description: Description
     entries: dict[str, Entry]
     readers: dict[str, Reader]
+    prefix: str
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, config: Given) -> "Contents":
-        entries = entries_of(checkpoint)
+    def of(
+        cls, checkpoint: Checkpoint, config: Given, prefix: str = "", layers: Collection[str] | None = None
+    ) -> "Contents":
+        """What lies under the prefix. Given a module's layers, another model beside them is left out too."""
+
+        def belongs(name: str) -> bool:
+            is_other = (
+                layers is not None and is_other_model(f"{name}.") and name.partition(".")[0] not in layers
+            )
+            return f"{name}.".startswith(prefix) if prefix else not is_other
+
+        entries = {name: entry for name, entry in entries_of(checkpoint).items() if belongs(name)}
         description = describe(checkpoint, entries, config)
-        return cls(checkpoint, description, entries, methods.readers_for(entries, description))
+        return cls(checkpoint, description, entries, methods.readers_for(entries, description), prefix)
 
     def read(self, entry: Entry) -> Stored:
         """Checks every scale, and takes from the entry what it has used."""
-        with torch.no_grad(), torch.device("cpu"):
+        with torch.no_grad():
             stored = self.readers[entry.name](entry)
             if stored.layer is None:
                 return stored

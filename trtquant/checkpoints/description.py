@@ -7,7 +7,7 @@ from typing import Any
 
 from trtquant import metadata
 from trtquant.checkpoints import naming
-from trtquant.checkpoints.entry import Entry
+from trtquant.checkpoints.entry import LEGACY_MARKER, Entry, split_key
 from trtquant.checkpoints.files import STEMS, Checkpoint
 from trtquant.errors import InputError
 from trtquant.readers import quanto
@@ -47,7 +47,6 @@ class Description:
 
 
 def describe(checkpoint: Checkpoint, entries: Mapping[str, Entry], given: Given) -> Description:
-    """Takes the markers out of the entries."""
     config, quanto_map, comfy_layers = None, None, None
     if given is not None:
         is_file = not isinstance(given, Mapping)
@@ -68,10 +67,8 @@ def describe(checkpoint: Checkpoint, entries: Mapping[str, Entry], given: Given)
         place = f"the _quantization_metadata of {checkpoint.path}"
         layers = metadata.validated(_ComfyLayers, metadata.parse(text, place), place).layers
         comfy_layers = _table(layers, place, entries)
-    markers = {
-        name: entry.tensors.pop("scaled_fp8") for name, entry in entries.items() if entry.has("scaled_fp8")
-    }
-    legacy = {name and f"{name}.": marker.numel() for name, marker in markers.items()}
+    markers = {key: t for key, t in checkpoint.tensors.items() if split_key(key)[1] == LEGACY_MARKER}
+    legacy = {key.removesuffix(LEGACY_MARKER): marker.numel() for key, marker in markers.items()}
     return Description(config, quanto_map, comfy_layers, legacy)
 
 
@@ -143,5 +140,5 @@ def _quanto_map(checkpoint: Checkpoint, entries: Mapping[str, Entry]) -> Table |
 
 def _table(rows: Mapping[str, Any], place: str, entries: Mapping[str, Entry]) -> Table:
     """Its names may have the file's prefix, or lack it."""
-    prefix = next(iter(naming.best_prefixes(rows, entries)), "")
+    prefix = next((prefix for prefix, _ in naming.votes_for_prefixes(rows, entries)), "")
     return Table({prefix + name: row for name, row in rows.items()}, place)

@@ -1,6 +1,7 @@
 """The tensors that a checkpoint holds for one layer, and what a method makes of them."""
 
 import math
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,7 @@ from torch import Tensor
 from trtquant.checkpoints.files import Checkpoint
 from trtquant.errors import InputError
 from trtquant.formats import ActivationQuant, QuantizedLayer
-from trtquant.formats.assembly import Shape, dims
+from trtquant.formats.assembly import FLOAT8_FORMATS, Shape, dims
 from trtquant.formats.weight import SAME_CHECKPOINT
 
 SCALE_KEYS = (
@@ -22,6 +23,7 @@ SCALE_KEYS = (
     "weight_packed",
 )
 """Any of these shows a quantized layer, though not who quantized it."""
+LEGACY_MARKER = "scaled_fp8"
 
 
 @dataclass
@@ -38,6 +40,12 @@ class Entry:
     classes: Collection[str] = ("Linear",)
     """The names of that module's class and its bases."""
 
+    is_tensor: bool = False
+    """Whether the name is that of one tensor, which the entry calls its weight, and not of a layer."""
+
+    def key(self, suffix: str) -> str:
+        return self.name + suffix.removeprefix("weight") if self.is_tensor else joined(self.name, suffix)
+
     def has(self, *suffixes: str) -> bool:
         return any(suffix in self.tensors for suffix in suffixes)
 
@@ -48,7 +56,7 @@ class Entry:
 
     def take(self, suffix: str, *, ndim: int | None = None) -> Tensor:
         if suffix not in self.tensors:
-            raise InputError(f"the key {joined(self.name, suffix)} is missing. Use a complete checkpoint.")
+            raise InputError(f"the key {self.key(suffix)} is missing. Use a complete checkpoint.")
         tensor = self.tensors.pop(suffix)
         if ndim not in (None, tensor.ndim) or not tensor.numel():
             raise InputError(f"{suffix} has the wrong shape, {dims(tensor.shape)}. {SAME_CHECKPOINT}")
@@ -100,8 +108,31 @@ def split_key(key: str) -> tuple[str, str]:
 
 
 def entries_of(checkpoint: Checkpoint) -> dict[str, Entry]:
-    entries: dict[str, Entry] = {}
-    for key, tensor in checkpoint.tensors.items():
+    tensors, entries = checkpoint.tensors, dict[str, Entry]()
+    # Such as MultiheadAttention's in_proj_weight. Each is taken for a layer's weight.
+    named_otherwise = {
+        key.removesuffix(sign) for key in tensors for sign in (".absmax", "._scale") if key.endswith(sign)
+    }
+    named_otherwise |= {
+        key
+        for key, t in tensors.items()
+        if t.dtype in FLOAT8_FORMATS and t.ndim > 1 and not re.search(r"(scale|zero_point|_data)[^.]*$", key)
+    }
+    named_otherwise = {key for key in named_otherwise if split_key(key)[1] != "weight"}
+    for key, tensor in tensors.items():
         name, suffix = split_key(key)
-        entries.setdefault(name, Entry(name, checkpoint.homes[key])).tensors[suffix] = tensor
+        whole = next(
+            (start for start in (key, name, name.rpartition(".")[0]) if start in named_otherwise), None
+        )
+        if whole is not None:
+            name, suffix = whole, "weight" + key.removeprefix(whole)
+        if suffix != LEGACY_MARKER:
+            entry = entries.setdefault(name, Entry(name, checkpoint.homes[key], is_tensor=whole is not None))
+            entry.tensors[suffix] = tensor
     return entries
+
+
+def keys_in(checkpoint: Checkpoint) -> set[str]:
+    """With a plain weight's key for each layer that keeps its weight under other keys."""
+    parts = map(split_key, checkpoint.tensors)
+    return {*checkpoint.tensors, *(joined(name, "weight") for name, suffix in parts if "weight" in suffix)}

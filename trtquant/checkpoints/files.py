@@ -1,6 +1,7 @@
 """Opens safetensors files, alone or as a directory's shards. Every tensor is a view of the mapped file."""
 
 import json
+import os
 import struct
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -48,8 +49,12 @@ class Checkpoint:
 
 def open_checkpoint(path: Path) -> Checkpoint:
     """``path`` is a file, an index of shards, or a directory that has one of those."""
-    file = _main_file(path) if path.is_dir() else path
-    checkpoint = Checkpoint(path if path.is_dir() or file.suffix != ".json" else file.parent)
+    try:
+        is_directory = path.is_dir()
+        file = _main_file(path) if is_directory else path
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror}). Check the path.") from error
+    checkpoint = Checkpoint(path if is_directory or file.suffix != ".json" else file.parent)
     if file.suffix != ".json":
         _add(checkpoint, file)
         return checkpoint
@@ -84,7 +89,7 @@ def _main_file(directory: Path) -> Path:
 
 def _add(checkpoint: Checkpoint, path: Path) -> None:
     with about(path):
-        if not path.is_file():
+        if not os.path.isfile(path):  # noqa: PTH113  Path's own raises on a name that is too long.
             raise InputError("no such file. Check the path, or fetch the whole checkpoint.")
         try:
             # This checks each tensor's claimed size against its bytes, and those against the file.

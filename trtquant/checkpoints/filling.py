@@ -1,146 +1,106 @@
-"""Puts a checkpoint into a module. Everything is checked before anything is changed."""
+"""Matches a checkpoint's layers with a module's. It checks everything, and changes nothing."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from trtquant import modules, readers
 from trtquant.checkpoints import naming
 from trtquant.checkpoints.contents import FOR_THIS_MODEL, Contents, naming_file_and_layer, unknown_key
 from trtquant.checkpoints.entry import Entry, Stored, joined, split_key
+from trtquant.checkpoints.skeleton import Edit, Skeleton
 from trtquant.errors import InputError, about
-from trtquant.formats import QuantizedLayer, cutting
-from trtquant.formats.assembly import FLOAT8_FORMATS, Shape, dims
-from trtquant.readers.found import Around, Packed, derives_from
+from trtquant.formats import cutting
+from trtquant.formats.assembly import FLOAT8_FORMATS, dims
 from trtquant.report import some
 
 
-@dataclass(frozen=True)
-class Options:
-    prefix: str | None = None
-    split: naming.Split = field(default_factory=dict)
-    dtype: torch.dtype | None = None
-    rename: Callable[[str], str] = str
-    """From the file's key, less the prefix, to the module's."""
-    allows_extras: bool = False
-    """Whether tensors that the module has no place for get a note, and not an error."""
-
-
 class Filling:
-    def __init__(self, contents: Contents, root: nn.Module, options: Options) -> None:
-        self.contents, self.root, self.options = contents, root, options
-        self.layers = dict(root.named_modules(remove_duplicate=False))
-        self.slots = _slots(self.layers)
+    def __init__(
+        self, contents: Contents, skeleton: Skeleton, split: naming.Split, rename: Callable[[str], str]
+    ) -> None:
+        """``rename`` goes from the file's key, less the prefix, to the module's."""
+        self.contents, self.skeleton, self.split, self.rename = contents, skeleton, split, rename
+        self.slots = skeleton.slots
         self.dense: dict[str, Tensor] = {}
         self.packed: dict[str, Stored] = {}
         self.extras: list[str] = []
         self.notes: list[str] = []
-        self._edits: list[Callable[[], object]] = []
 
-    def check(self) -> None:
-        with about(self.contents.checkpoint.path):
-            prefix = self._prefix()
+    def edits(self, *, allows_extras: bool) -> list[Edit]:
+        """``allows_extras``: tensors that the module has no place for get a note, and not an error."""
         for name, entry in self.contents.entries.items():
-            if f"{name}.".startswith(prefix) and entry.tensors:
-                with naming_file_and_layer(entry):
-                    self._place(entry, f"{name}.".removeprefix(prefix)[:-1])
+            with naming_file_and_layer(entry):
+                self._place(entry, f"{name}.".removeprefix(self.contents.prefix)[:-1])
         with about(self.contents.checkpoint.path):
             self._share_tied()
-            self._refuse_leftovers()
-            self._plan_edits()
-
-    def apply(self) -> None:
-        for edit in self._edits:
-            edit()
-
-    def _prefix(self) -> str:
-        entries, given = self.contents.entries, self.options.prefix
-        if given is None:
-            keys = {
-                joined(name, "weight") for name in self.contents.readers
-            } | self.contents.checkpoint.tensors.keys()
-            return naming.prefix_of(
-                self.slots.keys() | naming.fused_keys(self.slots, self.options.split), keys
-            )
-        prefix = given and f"{given.rstrip('.')}."
-        if not any(f"{name}.".startswith(prefix) for name in entries):
-            raise InputError(
-                f"no key starts with {prefix}. It has {some(list(entries))}. Correct the prefix."
-            )
-        return prefix
-
-    def _targets(self, name: str) -> list[str]:
-        renamed = split_key(self.options.rename(joined(name, "weight")))[0]
-        return naming.parts_of(renamed, self.layers, self.options.split)
+            self._refuse_leftovers(allows_extras=allows_extras)
+            # A module that is registered under two names is edited once.
+            once = {(self.skeleton.owner(key), key.rpartition(".")[2]): key for key in self.packed}
+            packed = (self.skeleton.packed_edits(key, self.packed[key]) for key in once.values())
+            return [*self.skeleton.dense_edits(self.dense), *itertools.chain(*packed)]
 
     def _place(self, entry: Entry, name: str) -> None:
-        targets = self._targets(name)
-        is_quantized = (
-            entry.name in self.contents.readers and bool(targets) and not self._is_own(entry, targets[0])
-        )
-        if is_quantized:
-            self._place_packed(entry, targets)
-        if len(targets) > 1:
+        def keys_of(suffix: str) -> list[str]:
+            if entry.is_tensor and suffix == "weight":
+                return [self.rename(name)]
+            return (
+                [joined(part, suffix) for part in parts]
+                if len(parts) > 1
+                else [self.rename(joined(name, suffix))]
+            )
+
+        layer = split_key(self.rename(joined(name, "weight")))[0]
+        parts = naming.parts_of(layer, self.skeleton.layers, self.split) if entry.tensors else []
+        if len(parts) > 1:
+            names = ", ".join(part.rpartition(".")[2] for part in parts)
             self.notes.append(
-                f"Each {name.rpartition('.')[2]} of the checkpoint is split by rows into "
-                + ", ".join(t.rpartition(".")[2] for t in targets)
-                + "."
+                f"Each {name.rpartition('.')[2]} of the checkpoint is split by rows into {names}."
             )
+        has_place = keys_of("weight")[0] in self.slots if entry.is_tensor else bool(parts)
+        is_quantized = has_place and entry.name in self.contents.readers and not self._is_own(entry, keys_of)
+        if is_quantized:
+            self._place_packed(entry, keys_of("weight"))
         for suffix, tensor in entry.tensors.items():
-            keys = (
-                [joined(target, suffix) for target in targets]
-                if len(targets) > 1
-                else [self.options.rename(joined(name, suffix))]
-            )
-            if all(key in self.slots for key in keys) and not (suffix == "weight" and keys[0] in self.packed):
-                self._place_dense(suffix, tensor, keys)
-            elif is_quantized and not (suffix == "bias" and not tensor.float().any()):  # GPTQ writes zeros.
-                raise unknown_key(joined(entry.name, suffix))
-            elif not is_quantized and not (
-                name == entry.name and naming.is_other_model(joined(name, suffix))
-            ):
-                self.extras.append(joined(entry.name, suffix))
+            if all(key in self.slots for key in keys_of(suffix)):
+                self._place_dense(suffix, tensor, keys_of(suffix))
+            elif not is_quantized:
+                self.extras.append(entry.key(suffix))
+            elif suffix != "bias" or tensor.float().any():  # GPTQ writes a bias of zeros where there is none.
+                raise unknown_key(entry.key(suffix))
 
-    def _is_own(self, entry: Entry, target: str) -> bool:
-        """Whether the module keeps codes and scales as plain tensors, under the same names."""
-        slots = [(self.slots.get(joined(target, suffix)), tensor) for suffix, tensor in entry.tensors.items()]
-        return entry.has_narrow_weight and all(
-            slot is not None and slot.element_size() == 1
-            for slot, tensor in slots
-            if tensor.element_size() == 1
+    def _is_own(self, entry: Entry, keys_of: Callable[[str], list[str]]) -> bool:
+        """Whether the module keeps the codes and their scales as plain tensors, under the same names."""
+        slots = {suffix: self.slots.get(keys_of(suffix)[0]) for suffix in entry.tensors}
+        if not entry.has_narrow_weight or any(slot is None for slot in slots.values()):
+            return False
+        weight = self.slots[keys_of("weight")[0]]
+        return weight.element_size() == 1 and (
+            not weight.is_floating_point() or bool(slots.keys() - {"weight", "bias"})
         )
 
-    def _place_packed(self, entry: Entry, targets: list[str]) -> None:
-        shapes = [self._shape(target) for target in targets]
+    def _place_packed(self, entry: Entry, keys: list[str]) -> None:
+        shapes = [self.skeleton.packed_shape(key) for key in keys]
         if len(shapes) > 1 and (None in shapes or len({shape and shape[1:] for shape in shapes}) > 1):
             raise InputError(
-                f"{some(targets, 4)} differ in width, so they cannot be its parts. {FOR_THIS_MODEL}"
+                f"{some(keys, 4)} differ in width, so they cannot be its parts. {FOR_THIS_MODEL}"
             )
         heights = [shape[0] if shape else 0 for shape in shapes]
         entry.shape = shapes[0] and (sum(heights), *shapes[0][1:])
-        entry.classes = {cls.__name__ for cls in type(self.layers[targets[0]]).__mro__}
+        entry.classes = {cls.__name__ for cls in type(self.skeleton.owner(keys[0])).__mro__}
         stored = self.contents.read(entry)
         if stored.layer is not None and not entry.shape:
             raise InputError(f"it is quantized, but the module has no weight there. {FOR_THIS_MODEL}")
-        for target, stop, height in zip(targets, itertools.accumulate(heights), heights, strict=True):
-            layer = stored.layer
-            if layer is not None:
-                weight = (
-                    layer.weight if len(targets) == 1 else cutting.rows(layer.weight, stop - height, stop)
-                )
-                layer = dataclasses.replace(layer, name=target or "model", weight=weight)
-                self._claim(joined(target, "weight"))
-            self.packed[joined(target, "weight" if layer else "output")] = Stored(layer, stored.output)
-
-    def _shape(self, target: str) -> Shape | None:
-        if (slot := self.slots.get(joined(target, "weight"))) is None:
-            return None
-        return tuple(slot.shape)[:: -1 if _is_conv1d(self.layers[target]) else 1]
+        for key, stop, height in zip(keys, itertools.accumulate(heights), heights, strict=True):
+            if (layer := stored.layer) is None:
+                self.packed[f"{key}'s output"] = stored
+                continue
+            self._claim(key)
+            weight = layer.weight if len(keys) == 1 else cutting.rows(layer.weight, stop - height, stop)
+            name = f".{key}".removesuffix(".weight")[1:] or "model"
+            self.packed[key] = Stored(dataclasses.replace(layer, name=name, weight=weight), stored.output)
 
     def _place_dense(self, suffix: str, tensor: Tensor, keys: list[str]) -> None:
         slots = [self.slots[key] for key in keys]
@@ -156,22 +116,18 @@ class Filling:
         if slots[0].is_floating_point() and not is_float and tensor.dtype != slots[0].dtype:
             raise InputError(f"{suffix} is {tensor.dtype}, where the module has floats. {FOR_THIS_MODEL}")
         parts = [tensor.view(shape)] if len(keys) == 1 else tensor.split([len(slot) for slot in slots])
-        for key, slot, part in zip(keys, slots, parts, strict=True):
+        for key, part in zip(keys, parts, strict=True):
             self._claim(key)
-            value = self.dense[key] = part.to(_device(slot), self._dtype(slot))
-            if value.dtype == torch.float16 != part.dtype and not value.isinf().equal(
-                part.float().isinf().to(value.device)
+            value = self.dense[key] = self.skeleton.converted(key, part)
+            if (
+                value.dtype == torch.float16 != part.dtype
+                and value.isinf().sum() > part.float().isinf().sum()
             ):
                 raise InputError(f"{suffix} has values too large for float16. Use bfloat16 or float32.")
 
     def _claim(self, key: str) -> None:
         if key in self.dense or key in self.packed:
             raise InputError(f"another key of the file also gives {key}. Keep one of them.")
-
-    def _dtype(self, slot: Tensor) -> torch.dtype:
-        if slot.dtype in FLOAT8_FORMATS or not slot.is_floating_point():
-            return slot.dtype
-        return self.options.dtype or slot.dtype
 
     def _share_tied(self) -> None:
         """A file holds a tied weight once, or as copies. Either way the engine should hold it once."""
@@ -187,100 +143,27 @@ class Filling:
             elif other in self.packed and key not in self.dense:
                 self.packed.setdefault(key, self.packed[other])
 
-    def _refuse_leftovers(self) -> None:
-        missing = [key for key in self.slots if key not in self.dense and key not in self.packed]
-        missing = [
-            key for key in missing if not key.endswith("num_batches_tracked") or self.slots[key].is_meta
-        ]
-        quantized = tuple(
-            f"{name}."
-            for name in self.contents.readers
-            if name and not self.contents.entries[name].has("weight")
-        )
-        if missing:
-            others = f" It has {some(self.extras)} instead." if self.extras else ""
-            hint = " A fused layer with an unusual name needs split=." if self.extras else ""
-            raise InputError(f"the key {some(missing)} is missing.{others} {FOR_THIS_MODEL}{hint}")
+    def _refuse_leftovers(self, *, allows_extras: bool) -> None:
+        absent = (key for key in self.slots if key not in self.dense and key not in self.packed)
+        if missing := [
+            key for key in absent if not key.endswith("num_batches_tracked") or self.slots[key].is_meta
+        ]:
+            keys = some([self.contents.prefix + key for key in missing])
+            hint = (
+                f" It has {some(self.extras)}: a fused layer with an unusual name needs split=."
+                if self.extras
+                else ""
+            )
+            raise InputError(f"the key {keys} is missing. {FOR_THIS_MODEL}{hint}")
+        readers, entries = self.contents.readers, self.contents.entries
+        taken = tuple(f"{name}." for name in readers if name and not entries[name].has("weight"))
         for key in self.extras:
-            if key.startswith(quantized) and split_key(key)[0] not in self.contents.readers:
+            if key.startswith(taken) and split_key(key)[0] not in readers:
                 raise unknown_key(key)
-        if self.extras and not self.options.allows_extras:
+        if self.extras and not allows_extras:
             raise InputError(
                 f"the module has no place for {some(self.extras)}. {FOR_THIS_MODEL} If the file holds "
-                "several models, choose one with prefix=."
+                "several models, choose one with prefix= or --prefix."
             )
         if self.extras:
             self.notes.append(f"{some(self.extras)}: in the checkpoint, but not part of the model.")
-
-    def _plan_edits(self) -> None:
-        wrapped: dict[int, nn.Parameter] = {}
-        for key, value in self.dense.items():
-            name, attribute = key.rpartition(".")[::2]
-            owner, slot = self.layers[name], self.slots[key]
-            if isinstance(slot, nn.Parameter):
-                parameter = wrapped.setdefault(id(value), nn.Parameter(value, slot.requires_grad))
-                self._edits.append(functools.partial(owner._parameters.__setitem__, attribute, parameter))
-            else:
-                self._edits.append(functools.partial(owner._buffers.__setitem__, attribute, value))
-        owners = {
-            self.layers[split_key(key)[0]]: (split_key(key)[0], stored) for key, stored in self.packed.items()
-        }
-        for owner, (name, stored) in owners.items():
-            with about(name or "the top level"):
-                self._plan_layer(owner, name, stored)
-
-    def _plan_layer(self, owner: nn.Module, name: str, stored: Stored) -> None:
-        layer, inputs = stored.layer, None
-        if layer is not None:
-            slot = self.slots[joined(name, "weight")]
-            if isinstance(owner, nn.Embedding) or slot.ndim != 2:
-                inputs = None if isinstance(owner, nn.Embedding) else layer.activation
-                layer = _without_inputs(layer)
-            dtype = self._dtype(slot) if slot.element_size() > 1 else self.options.dtype or torch.bfloat16
-            packed = Packed(layer, dtype)
-            holder = modules.PackedWeight(
-                packed.for_own_forward() if type(owner) is nn.Linear else packed, None
-            )
-            holders = {"weight": holder.to(_device(slot))}
-            self._edits.append(
-                functools.partial(modules.install, owner, holders, nn.Linear if _is_conv1d(owner) else None)
-            )
-        if inputs is not None or stored.output is not None:
-            around = Around(layer.source if layer else "quanto", inputs, stored.output)
-            self._edits.append(functools.partial(modules.surround, owner, name or "model", around, None))
-
-
-def _slots(layers: dict[str, nn.Module]) -> dict[str, Tensor]:
-    """What a state dict would hold."""
-    slots = {}
-    for name, module in layers.items():
-        is_quantized = isinstance(module, modules.PackedWeight | modules.Quantize) or any(
-            derives_from(type(module), *library) for library in _QUANTIZED_CLASSES
-        )
-        for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
-            is_quantized = is_quantized or readers.is_packed(tensor)
-            if tensor is not None and attribute not in module._non_persistent_buffers_set:
-                slots[joined(name, attribute)] = tensor
-        if is_quantized:
-            raise InputError(f"{name or 'the module'} is quantized already. Load into a new, plain module.")
-    return slots
-
-
-_QUANTIZED_CLASSES = (("optimum.quanto", "QModuleMixin"), ("modelopt", "TensorQuantizer"))
-
-
-def _without_inputs(layer: QuantizedLayer) -> QuantizedLayer:
-    if layer.multiplier is not None and len(layer.weight.shape) != 2:
-        raise InputError(
-            "trtquant applies a pre-quant scale only to a linear layer. Leave this one unquantized."
-        )
-    return dataclasses.replace(layer, activation=None)
-
-
-def _is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's linear layer. Its weight is transposed, but every library saves it quantized as nn.Linear's."""
-    return derives_from(type(module), "transformers", "Conv1D")
-
-
-def _device(slot: Tensor) -> torch.device:
-    return torch.device("cpu") if slot.is_meta else slot.device

@@ -13,6 +13,7 @@ from torch import nn
 from trtquant import metadata
 from trtquant.checkpoints.files import Checkpoint
 from trtquant.errors import InputError, blaming_input, require
+from trtquant.readers.found import derives_from
 
 LAYER_LIMIT = 10_000
 BUFFER_LIMIT = 4 << 30
@@ -97,10 +98,20 @@ def empty_model(
     return module
 
 
+def computed_buffers(model: Any, keys: list[str]) -> dict[str, torch.Tensor]:
+    """Such as a rotary embedding's frequencies, for a model that was made on the meta device."""
+    if not keys or not derives_from(type(model), "transformers", "PreTrainedModel"):
+        return {}
+    accelerate = require("accelerate", "A Hugging Face model", "huggingface")
+    with blaming_input("transformers cannot compute the model's buffers", "Make the model on the CPU."):
+        with accelerate.init_empty_weights(include_buffers=False):
+            buffers = dict(type(model)(model.config).named_buffers())
+    return {key: buffers[key] for key in keys if key in buffers}
+
+
 def renaming(model: Any) -> Callable[[str], str]:
     """transformers has renamed the parts of many models since their checkpoints were saved."""
-    transformers = sys.modules.get("transformers")
-    if transformers is None or not isinstance(model, transformers.PreTrainedModel):
+    if not derives_from(type(model), "transformers", "PreTrainedModel"):
         return str
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming, rename_source_key

@@ -7,7 +7,6 @@ import torch
 
 from trtquant.checkpoints.cache import CacheScales
 from trtquant.checkpoints.contents import Contents, naming_file_and_layer, unknown_key
-from trtquant.checkpoints.entry import joined
 from trtquant.checkpoints.files import open_checkpoint
 from trtquant.converters.lowerings import LOWERINGS
 from trtquant.errors import InputError
@@ -35,7 +34,7 @@ def report_of(path: Path, target: Target, dtype: torch.dtype | None) -> Report:
             if layer is None:
                 continue
             if unknown := [suffix for suffix in entry.tensors if suffix != "bias"]:
-                raise unknown_key(joined(name, unknown[0]))
+                raise unknown_key(entry.key(unknown[0]))
             is_matrix = len(layer.weight.shape) == 2
             layer = dataclasses.replace(
                 layer, name=name or "model", activation=layer.activation if is_matrix else None

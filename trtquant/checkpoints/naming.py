@@ -39,22 +39,35 @@ def is_other_model(key: str) -> bool:
     return key.startswith(_OTHER_MODELS)
 
 
-def best_prefixes(names: Collection[str], keys: Iterable[str]) -> list[str]:
-    """Those under which the most names are among the keys."""
+def dotted(prefix: str) -> str:
+    return prefix and f"{prefix.rstrip('.')}."
+
+
+def votes_for_prefixes(names: Collection[str], keys: Iterable[str]) -> list[tuple[str, int]]:
+    """How many of the names are among the keys under each prefix. The most come first, then the shortest."""
     votes: Counter[str] = Counter()
     for key in keys:
         starts = [0, *(i + 1 for i, letter in enumerate(key) if letter == ".")]
         votes.update(key[:start] for start in starts if key[start:] in names)
-    most = max(votes.values(), default=0)
-    best = sorted(prefix for prefix, count in votes.items() if count == most)
-    return [prefix for prefix in best if not is_other_model(prefix)] or best
+    return sorted(votes.items(), key=lambda vote: (-vote[1], len(vote[0]), vote[0]))
 
 
-def prefix_of(names: Collection[str], keys: Iterable[str]) -> str:
-    best = best_prefixes(names, keys)
-    if len(best) > 1 and best[0]:
-        raise InputError(f"the module fits equally under {some(best, 3)}. Say which with prefix=.")
-    return best[0] if best else ""
+def prefix_of(slots: Collection[str], keys: Collection[str], given: str | None, split: Split) -> str:
+    """A model that lacks a few keys must not lose to another that has the same names."""
+    if given is not None:
+        if not any(key.startswith(dotted(given)) for key in keys):
+            raise InputError(
+                f"no key starts with {dotted(given)} It has {some(sorted(keys))}. Correct the prefix."
+            )
+        return dotted(given)
+    votes = votes_for_prefixes({*slots, *fused_keys(slots, split)}, keys)
+    close = [prefix for prefix, count in votes if 2 * count >= votes[0][1]]
+    best, *rest = [prefix for prefix in close if not is_other_model(prefix)] or close or [""]
+    if rivals := [prefix for prefix in rest if not (prefix.startswith(best) or best.startswith(prefix))]:
+        raise InputError(
+            f"the module fits under {some(sorted([best, *rivals]), 3)} Say which with prefix= or --prefix."
+        )
+    return best
 
 
 def fused_keys(keys: Iterable[str], split: Split) -> set[str]:

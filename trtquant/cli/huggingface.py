@@ -26,7 +26,7 @@ def load_model(job: Job, dtype: torch.dtype | None) -> nn.Module:
         checkpoint = open_checkpoint(Path(job.weights).expanduser())
         with about(job.source):
             model = huggingface.empty_model(directory, checkpoint, _location(job), dtype, trust=job.trust)
-        return load(job.weights, into=model)
+        return load(job.weights, into=model, prefix=job.prefix)
     if config_in(directory) or any((directory / name).is_file() for name in MAP_FILES):
         if job.quantize is not None:
             raise InputError(f"{job.source}: it is quantized already. Leave out --quantize.")

@@ -30,6 +30,7 @@ class Job:
     target: str | None = None
     quantize: str | None = None
     weights: str | None = None
+    prefix: str | None = None
     calibration: str | None = None
     """The text itself, since a pipe can be read only once."""
     inputs: tuple[str, ...] = ()
@@ -100,6 +101,8 @@ class Job:
             raise InputError(
                 f"{self.weights or 'an empty name'} does not exist. Give --weights a safetensors file."
             )
+        if self.prefix is not None and self.weights is None:
+            raise InputError("--prefix is only for --weights. Leave it out.")
         if self.calibration is not None and (self.quantize not in CALIBRATING or kind != "huggingface"):
             raise InputError(
                 f"--calibration is only for a Hugging Face model with --quantize {', '.join(CALIBRATING)}. "

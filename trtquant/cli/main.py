@@ -37,6 +37,7 @@ def _run(args: argparse.Namespace) -> None:
         target=args.target,
         quantize=args.quantize,
         weights=args.weights,
+        prefix=args.prefix,
         calibration=args.calibration and calibration.read_text(args.calibration.expanduser()),
         inputs=tuple(args.input),
         dtype=args.dtype,
@@ -86,6 +87,7 @@ def _parser() -> argparse.ArgumentParser:
         help=f"quantize a float model with its source library first: {', '.join(RECIPES)}",
     )
     add("--weights", metavar="FILE", help="a safetensors checkpoint to load into the model of SOURCE")
+    add("--prefix", help="what the model's keys start with in that checkpoint (default: found)")
     add(
         "--calibration",
         type=Path,

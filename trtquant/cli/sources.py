@@ -43,7 +43,7 @@ def load(job: Job) -> Source:
         source = _from_function(job.source, dtype)
     if job.weights is not None:
         assert isinstance(source.model, nn.Module)
-        checkpoints.load(Path(job.weights), into=source.model)
+        checkpoints.load(Path(job.weights), into=source.model, prefix=job.prefix)
     return source
 
 

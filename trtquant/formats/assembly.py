@@ -191,27 +191,25 @@ def eight_bit(
     return weight
 
 
-def per_row(scales: Tensor, like: Tensor) -> Tensor:
-    """One scale in all or one for each row, in any spelling, shaped to broadcast over ``like``."""
-    if (
-        like.ndim == 0
-        or scales.numel() not in (1, like.shape[0])
-        or scales.numel() != max((1, *scales.shape))
-    ):
+def per_row(scales: Tensor, like: Tensor, *, or_one: bool = False) -> Tensor:
+    """A scale for each row, in any spelling, shaped to broadcast over ``like``."""
+    counts = (*like.shape[:1], *([1] if or_one else []))
+    if like.ndim == 0 or scales.numel() not in counts or scales.numel() != max((1, *scales.shape)):
         raise InputError(
-            f"a {dims(like.shape)} weight needs one scale or one for each row, found {dims(scales.shape)}. "
-            + SAME_CHECKPOINT
+            f"a {dims(like.shape)} weight needs a scale for each row{', or one in all' if or_one else ''}, "
+            f"found {dims(scales.shape)}. {SAME_CHECKPOINT}"
         )
     return scales.reshape(-1, *[1] * (like.ndim - 1))
 
 
 def compacted(weight: QuantizedWeight) -> QuantizedWeight:
-    """A padded matrix, with smaller blocks in place of its padding where that takes fewer bytes."""
-    rows, stored = weight.shape[0], weight.stored_shape[-1]
-    whole = len(weight.shape) == 2 and not weight.skip and not stored % weight.block
+    """A padded weight, with smaller blocks in place of its padding where that takes fewer bytes."""
+    columns, stored = weight.shape[-1], weight.stored_shape[-1]
+    whole = not weight.skip and not stored % weight.block
     if not (whole and 0 < weight.padding < weight.block and isinstance(weight.scales, Tensor)):
         return weight
-    codes = pack(weight.unpacked().view(rows, stored)[:, : weight.shape[1]].flatten(), weight.element.bits)
+    codes = weight.unpacked().view(-1, stored)[:, :columns]
     parts = {name: getattr(weight, name) for name in ("table", "zero_points", "offset")}
-    block = (weight.tile[0], weight.block)
-    return in_blocks(weight.format, weight.element, weight.shape, codes, weight.scales, block, **parts)
+    data, block = pack(codes.flatten(), weight.element.bits), (weight.tile[0], weight.block)
+    matrix = in_blocks(weight.format, weight.element, tuple(codes.shape), data, weight.scales, block, **parts)
+    return dataclasses.replace(matrix, shape=weight.shape)

@@ -79,6 +79,8 @@ class QuantizedWeight:
         for part, values in (("scale", scales), ("table entry", self.table), ("offset", self.offset)):
             if values is not None and not values.isfinite().all():
                 raise InputError(f"a {part} of this {self.format} weight is NaN or infinite. {_UNDAMAGED}")
+        if self.element is Element.FP4 and (scales < 0).any():
+            raise InputError(f"a scale of this {self.format} weight is negative. {_UNDAMAGED}")
         if self.element is not Element.FP8 or (self.codes & 0x7F).max() != 0x7F:
             return self
         is_nan = (self.codes & 0x7F) == 0x7F

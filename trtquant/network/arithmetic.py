@@ -16,7 +16,10 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
         name.upper(): getattr(torch, name)
         for name in "abs ceil cos erf exp floor isinf isnan log neg round sign sin sqrt tan".split()  # noqa: SIM905
     },
-    **{name.upper(): getattr(torch, name) for name in ("sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh")},
+    **{
+        name.upper(): getattr(torch, name)
+        for name in ("sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh")
+    },
     "NOT": torch.logical_not,
     "RECIP": torch.reciprocal,
 }
@@ -138,7 +141,9 @@ def parametric_relu(x: Tensor, slopes: Tensor) -> Tensor:
     return torch.where(x < 0, x.float() * slopes.float(), x.float()).to(same_type(x, slopes))
 
 
-def scale(x: Tensor, *, mode: str, channel_axis: int, scale: Weights, shift: Weights, power: Weights) -> Tensor:
+def scale(
+    x: Tensor, *, mode: str, channel_axis: int, scale: Weights, shift: Weights, power: Weights
+) -> Tensor:
     """``(x * scale + shift) ** power``, less any step that has no weights."""
     rest = x.shape[channel_axis:]
     shape = {"UNIFORM": (), "CHANNEL": (*rest[:1], *[1] * (len(rest) - 1)), "ELEMENTWISE": tuple(rest)}[mode]
@@ -157,7 +162,9 @@ def top_k(
     """Of equal values, the one with the lower index comes first."""
     require(len(axes_of(axes)) == 1, "it takes one axis")
     (axis,), count = axes_of(axes), k if k_input is None else int(k_input)
-    values, indices = (t.narrow(axis, 0, count) for t in x.sort(dim=axis, descending=op == "MAX", stable=True))
+    values, indices = (
+        t.narrow(axis, 0, count) for t in x.sort(dim=axis, descending=op == "MAX", stable=True)
+    )
     return values, indices.to(TORCH_TYPES[indices_type])
 
 

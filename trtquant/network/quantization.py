@@ -29,7 +29,9 @@ def to_codes(x: Tensor, dtype: str) -> Data:
     return Narrow(dtype, x.add_(shift).sub_(shift))
 
 
-def quantize(x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, axis: int, block_shape: Dims, to_type: str) -> Data:
+def quantize(
+    x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, axis: int, block_shape: Dims, to_type: str
+) -> Data:
     require(zero_point is None or not zero_point.any(), "its zero points must be 0")
     require(x.is_floating_point(), "its input must be a float")
     require((scale > 0).all(), "its scales must be positive")
@@ -37,7 +39,9 @@ def quantize(x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, axis
     return to_codes((blocks / scales).reshape(x.shape), to_type)
 
 
-def dequantize(codes: Data, scale: Data, zero_point: Tensor | None = None, *, axis: int, block_shape: Dims, to_type: str) -> Tensor:
+def dequantize(
+    codes: Data, scale: Data, zero_point: Tensor | None = None, *, axis: int, block_shape: Dims, to_type: str
+) -> Tensor:
     require(zero_point is None or not zero_point.any(), "its zero points must be 0")
     if isinstance(scale, Narrow):
         require(scale.dtype == "E8M0", "its scales must be floats or E8M0")

@@ -59,7 +59,12 @@ def convolution(
     padding_mode: str,
 ) -> Tensor:
     """``padding_nd`` only repeats ``pre_padding``. A transposed convolution's padding crops its result."""
-    only("padding_mode", padding_mode, "EXPLICIT_ROUND_DOWN", *(() if transposed else ("SAME_UPPER", "SAME_LOWER")))
+    only(
+        "padding_mode",
+        padding_mode,
+        "EXPLICIT_ROUND_DOWN",
+        *(() if transposed else ("SAME_UPPER", "SAME_LOWER")),
+    )
     whole, part = (x.shape[1], num_output_maps) if transposed else (num_output_maps, x.shape[1])
     weight, offset = _filters(
         (whole, part // num_groups, *kernel_size_nd),
@@ -112,7 +117,9 @@ def pooling(
 
     if type == "MAX":
         return windows(x.float(), -math.inf, -math.inf).amax(-1).to(x.dtype)
-    counts = windows(torch.ones(*[1] * (x.ndim - rank), *sizes), 0 if average_count_excludes_padding else 1, 0)
+    counts = windows(
+        torch.ones(*[1] * (x.ndim - rank), *sizes), 0 if average_count_excludes_padding else 1, 0
+    )
     return (windows(x.float(), 0, 0).sum(-1) / counts.sum(-1)).to(x.dtype)
 
 
@@ -151,7 +158,12 @@ def resize(
         }[coordinate_transformation].clamp(0, old - 1)
         at = at * 0 if new == 1 and selector_for_single_pixel == "UPPER" else at
         if resize_mode == "NEAREST":
-            nearest = {"FLOOR": at.floor(), "CEIL": at.ceil(), "HALF_UP": (at + 0.5).floor(), "HALF_DOWN": (at - 0.5).ceil()}
+            nearest = {
+                "FLOOR": at.floor(),
+                "CEIL": at.ceil(),
+                "HALF_UP": (at + 0.5).floor(),
+                "HALF_DOWN": (at - 0.5).ceil(),
+            }
             y = y.index_select(axis, nearest[nearest_rounding].long())
         else:
             ends = (y.index_select(axis, end.long()) for end in (at.floor(), at.ceil()))

@@ -27,10 +27,10 @@ def fp8(codes: Tensor, scale: Tensor) -> QuantizedWeight:
     return assembly.eight_bit(codes, scale)
 
 
-def int8(codes: Tensor, scale: Tensor) -> QuantizedWeight:
+def int8(codes: Tensor, scale: Tensor, *, or_one: bool = True) -> QuantizedWeight:
     if codes.dtype != torch.int8:
         raise InputError(f"its INT8 weight is {codes.dtype}. {SAME_CHECKPOINT}")
-    return assembly.eight_bit(codes, assembly.per_row(scale, codes))
+    return assembly.eight_bit(codes, assembly.per_row(scale, codes, or_one=or_one))
 
 
 def nvfp4(data: Tensor, scales: Tensor, global_scale: Tensor, shape: Shape) -> QuantizedWeight:
@@ -78,7 +78,10 @@ def _padded(data: Tensor, types: tuple[torch.dtype, ...], per_byte: int, block: 
 def _unswizzled(scales: Tensor, dtype: torch.dtype, rows: int, columns: int) -> Tensor:
     """cuBLAS keeps scales in tiles of 128 rows by 4 columns, with row ``32 * a + b`` at ``(b, a)``."""
     down, across = -(-rows // 128), -(-columns // 4)
-    if scales.dtype not in (dtype, torch.uint8) or scales.numel() != 512 * down * across:
+    if scales.dtype not in (dtype, torch.uint8) or scales.shape not in (
+        (128 * down, 4 * across),
+        (512 * down * across,),
+    ):
         raise InputError(
             f"it needs {128 * down}x{4 * across} block scales of {dtype}, "
             f"found {dims(scales.shape)} of {scales.dtype}. {SAME_CHECKPOINT}"

@@ -33,7 +33,7 @@ def read(wrapper: Any, quantizer: Any) -> QuantizedWeight:
             raise unsupported("NVFP4 scales as TensorRT-LLM swizzles them")
         return block_float("nvfp4", shape, data, scales, block, quantizer._double_scale)
     if kind == "MXFP4QTensor":  # Its blocks run on across rows.
-        flat = block_float("mxfp4", (1, math.prod(shape)), data, scales.reshape(-1), block)
+        flat = block_float("mxfp4", (1, math.prod(shape)), data.reshape(-1), scales.reshape(-1), block)
         return dataclasses.replace(flat, shape=shape)
     if kind == "MXFP8QTensor":
         return block_float("mxfp8", shape, data, scales, block)
@@ -64,7 +64,9 @@ def block_float(
     )
     rows, columns = math.prod(shape[:-1]), shape[-1]
     stored = data.numel() * 8 // element.bits // rows
-    if stored not in (columns, columns + -columns % block):
+    if stored not in (columns, columns + -columns % block) or (
+        data.ndim == 2 == len(shape) and len(data) != rows
+    ):
         raise InputError(
             f"{dims(data.shape)} bytes do not make a {dims(shape)} {format} weight. {SAME_CHECKPOINT}"
         )

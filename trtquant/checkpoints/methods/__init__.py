@@ -41,6 +41,8 @@ def readers_for(entries: Mapping[str, Entry], description: Description) -> dict[
             "with --quantize."
         )
     is_scaled = config is not None or any(entry.has(*SCALE_KEYS) for entry in entries.values())
+    # ComfyUI takes a float8 weight as it is where other layers have markers of their own.
+    marks_layers = description.comfy_layers is not None or any(e.has("comfy_quant") for e in entries.values())
 
     def choose(entry: Entry) -> Reader | None:
         looks_quantized = entry.has(*SCALE_KEYS, "qzeros") or entry.has_narrow_weight
@@ -50,9 +52,7 @@ def readers_for(entries: Mapping[str, Entry], description: Description) -> dict[
         own = own or comfyui.reader(entry, description)
         if own is not None or not looks_quantized:
             return own
-        # ComfyUI takes a float8 weight that it has no marker for as it is.
-        marks_layers = description.comfy_layers is not None or has_layer_markers
-        return functools.partial(unmarked.read, needs_scale=is_scaled and not marks_layers)
+        is_covered = entry.name.startswith(tuple(description.legacy_markers))
+        return functools.partial(unmarked.read, needs_scale=is_covered or (is_scaled and not marks_layers))
 
-    has_layer_markers = any(entry.has("comfy_quant") for entry in entries.values())
     return {name: reader for name, entry in entries.items() if (reader := choose(entry)) is not None}

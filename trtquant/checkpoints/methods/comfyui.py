@@ -81,7 +81,9 @@ def _read(entry: Entry, marker: _Marker) -> Stored:
     elif format == "mxfp8":
         weight = layout.mxfp8(data, entry.take("weight_scale"), entry.matrix_shape(data, 1))
     elif format == "int8_tensorwise":
-        weight = layout.int8(data, entry.scales("weight_scale"))
+        weight = layout.int8(
+            data, entry.scales("weight_scale"), or_one=not (rotation.convrot or marker.per_row)
+        )
     else:
         codes = data.view(getattr(torch, format)) if data.dtype == torch.uint8 else data
         if codes.dtype != getattr(torch, format):

@@ -44,7 +44,7 @@ def _read(entry: Entry, *, config: _Config) -> Stored:
     if sizes is None and scales.numel() > 1 and key == "weight_scale_inv":
         sizes = [128, 128]  # transformers' default.
     if sizes is None:
-        weight = assembly.eight_bit(codes, assembly.per_row(scales, codes))
+        weight = assembly.eight_bit(codes, assembly.per_row(scales, codes, or_one=True))
     else:
         weight = assembly.eight_bit(codes, scales, (sizes[0], sizes[1]))
     if config.activation_scheme == "static":

@@ -78,7 +78,7 @@ def _read(entry: Entry, *, settings: _Config, config: Config) -> Stored:
             "ModelOpt has rewritten this file for another runtime, and does not record whether it swizzled "
             "the NVFP4 scales. Export without enable_swizzle_layout, padding_strategy and the layer metadata."
         )
-    weight = _weight(entry, format, block and (algorithm.group_size or block))
+    weight = _weight(entry, format, block and (algorithm.group_size or block), is_per_tensor=inputs == "fp8")
     rounding = entry.inputs("fp8", "weight_scale_2") if (format, inputs) == ("int4", "fp8") else None
     activation, note = None, ""
     if inputs in ("mxfp8", "mxfp4"):
@@ -99,14 +99,14 @@ def _read(entry: Entry, *, settings: _Config, config: Config) -> Stored:
     )
 
 
-def _weight(entry: Entry, format: str, block: int | None) -> QuantizedWeight:
+def _weight(entry: Entry, format: str, block: int | None, *, is_per_tensor: bool) -> QuantizedWeight:
     data = entry.take("weight", ndim=None if block is None else 2)
     if format in ("fp8", "int8"):
         if data.dtype != (torch.int8 if format == "int8" else torch.float8_e4m3fn):
             raise InputError(f"its {format} weight is {data.dtype}. {SAME_CHECKPOINT}")
         scales = entry.scales("weight_scale")
         if block is None:
-            return assembly.eight_bit(data, assembly.per_row(scales, data))
+            return assembly.eight_bit(data, assembly.per_row(scales, data, or_one=is_per_tensor))
         return assembly.eight_bit(data, scales, (block, block))
     assert block is not None
     if format == "int4":

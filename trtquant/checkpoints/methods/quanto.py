@@ -65,7 +65,9 @@ def _eight_bit(entry: Entry, kind: str, place: str) -> QuantizedWeight:
     codes = entry.take("weight._data")
     if codes.dtype != _dtype(kind):
         raise InputError(f"its codes are {codes.dtype}, but {place} says {kind}. {SAME_CHECKPOINT}")
-    return assembly.eight_bit(codes, assembly.per_row(entry.scales("weight._scale"), codes))
+    return assembly.eight_bit(
+        codes, assembly.per_row(entry.scales("weight._scale"), codes, or_one=entry.is_tensor)
+    )
 
 
 def _narrow(entry: Entry, bits: int) -> QuantizedWeight:

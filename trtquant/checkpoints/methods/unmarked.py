@@ -1,10 +1,12 @@
 """Layers that nothing describes. Only FP8 has one meaning whoever wrote it."""
 
 import torch
+from torch import Tensor
 
 from trtquant.checkpoints.entry import SCALE_KEYS, Entry, Stored
 from trtquant.errors import InputError
 from trtquant.formats import QuantizedLayer, assembly
+from trtquant.formats.packing import as_bytes
 
 SOURCE = "safetensors"
 _WAY_OUT = (
@@ -28,11 +30,21 @@ def read(entry: Entry, *, needs_scale: bool) -> Stored:
         raise InputError(
             f"{found}, but the scales or the marker that say how to read it are missing. {_WAY_OUT}"
         )
-    is_linear = codes.ndim == 2 and "Embedding" not in entry.classes
-    if entry.has("weight_scale", "input_scale") or (needs_scale and is_linear):
-        scale = assembly.per_row(entry.scales("weight_scale"), codes)
+    is_linear = codes.ndim == 2 and "Embedding" not in entry.classes and not entry.is_tensor
+    if entry.has("weight_scale", "input_scale"):
+        scale = assembly.per_row(entry.scales("weight_scale"), codes, or_one=True)
+        note = "No marker describes this FP8 layer, so its input is quantized only if it has an input_scale."
+    elif (needs_scale and is_linear) or _fills_its_range(codes):
+        raise InputError(
+            "its FP8 weight has been scaled, but the scale is missing. Use a complete checkpoint."
+        )
     else:
-        scale = torch.ones(1)
+        scale, note = torch.ones(1), "This FP8 weight has no scale, so its codes are taken for its values."
     activation = entry.inputs("fp8") if entry.has("input_scale") else None
-    note = "No marker describes this FP8 layer, so its input is quantized only if it has an input_scale."
     return Stored(QuantizedLayer(entry.name, SOURCE, assembly.eight_bit(codes, scale), activation, note))
+
+
+def _fills_its_range(codes: Tensor) -> bool:
+    """Scaling takes the largest code to the top of the range, far above any trained weight."""
+    half = torch.tensor(torch.finfo(codes.dtype).max / 2).to(codes.dtype)
+    return bool((as_bytes(codes) & 0x7F).max() >= as_bytes(half))

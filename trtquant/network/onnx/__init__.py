@@ -78,7 +78,11 @@ def _save(model: onnx.ModelProto, graph: Graph, path: Path) -> None:
                 continue
             side.write(bytes(-side.tell() % _ALIGNMENT))
             tensor.data_location = onnx.TensorProto.EXTERNAL
-            for key, value in (("location", data_path.name), ("offset", side.tell()), ("length", data.nbytes)):
+            for key, value in (
+                ("location", data_path.name),
+                ("offset", side.tell()),
+                ("length", data.nbytes),
+            ):
                 tensor.external_data.add(key=key, value=str(value))
             side.write(data)
         main.write(model.SerializeToString())

@@ -8,14 +8,22 @@ from trtquant.network.values import axes_of
 
 _UNARY = {"RECIP": "Reciprocal", "ISINF": "IsInf", "ISNAN": "IsNaN"}
 _BINARY = {"SUM": "Add", "PROD": "Mul"}
-_REDUCTIONS = {"SUM": "ReduceSum", "AVG": "ReduceMean", "PROD": "ReduceProd", "MAX": "ReduceMax", "MIN": "ReduceMin"}
+_REDUCTIONS = {
+    "SUM": "ReduceSum",
+    "AVG": "ReduceMean",
+    "PROD": "ReduceProd",
+    "MAX": "ReduceMax",
+    "MIN": "ReduceMin",
+}
 
 
 def activation(graph: Graph, layer: Layer, x: Value, *, type: str, alpha: float, beta: float) -> str:
     if type == "CLIP":
         return graph.add("Clip", x, graph.numbers(alpha, x.dtype), graph.numbers(beta, x.dtype))
     if type in ("SOFTPLUS", "SCALED_TANH"):
-        y = graph.add("Softplus" if type == "SOFTPLUS" else "Tanh", graph.add("Mul", x, graph.numbers(beta, x.dtype)))
+        y = graph.add(
+            "Softplus" if type == "SOFTPLUS" else "Tanh", graph.add("Mul", x, graph.numbers(beta, x.dtype))
+        )
         return graph.add("Mul", y, graph.numbers(alpha, x.dtype))
     nodes: dict[str, tuple[str, dict[str, Any]]] = {
         "LEAKY_RELU": ("LeakyRelu", {"alpha": alpha}),
@@ -45,13 +53,26 @@ def matrix_multiply(graph: Graph, layer: Layer, a: Value, b: Value, *, op0: str,
     def operand(x: Value, op: str) -> str:
         rank = len(x.shape)
         expressible(op != "VECTOR" or rank == 1, "a product with a batch of vectors")
-        return graph.add("Transpose", x, perm=[*range(rank - 2), rank - 1, rank - 2]) if op == "TRANSPOSE" else graph.name(x)
+        return (
+            graph.add("Transpose", x, perm=[*range(rank - 2), rank - 1, rank - 2])
+            if op == "TRANSPOSE"
+            else graph.name(x)
+        )
 
     return graph.add("MatMul", operand(a, op0), operand(b, op1))
 
 
 def normalization(
-    graph: Graph, layer: Layer, x: Value, scale: Value, bias: Value, *, axes: int, epsilon: float, num_groups: int, is_v2: bool
+    graph: Graph,
+    layer: Layer,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    axes: int,
+    epsilon: float,
+    num_groups: int,
+    is_v2: bool,
 ) -> str:
     dims, rank = axes_of(axes), len(x.shape)
     flat = [graph.add("Reshape", t, graph.numbers([-1])) for t in (scale, bias)]
@@ -64,19 +85,45 @@ def normalization(
     return graph.add("LayerNormalization", x, scale, bias, axis=dims[0], epsilon=epsilon)
 
 
-def scale(graph: Graph, layer: Layer, x: Value, *, mode: str, channel_axis: int, scale: Weights, shift: Weights, power: Weights) -> str:
+def scale(
+    graph: Graph,
+    layer: Layer,
+    x: Value,
+    *,
+    mode: str,
+    channel_axis: int,
+    scale: Weights,
+    shift: Weights,
+    power: Weights,
+) -> str:
     rest = x.shape[channel_axis:]
     y = graph.name(x)
     for op, weights in (("Mul", scale), ("Add", shift), ("Pow", power)):
         if weights.count:
-            shape = {"UNIFORM": (), "CHANNEL": (weights.count, *[1] * (len(rest) - 1)), "ELEMENTWISE": rest}[mode]
+            shape = {"UNIFORM": (), "CHANNEL": (weights.count, *[1] * (len(rest) - 1)), "ELEMENTWISE": rest}[
+                mode
+            ]
             values = graph.weights(weights, shape)
             y = graph.add(op, y, values if weights.dtype == x.dtype else graph.cast(values, x.dtype))
     return y
 
 
-def top_k(graph: Graph, layer: Layer, x: Value, k_input: Value | None = None, *, op: str, k: int, axes: int, indices_type: str) -> tuple[str, str]:
-    count = graph.numbers([k]) if k_input is None else graph.add("Reshape", graph.cast(k_input, "INT64"), graph.numbers([1]))
+def top_k(
+    graph: Graph,
+    layer: Layer,
+    x: Value,
+    k_input: Value | None = None,
+    *,
+    op: str,
+    k: int,
+    axes: int,
+    indices_type: str,
+) -> tuple[str, str]:
+    count = (
+        graph.numbers([k])
+        if k_input is None
+        else graph.add("Reshape", graph.cast(k_input, "INT64"), graph.numbers([1]))
+    )
     values, indices = graph.add_many("TopK", 2, x, count, axis=axes_of(axes)[0], largest=int(op == "MAX"))
     return values, graph.cast(indices, indices_type)
 
@@ -95,12 +142,20 @@ def attention(
     **rest: Any,
 ) -> str:
     """The network has scaled the query already."""
-    forms = rest["norm_op"], rest["query_form"], rest["key_value_form"], rest["query_lengths"], rest["key_value_lengths"]
+    forms = (
+        rest["norm_op"],
+        rest["query_form"],
+        rest["key_value_form"],
+        rest["query_lengths"],
+        rest["key_value_lengths"],
+    )
     expressible(forms == ("SOFTMAX", "PADDED_BHND", "PADDED_BHND", None, None), "this form of attention")
     expressible(causal_kind != "LOWER_RIGHT", "attention that is causal from the lower right")
     if softmax_scale is None:
         masks = [] if mask is None else [_full_mask(graph, mask, query, key)]
-        return graph.add("Attention", query, key, value, *masks, scale=1.0, is_causal=int(causal_kind != "NONE"))
+        return graph.add(
+            "Attention", query, key, value, *masks, scale=1.0, is_causal=int(causal_kind != "NONE")
+        )
     # ONNX's Attention cannot quantize its softmax. TensorRT fuses these nodes instead.
     expressible(query.shape[1] == key.shape[1], "FP8 attention with grouped heads")
     scores = graph.add("MatMul", query, graph.add("Transpose", key, perm=[0, 1, 3, 2]))
@@ -115,7 +170,9 @@ def attention(
     step = graph.add("Reshape", softmax_scale, graph.numbers([]))
     narrow = ONNX_TYPES[normalization_quantize_to_type]
     codes = graph.add("QuantizeLinear", graph.add("Softmax", scores, axis=3), step, output_dtype=narrow)
-    return graph.add("MatMul", graph.add("DequantizeLinear", codes, step, output_dtype=ONNX_TYPES[query.dtype]), value)
+    return graph.add(
+        "MatMul", graph.add("DequantizeLinear", codes, step, output_dtype=ONNX_TYPES[query.dtype]), value
+    )
 
 
 def _full_mask(graph: Graph, mask: Value, query: Value, key: Value) -> str:
@@ -138,7 +195,11 @@ WRITERS: dict[str, Any] = {
     "NORMALIZATION": normalization,
     "PARAMETRIC_RELU": lambda graph, layer, x, slopes: graph.add("PRelu", x, slopes),
     "REDUCE": lambda graph, layer, x, *, op, axes, keep_dims: graph.add(
-        _REDUCTIONS[op], x, graph.numbers(axes_of(axes)), keepdims=int(keep_dims), noop_with_empty_axes=int(not axes)
+        _REDUCTIONS[op],
+        x,
+        graph.numbers(axes_of(axes)),
+        keepdims=int(keep_dims),
+        noop_with_empty_axes=int(not axes),
     ),
     "SCALE": scale,
     "SOFTMAX": lambda graph, layer, x, *, axes: graph.add("Softmax", x, axis=axes_of(axes)[0]),

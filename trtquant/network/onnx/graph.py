@@ -60,7 +60,9 @@ class Graph:
 
     def call(self, function: onnx.FunctionProto, *inputs: Operand, **attributes: Any) -> tuple[str, ...]:
         self.functions[function.name] = function
-        return self.add_many(function.name, len(function.output), *inputs, domain=function.domain, **attributes)
+        return self.add_many(
+            function.name, len(function.output), *inputs, domain=function.domain, **attributes
+        )
 
     def weights(self, weights: Weights, shape: Sequence[int]) -> str:
         """Equal constants are stored once, as in a plan. Only floats may be reshaped afterwards."""

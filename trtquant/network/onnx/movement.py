@@ -86,7 +86,9 @@ def slice_(
 ) -> str:
     """TensorRT's slice also pads, and repeats along a stride of 0."""
     dims = _sizes(graph, axes_input, axes or tuple(range(len(x.shape))))
-    parts = (_sizes(graph, *pair) for pair in ((start_input, start), (size_input, shape), (stride_input, stride)))
+    parts = (
+        _sizes(graph, *pair) for pair in ((start_input, start), (size_input, shape), (stride_input, stride))
+    )
     spans, result = {}, layer.outputs[0].shape
     for axis, first, size, step in zip(dims, *parts, strict=True):
         expressible(isinstance(axis, int), "a slice along axes that are chosen at run time")
@@ -121,7 +123,9 @@ def _cut(graph: Graph, x: Value, spans: dict[int, tuple[Size, Size, Size]]) -> s
     return y if set(repeats) == {1} else graph.add("Expand", y, _vector(graph, repeats))
 
 
-def _padded(graph: Graph, x: Value, spans: dict[int, tuple[Size, Size, Size]], mode: str, fill: Value | None) -> str:
+def _padded(
+    graph: Graph, x: Value, spans: dict[int, tuple[Size, Size, Size]], mode: str, fill: Value | None
+) -> str:
     before: list[Size] = [0] * len(x.shape)
     after = before.copy()
     for axis, (first, size, step) in spans.items():
@@ -137,17 +141,23 @@ def select(graph: Graph, layer: Layer, condition: Value, then: Value, otherwise:
     if then.dtype != "BOOL":
         return graph.add("Where", condition, then, otherwise)
     # ONNX Runtime has no Where for booleans.
-    return graph.add("Or", graph.add("And", condition, then), graph.add("And", graph.add("Not", condition), otherwise))
+    return graph.add(
+        "Or", graph.add("And", condition, then), graph.add("And", graph.add("Not", condition), otherwise)
+    )
 
 
-def gather(graph: Graph, layer: Layer, data: Value, index: Value, *, axis: int, mode: str, num_elementwise_dims: int) -> str:
+def gather(
+    graph: Graph, layer: Layer, data: Value, index: Value, *, axis: int, mode: str, num_elementwise_dims: int
+) -> str:
     if mode == "ND":
         return graph.add("GatherND", data, graph.cast(index, "INT64"), batch_dims=num_elementwise_dims)
     expressible(not num_elementwise_dims, "a gather with batch axes")
     return graph.add("Gather" if mode == "DEFAULT" else "GatherElements", data, index, axis=axis)
 
 
-def scatter(graph: Graph, layer: Layer, data: Value, index: Value, updates: Value, *, mode: str, axis: int) -> str:
+def scatter(
+    graph: Graph, layer: Layer, data: Value, index: Value, updates: Value, *, mode: str, axis: int
+) -> str:
     if mode == "ND":
         return graph.add("ScatterND", data, graph.cast(index, "INT64"), updates)
     return graph.add("ScatterElements", data, index, updates, axis=axis)
@@ -169,7 +179,10 @@ def fill(
     expressible(operation == "LINSPACE" and len(layer.outputs[0].shape) == 1, "a fill other than a range")
     count = graph.add("Squeeze", _vector(graph, _sizes(graph, shape_input, shape)), graph.numbers([0]))
     index = graph.cast(graph.add("Range", graph.numbers(0), count, graph.numbers(1)), to_type)
-    first, step = (graph.numbers(n, to_type) if x is None else graph.cast(x, to_type) for x, n in ((start, alpha), (steps, beta)))
+    first, step = (
+        graph.numbers(n, to_type) if x is None else graph.cast(x, to_type)
+        for x, n in ((start, alpha), (steps, beta))
+    )
     return graph.add("Add", graph.add("Mul", index, step), first)
 
 
@@ -189,6 +202,10 @@ WRITERS: dict[str, Any] = {
     "SHAPE": lambda graph, layer, x: graph.add("Shape", x),
     "SHUFFLE": shuffle,
     "SLICE": slice_,
-    "SQUEEZE": lambda graph, layer, x, axes: graph.add("Squeeze", x, _vector(graph, _sizes(graph, axes, None))),
-    "UNSQUEEZE": lambda graph, layer, x, axes: graph.add("Unsqueeze", x, _vector(graph, _sizes(graph, axes, None))),
+    "SQUEEZE": lambda graph, layer, x, axes: graph.add(
+        "Squeeze", x, _vector(graph, _sizes(graph, axes, None))
+    ),
+    "UNSQUEEZE": lambda graph, layer, x, axes: graph.add(
+        "Unsqueeze", x, _vector(graph, _sizes(graph, axes, None))
+    ),
 }

@@ -59,19 +59,14 @@ _NVFP4 = _function(f"""
     }}""")
 
 
-def _mx(header: str, element: str, largest: float) -> onnx.FunctionProto:
-    return _function(f"""
-        {header}(x) => (codes, scales) {{
-            {_in_blocks(32, largest)}
-            needed = Div(peaks, largest)
-            scales = Cast<to = {ONNX_TYPES["E8M0"]}, round_mode = "up">(needed)
-            steps = Cast<to = 1>(scales)
-            {_to_codes(element)}
-        }}""")
-
-
-_MXFP8 = _mx("TRT_MXFP8DynamicQuantize<axis, block_size>", "FP8", 448.0)
-_MXFP4 = _mx("TRT_DynamicQuantize<block_shape, output_type, scale_type>", "FP4", 6.0)
+_MXFP8 = _function(f"""
+    TRT_MXFP8DynamicQuantize<axis, block_size>(x) => (codes, scales) {{
+        {_in_blocks(32, 448.0)}
+        needed = Div(peaks, largest)
+        scales = Cast<to = {ONNX_TYPES["E8M0"]}, round_mode = "up">(needed)
+        steps = Cast<to = 1>(scales)
+        {_to_codes("FP8")}
+    }}""")
 _BLOCK_DEQUANTIZE = _function("""
     TRT_BlockDequantize<block_shape, output_dtype>(codes, scales) => (y) {
         one = Constant<value_float = 1.0>()
@@ -110,26 +105,42 @@ _MX_DEQUANTIZE = _function("""
 def _placement(x: Value, scale: Value, axis: int) -> dict[str, int]:
     if scale.shape in ((), (1,)):
         return {}
-    return {"axis": axis} | ({"block_size": x.shape[axis] // scale.shape[axis]} if len(scale.shape) > 1 else {})
+    return {"axis": axis} | (
+        {"block_size": x.shape[axis] // scale.shape[axis]} if len(scale.shape) > 1 else {}
+    )
 
 
-def quantize(graph: Graph, layer: Layer, x: Value, scale: Value, *, axis: int, block_shape: Dims, to_type: str) -> str:
+def quantize(
+    graph: Graph, layer: Layer, x: Value, scale: Value, *, axis: int, block_shape: Dims, to_type: str
+) -> str:
     expressible(not block_shape, "a quantize layer with 2-D blocks")
-    return graph.add("QuantizeLinear", x, scale, output_dtype=ONNX_TYPES[to_type], **_placement(x, scale, axis))
+    return graph.add(
+        "QuantizeLinear", x, scale, output_dtype=ONNX_TYPES[to_type], **_placement(x, scale, axis)
+    )
 
 
-def dequantize(graph: Graph, layer: Layer, codes: Value, scale: Value, *, axis: int, block_shape: Dims, to_type: str) -> str:
+def dequantize(
+    graph: Graph, layer: Layer, codes: Value, scale: Value, *, axis: int, block_shape: Dims, to_type: str
+) -> str:
     source = graph.producers.get(scale)
     if scale.dtype == "E8M0" and source is not None and source.kind == "CONSTANT":
         # The parser reads E8M0 constants only as bytes, and only for this node, which also takes FP4 codes.
         expressible(codes.shape[:-1] == scale.shape[:-1], "E8M0 blocks along another axis than the last")
-        exponents = graph.weights(dataclasses.replace(source.attributes["weights"], dtype="UINT8"), scale.shape)
+        exponents = graph.weights(
+            dataclasses.replace(source.attributes["weights"], dtype="UINT8"), scale.shape
+        )
         placement = _placement(codes, scale, len(codes.shape) - 1)
-        return graph.call(_MX_DEQUANTIZE, codes, exponents, **placement, output_dtype=ONNX_TYPES[to_type])[0]
+        (y,) = graph.call(_MX_DEQUANTIZE, codes, exponents, **placement, output_dtype=ONNX_TYPES[to_type])
+        # This changes no value. Without it, the builder fails on such a weight beside an FP8 input.
+        return graph.add("LeakyRelu", y, alpha=1.0)
     if scale.dtype == "E8M0" and not block_shape:  # The parser takes these only in its own node.
-        block_shape = tuple(codes.shape[i] // scale.shape[i] if i == axis else 1 for i in range(len(codes.shape)))
+        block_shape = tuple(
+            codes.shape[i] // scale.shape[i] if i == axis else 1 for i in range(len(codes.shape))
+        )
     if block_shape:
-        return graph.call(_BLOCK_DEQUANTIZE, codes, scale, block_shape=block_shape, output_dtype=ONNX_TYPES[to_type])[0]
+        return graph.call(
+            _BLOCK_DEQUANTIZE, codes, scale, block_shape=block_shape, output_dtype=ONNX_TYPES[to_type]
+        )[0]
     other_type = {} if to_type == scale.dtype else {"output_dtype": ONNX_TYPES[to_type]}
     return graph.add("DequantizeLinear", codes, scale, **_placement(codes, scale, axis), **other_type)
 
@@ -147,14 +158,17 @@ def dynamic_quantize(
     scale_type: str,
 ) -> tuple[str, ...]:
     kind, rank = (to_type, scale_type, block_size), len(x.shape)
-    is_known = kind in (("FP4", "FP8", 16), ("FP4", "E8M0", 32), ("FP8", "E8M0", 32))
+    is_known = kind in (("FP4", "FP8", 16), ("FP8", "E8M0", 32))
     expressible(is_known and axis % rank == rank - 1 and not block_shape, "this form of dynamic quantization")
     if scale_type == "FP8":
-        return graph.call(_NVFP4, x, global_scale, axis=axis, block_size=block_size, scale_type=ONNX_TYPES["FP8"])
-    if to_type == "FP8":
-        return graph.call(_MXFP8, x, axis=axis, block_size=block_size)
-    types = {"output_type": ONNX_TYPES["FP4"], "scale_type": ONNX_TYPES["E8M0"]}
-    return graph.call(_MXFP4, x, block_shape=[*[1] * (rank - 1), block_size], **types)
+        return graph.call(
+            _NVFP4, x, global_scale, axis=axis, block_size=block_size, scale_type=ONNX_TYPES["FP8"]
+        )
+    return graph.call(_MXFP8, x, axis=axis, block_size=block_size)
 
 
-WRITERS: dict[str, Any] = {"DEQUANTIZE": dequantize, "DYNAMIC_QUANTIZE": dynamic_quantize, "QUANTIZE": quantize}
+WRITERS: dict[str, Any] = {
+    "DEQUANTIZE": dequantize,
+    "DYNAMIC_QUANTIZE": dynamic_quantize,
+    "QUANTIZE": quantize,
+}

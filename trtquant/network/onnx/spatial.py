@@ -6,7 +6,12 @@ from trtquant.network.layers import Layer, Value, Weights
 from trtquant.network.onnx.graph import Graph, expressible
 
 Dims = tuple[int, ...]
-_ROUNDINGS = {"FLOOR": "floor", "CEIL": "ceil", "HALF_UP": "round_prefer_ceil", "HALF_DOWN": "round_prefer_floor"}
+_ROUNDINGS = {
+    "FLOOR": "floor",
+    "CEIL": "ceil",
+    "HALF_UP": "round_prefer_ceil",
+    "HALF_DOWN": "round_prefer_floor",
+}
 
 
 def convolution(
@@ -32,8 +37,19 @@ def convolution(
     transposed = layer.kind == "DECONVOLUTION"
     whole, part = (x.shape[1], num_output_maps) if transposed else (num_output_maps, x.shape[1])
     weight = kernel_input or graph.weights(kernel, (whole, part // num_groups, *kernel_size_nd))
-    offset = [graph.weights(bias, (num_output_maps,))] if bias.count else [graph.name(bias_input)] if bias_input else []
-    options = {"kernel_shape": kernel_size_nd, "strides": stride_nd, "dilations": dilation_nd, "group": num_groups}
+    offset = (
+        [graph.weights(bias, (num_output_maps,))]
+        if bias.count
+        else [graph.name(bias_input)]
+        if bias_input
+        else []
+    )
+    options = {
+        "kernel_shape": kernel_size_nd,
+        "strides": stride_nd,
+        "dilations": dilation_nd,
+        "group": num_groups,
+    }
     if transposed:  # Negative padding at the end is ONNX's output padding.
         options["output_padding"] = tuple(max(-n, 0) for n in post_padding)
     pads = [*pre_padding, *(max(n, 0) for n in post_padding)]
@@ -89,7 +105,10 @@ def resize(
     cubic_coeff: float,
     exclude_outside: int,
 ) -> str:
-    sizes: list[str | None] = [None, graph.cast(shape_input, "INT64") if shape_input else graph.numbers(layer.outputs[0].shape)]
+    sizes: list[str | None] = [
+        None,
+        graph.cast(shape_input, "INT64") if shape_input else graph.numbers(layer.outputs[0].shape),
+    ]
     if shape_input is None and -1 in layer.outputs[0].shape:
         sizes = [graph.numbers(scales, "FLOAT")]
     is_first = selector_for_single_pixel == "UPPER" and coordinate_transformation == "HALF_PIXEL"
@@ -99,7 +118,9 @@ def resize(
         None,
         *sizes,
         mode=resize_mode.lower(),
-        coordinate_transformation_mode="pytorch_half_pixel" if is_first else coordinate_transformation.lower(),
+        coordinate_transformation_mode="pytorch_half_pixel"
+        if is_first
+        else coordinate_transformation.lower(),
         nearest_mode=_ROUNDINGS[nearest_rounding],
         cubic_coeff_a=cubic_coeff,
         exclude_outside=int(exclude_outside),
