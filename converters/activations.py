@@ -1,15 +1,10 @@
 """Quantizes and dequantizes an activation. The builder fuses the second half into a narrow matmul."""
 
-import math
-
-import torch
-
 from trtquant.backend.torch_trt import HAS_INT8_CONVOLUTION, trt
 from trtquant.converters.lowering import has_row_scales
 from trtquant.converters.net import DataType, ITensor, Net
 from trtquant.formats import ActivationQuant
-from trtquant.formats.activation import INT8_RANGE, LEAST_SCALE, MX_BLOCK
-from trtquant.formats.elements import FP4_MAX
+from trtquant.formats.activation import INT8_RANGE, LEAST_SCALE
 
 
 def for_narrow_matmul(
@@ -77,9 +72,7 @@ def rounded(net: Net, x: ITensor, activation: ActivationQuant, scale: ITensor | 
 def blocks(net: Net, x: ITensor, activation: ActivationQuant, global_scale: float) -> ITensor:
     """NVFP4 or MX. Takes rank 2 or 3, with a static last axis of two or more whole blocks."""
     axis, element = len(x.shape) - 1, trt.fp8 if activation.format == "mxfp8" else trt.fp4
-    if activation.format == "mxfp4":
-        return _mxfp4(net, x)
-    if activation.format == "mxfp8":
+    if activation.format != "nvfp4":
         # Without the barrier, TensorRT-RTX 1.6 emits one more distinct kernel for a dynamic length.
         codes = net.add("dynamic_quantize", net.barrier(x), axis, activation.block, element, trt.e8m0)
         return net.dequantize(codes, net.last.get_output(1), x.dtype, axis=axis)
@@ -88,26 +81,6 @@ def blocks(net: Net, x: ITensor, activation: ActivationQuant, global_scale: floa
     net.last.set_input(1, outer)
     scales = net.dequantize(net.last.get_output(1), outer)
     return net.cast(net.dequantize(codes, scales, axis=axis), x.dtype)
-
-
-def _mxfp4(net: Net, x: ITensor) -> ITensor:
-    """Of a matrix, in plain layers: no matmul reads MXFP4 codes, and the ONNX parser lacks the node."""
-    values = net.reshape(net.cast(x, trt.float32), -1, MX_BLOCK)
-    needed = _scale_for(
-        net, net.reduce("MAX", _abs(net, values), [1]), ActivationQuant("mxfp4", peak=FP4_MAX)
-    )
-    # The logarithm need not be exact: the nearest power of two comes from a table, and is then compared.
-    logarithm = net.binary("DIV", net.add("unary", needed, trt.UnaryOperation.LOG), math.log(2))
-    exponent = net.plus(net.add("unary", logarithm, trt.UnaryOperation.ROUND), 127.0)
-    powers = net.floats(torch.exp2(torch.arange(255.0) - 127), 255)
-    nearest = net.add("gather", powers, net.cast(_clip(net, exponent, 0, 254), trt.int32), 0)
-    scale = net.add("select", net.binary("LESS", nearest, needed), net.multiply(nearest, 2.0), nearest)
-    codes = net.binary("DIV", values, scale)
-    sizes, step = _abs(net, codes), net.floats(2.0, 1, 1)
-    for bound, finer in ((4.0, 1.0), (2.0, 0.5)):
-        step = net.add("select", net.binary("LESS", sizes, bound), net.floats(finer, 1, 1), step)
-    codes = net.multiply(net.add("unary", net.binary("DIV", codes, step), trt.UnaryOperation.ROUND), step)
-    return net.reshape(net.cast(net.multiply(codes, scale), x.dtype), -1, x.shape[-1])
 
 
 def _pair(net: Net, x: ITensor, activation: ActivationQuant, scale: float, columns: int) -> ITensor:

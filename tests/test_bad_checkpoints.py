@@ -372,5 +372,5 @@ def test_fuzzed_tensors_raise_nothing_but_our_error(tmp_path_factory, kind, data
 
 @pytest.mark.parametrize("source", ["x" * 300 + ".safetensors", "~no-such-user/x.safetensors", "", None])
 def test_a_path_that_cannot_be(source):
-    with pytest.raises(trtquant.TrtQuantError, match="[Cc]heck the path|source must be a path"):
+    with pytest.raises(trtquant.TrtQuantError, match=r"[Cc]heck the path|source must be a path"):
         trtquant.load(source, into=mlp())

@@ -28,13 +28,13 @@ PLAIN = ("float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8", "b
 THE_PARSER_DIFFERS = {
     r"attention_.*(nonpad|window)|spacetodepth_crd": "it ignores an input or attribute of a later opset",
     r"triu(_.*)?$": "it takes the lower triangle by default",
-    r"(averagepool|maxpool)_2d_ceil_(last_window|output_size)": "TensorRT keeps a window that starts on the padding",
+    r"(averagepool|maxpool)_2d_ceil_(last_window|output_size)": "it keeps a window that starts on padding",
     r"cast_FLOAT8E4M3FN_to_FLOAT": "it casts codes, which only a dequantize layer may read",
     r"globallppool": "it leaves out the absolute value",
     r"hammingwindow": "it has other coefficients",
     r"logsoftmax_(small|large_finite)|reduce_log_sum_exp_float16": "its separate steps overflow or underflow",
     r"negative_pad_wrap": "it wraps around the input before cropping it",
-    r"resize_downsample_scales_linear$": "TensorRT's coordinates follow the ratio of sizes, and not the scale",
+    r"resize_downsample_scales_linear$": "its coordinates follow the ratio of sizes, and not the scale",
     r"stft": "its Fourier weights are rounded",
 }
 

@@ -103,9 +103,11 @@ def computed_buffers(model: Any, keys: list[str]) -> dict[str, torch.Tensor]:
     if not keys or not derives_from(type(model), "transformers", "PreTrainedModel"):
         return {}
     accelerate = require("accelerate", "A Hugging Face model", "huggingface")
-    with blaming_input("transformers cannot compute the model's buffers", "Make the model on the CPU."):
-        with accelerate.init_empty_weights(include_buffers=False):
-            buffers = dict(type(model)(model.config).named_buffers())
+    with (
+        blaming_input("transformers cannot compute the model's buffers", "Make the model on the CPU."),
+        accelerate.init_empty_weights(include_buffers=False),
+    ):
+        buffers = dict(type(model)(model.config).named_buffers())
     return {key: buffers[key] for key in keys if key in buffers}
 
 

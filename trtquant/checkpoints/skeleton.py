@@ -21,7 +21,7 @@ _QUANTIZED_CLASSES = (("optimum.quanto", "QModuleMixin"), ("modelopt", "TensorQu
 
 class Skeleton:
     def __init__(self, root: nn.Module, dtype: torch.dtype | None) -> None:
-        self.layers = dict(root.named_modules(remove_duplicate=False))
+        self.layers: dict[str, nn.Module] = dict(root.named_modules(remove_duplicate=False))
         self.slots = {key: slot for name, layer in self.layers.items() for key, slot in _slots(name, layer)}
         """What a state dict would hold."""
         self._dtype = dtype

@@ -1,4 +1,4 @@
-"""Writes the plain layer list as an ONNX file. Each layer becomes the nodes that TensorRT parses back to it."""
+"""Writes the plain layer list as an ONNX file. Each layer becomes nodes that TensorRT parses back."""
 
 import os
 import secrets

@@ -15,12 +15,12 @@ from trtquant.network.onnx.graph import ONNX_TYPES, OPSET, Graph, expressible
 Dims = tuple[int, ...] | None
 
 
-def _function(text: str) -> onnx.FunctionProto:
-    return onnx.parser.parse_function(f'<domain: "trt", opset_import: ["": {OPSET}]> {text}')
+def _function(text: str, domain: str = "trt") -> onnx.FunctionProto:
+    return onnx.parser.parse_function(f'<domain: "{domain}", opset_import: ["": {OPSET}]> {text}')
 
 
 def _in_blocks(block: int, largest: float) -> str:
-    """Gives ``blocks``, float32 with an axis for each block's values, and the scale that each one ``needs``."""
+    """Gives ``blocks``, float32 with an axis for each block's values, and their ``peaks``."""
     return f"""
         shape = Shape(x)
         leading = Shape<end = -1>(x)
@@ -67,6 +67,44 @@ _MXFP8 = _function(f"""
         steps = Cast<to = 1>(scales)
         {_to_codes("FP8")}
     }}""")
+
+# The parser has no node for this, and so takes the body. It gives the values, already dequantized.
+# The logarithm need not be exact: the nearest power of two comes from a table, and is then compared.
+_MXFP4 = _function(
+    f"""
+    RoundToMXFP4(x, powers) => (y, scales) {{
+        {_in_blocks(32, 6.0)}
+        least = Constant<value_float = 1e-30>()
+        two = Constant<value_float = 2.0>()
+        four = Constant<value_float = 4.0>()
+        half = Constant<value_float = 0.5>()
+        bias = Constant<value_float = 127.0>()
+        log2 = Constant<value_float = 0.69314718>()
+        ratios = Div(peaks, largest)
+        needed = Max(ratios, least)
+        natural = Log(needed)
+        binary = Div(natural, log2)
+        exponents = Round(binary)
+        biased = Add(exponents, bias)
+        indices = Cast<to = {ONNX_TYPES["INT32"]}>(biased)
+        nearest = Gather(powers, indices)
+        above = Mul(nearest, two)
+        is_short = Less(nearest, needed)
+        scales = Where(is_short, above, nearest)
+        divisors = Unsqueeze(scales, last)
+        magnitudes = Div(sizes, divisors)
+        is_small = Less(magnitudes, two)
+        is_middling = Less(magnitudes, four)
+        coarse = Where(is_middling, one, two)
+        spacing = Where(is_small, half, coarse)
+        steps = Mul(spacing, divisors)
+        counts = Div(blocks, steps)
+        rounded = Round(counts)
+        values = Mul(rounded, steps)
+        y = Reshape(values, shape)
+    }}""",
+    "trtquant",
+)
 _BLOCK_DEQUANTIZE = _function("""
     TRT_BlockDequantize<block_shape, output_dtype>(codes, scales) => (y) {
         one = Constant<value_float = 1.0>()
@@ -123,6 +161,8 @@ def dequantize(
     graph: Graph, layer: Layer, codes: Value, scale: Value, *, axis: int, block_shape: Dims, to_type: str
 ) -> str:
     source = graph.producers.get(scale)
+    if (codes.dtype, scale.dtype) == ("FP4", "E8M0") and source is not None and source.kind != "CONSTANT":
+        return graph.add("Cast", codes, to=ONNX_TYPES[to_type])  # See _MXFP4.
     if scale.dtype == "E8M0" and source is not None and source.kind == "CONSTANT":
         # The parser reads E8M0 constants only as bytes, and only for this node, which also takes FP4 codes.
         expressible(codes.shape[:-1] == scale.shape[:-1], "E8M0 blocks along another axis than the last")
@@ -158,12 +198,14 @@ def dynamic_quantize(
     scale_type: str,
 ) -> tuple[str, ...]:
     kind, rank = (to_type, scale_type, block_size), len(x.shape)
-    is_known = kind in (("FP4", "FP8", 16), ("FP8", "E8M0", 32))
+    is_known = kind in (("FP4", "FP8", 16), ("FP8", "E8M0", 32), ("FP4", "E8M0", 32))
     expressible(is_known and axis % rank == rank - 1 and not block_shape, "this form of dynamic quantization")
     if scale_type == "FP8":
         return graph.call(
             _NVFP4, x, global_scale, axis=axis, block_size=block_size, scale_type=ONNX_TYPES["FP8"]
         )
+    if to_type == "FP4":
+        return graph.call(_MXFP4, x, graph.numbers([2.0**power for power in range(-127, 128)], "FLOAT"))
     return graph.call(_MXFP8, x, axis=axis, block_size=block_size)
 
 
