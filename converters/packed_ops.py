@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from trtquant import ops
-from trtquant.backend.torch_trt import claim, current_node, device_target, exclude_from_folding, trt
+from trtquant.backend.torch_trt import claim, current_node, device_target, exclude_from_folding, marks, trt
 from trtquant.converters import activations
 from trtquant.converters.linear import emit_linear, emit_weight
 from trtquant.converters.lowerings import BY_NAME, LOWERINGS
@@ -67,7 +67,10 @@ def _convert_dequantize(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
 def _convert_linear(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
     x, tensors, bias, spec = args
     net, planned = _planned(ctx, spec, tensors, name, "linear", TORCH_FLOATS.get(x.dtype, x.dtype))
-    return emit_linear(net, net.tensor(x), planned, None if bias is None else net.tensor(bias))
+    x = net.tensor(x)
+    y = emit_linear(net, x, planned, None if bias is None else net.tensor(bias))
+    marks(ctx).append((planned.layer.name, x, y))
+    return y
 
 
 def _convert_quantize(ctx: Any, args: Sequence[Any], name: str) -> ITensor:

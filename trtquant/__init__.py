@@ -1,7 +1,7 @@
 """TensorRT engines from quantized PyTorch models, as small as their packed weights.
 
-The names in ``__all__`` and the statement ``import trtquant.converters`` are the public interface.
-Every submodule is private and may change in any release.
+The names in ``__all__``, ``trtquant.testing`` and the statement ``import trtquant.converters`` are the
+public interface. Every other submodule is private and may change in any release.
 """
 
 import importlib
@@ -11,6 +11,8 @@ from trtquant.errors import TrtQuantError
 from trtquant.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from trtquant.accuracy.check import check
+    from trtquant.accuracy.result import CheckResult
     from trtquant.api import build, compile, export_onnx, inspect, lower, prepare, settings
     from trtquant.checkpoints import load
     from trtquant.engine.engine import Engine
@@ -19,12 +21,14 @@ if TYPE_CHECKING:
     from trtquant.report import Report
 
 __all__ = [
+    "CheckResult",
     "Engine",
     "Lowered",
     "Report",
     "TrtQuantError",
     "WeightParts",
     "build",
+    "check",
     "compile",
     "export_onnx",
     "inspect",
@@ -36,10 +40,12 @@ __all__ = [
 ]
 
 _HOMES = {
+    "CheckResult": "accuracy.result",
     "Engine": "engine.engine",
     "Lowered": "lowered",
     "Report": "report",
     "WeightParts": "readers.registry",
+    "check": "accuracy.check",
     "load": "checkpoints",
     "register_reader": "readers.registry",
 }
@@ -47,6 +53,8 @@ _HOMES = {
 
 def __getattr__(name: str) -> object:
     """Importing torch and TensorRT takes seconds, so it waits until a name needs them."""
+    if name == "testing":
+        return importlib.import_module("trtquant.testing")
     if name not in __all__:
         raise AttributeError(f"module 'trtquant' has no attribute {name!r}")
     return getattr(importlib.import_module(f"trtquant.{_HOMES.get(name, 'api')}"), name)

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -13,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
-from trtquant import preparation
+from trtquant import preparation, writing
 from trtquant.backend import builder, export
 from trtquant.backend.driverless import answering_device_queries
 from trtquant.backend.torch_trt import SETTINGS, torch_tensorrt
@@ -65,15 +64,31 @@ def lower(
     requantize: None = None,
 ) -> Lowered:
     """Defines the TensorRT network. With TensorRT-RTX it needs no GPU, and takes any target."""
+    options = {"dynamic_shapes": dynamic_shapes, "target": target, "prefer": prefer, "requantize": requantize}
+    return lower_and_keep(model, inputs, kwargs=kwargs, **options)[0]
+
+
+def lower_and_keep(
+    model: Model,
+    inputs: Inputs,
+    *,
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    target: str | None,
+    prefer: Prefer,
+    requantize: None,
+) -> tuple[Lowered, nn.Module | None]:
+    """Private. Also gives the prepared module, if there is one."""
     gpu = _target(target, prefer, requantize)
     builder.check_can_define()
     if isinstance(model, ExportedProgram):
         call = export.Call.of_program(model, dynamic_shapes)
-        return lower_program(_checked(model), call.parameters, call.leaves, gpu, (), ())
+        return lower_program(_checked(model), call.parameters, call.leaves, gpu, (), ()), None
     prepared = _prepare(model, gpu, will_export=True)
-    call = export.Call.of_module(prepared.module, _arguments(inputs), kwargs or {}, dynamic_shapes)
+    call = export.Call.of_module(prepared.module, arguments(inputs), kwargs or {}, dynamic_shapes)
     program = _export(call, prepared)
-    return lower_program(program, call.parameters, call.leaves, gpu, prepared.layers, prepared.notes)
+    lowered = lower_program(program, call.parameters, call.leaves, gpu, prepared.layers, prepared.notes)
+    return lowered, prepared.module
 
 
 def build(
@@ -105,8 +120,7 @@ def export_onnx(
     requantize: None = None,
 ) -> Report:
     """Writes the lowered network as an ONNX file whose weights stay packed."""
-    if not isinstance(path, str | os.PathLike) or (file := Path(path).expanduser()).is_dir():
-        raise InputError(f"{path!r} is not the name of a file. Give one such as model.onnx.")
+    file = writing.destination(path)
     options = {"target": target, "prefer": prefer, "requantize": requantize}
     lowered = lower(model, inputs, kwargs=kwargs, dynamic_shapes=dynamic_shapes, **options)  # type: ignore[arg-type]
     lowered._write_onnx(file)
@@ -133,7 +147,7 @@ def compile(
         raise InputError(
             f"the GPU is {present}, which lacks the types of {gpu}. Use trtquant.build for that."
         )
-    args, kwargs = _arguments(inputs), dict(kwargs or {})
+    args, kwargs = arguments(inputs), dict(kwargs or {})
     if isinstance(model, nn.Module):
         # Torch-TensorRT exports by itself from its own Input specs.
         has_specs = any(isinstance(leaf, torch_tensorrt.Input) for leaf in pytree.tree_leaves((args, kwargs)))
@@ -164,7 +178,7 @@ def _target(target: str | None, prefer: str, requantize: object) -> Target:
     return Target.resolve(target)
 
 
-def _arguments(inputs: Inputs) -> tuple[Any, ...]:
+def arguments(inputs: Inputs) -> tuple[Any, ...]:
     if isinstance(inputs, Tensor | torch_tensorrt.Input):
         return (inputs,)
     if not isinstance(inputs, tuple | list):

@@ -82,7 +82,7 @@ class Lowered:
     @cached_property
     def _layers(self) -> Network:
         with capture_log(quiet=True):  # TensorRT warns of each attribute that an input overrides.
-            return read_network(trt, self.network, owner=self._definition)
+            return read_network(trt, self.network, self._definition, self._definition.marks)
 
     def _measured(self, plan_bytes: int, log: BuilderLog) -> Report:
         return dataclasses.replace(

@@ -29,23 +29,23 @@ class Closed(Lenient):
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
-def parse(text: bytes | str, what: str) -> dict[str, Any]:
+def parse(text: bytes | str, what: str, way_out: str = _WAY_OUT) -> dict[str, Any]:
     """A JSON object in UTF-8, -16 or -32, with or without a byte order mark."""
     if len(text) > SIZE_LIMIT:
-        raise InputError(f"{what} is over the limit of {SIZE_LIMIT >> 20} MiB. {_WAY_OUT}")
+        raise InputError(f"{what} is over the limit of {SIZE_LIMIT >> 20} MiB. {way_out}")
     try:
         data = json.loads(text, object_pairs_hook=_without_conflicts)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{what} is not valid JSON ({str(error)[:200]}). {_WAY_OUT}") from error
+        raise InputError(f"{what} is not valid JSON ({str(error)[:200]}). {way_out}") from error
     if not isinstance(data, dict):
-        raise InputError(f"{what} is not a JSON object. {_WAY_OUT}")
+        raise InputError(f"{what} is not a JSON object. {way_out}")
     return data
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path, way_out: str = _WAY_OUT) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            return parse(file.read(SIZE_LIMIT + 1), str(path))
+            return parse(file.read(SIZE_LIMIT + 1), str(path), way_out)
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}). Check the path.") from error
 
@@ -57,7 +57,7 @@ def from_tensor(tensor: Any, what: str) -> dict[str, Any]:
     return parse(tensor.detach().cpu().numpy().tobytes().rstrip(b"\0"), what)
 
 
-def validated(schema: type[Schema], data: object, what: str) -> Schema:
+def validated(schema: type[Schema], data: object, what: str, way_out: str = _WAY_OUT) -> Schema:
     try:
         return schema.model_validate(data)
     except ValidationError as error:
@@ -74,7 +74,7 @@ def validated(schema: type[Schema], data: object, what: str) -> Schema:
         found = "missing" if first["type"] == "missing" else repr(first["input"])[:80]
         raise InputError(
             f"in {what}, {field or 'the value'} is {found}, which trtquant cannot use ({first['msg']}). "
-            + _WAY_OUT
+            + way_out
         ) from error
 
 

@@ -3,19 +3,16 @@
 The source libraries' modules do not survive export and lowering as they are.
 """
 
-import copy
 import dataclasses
 import functools
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trtquant import comfy_inputs, modules, readers
+from trtquant import comfy_inputs, copying, modules, readers
 from trtquant.converters.lowerings import LOWERINGS
 from trtquant.errors import InputError
 from trtquant.modules import PackedLinear, PackedWeight, Quantize
@@ -53,13 +50,8 @@ def prepare(model: nn.Module, target: Target) -> Prepared:
     notes = [f"{some(names)}: not quantized in the source, and left so."] if names else []
     notes += [note for module in model.modules() for note in vars(module).get(modules.NOTES, ())]
     copies = survey.copies
-    # By default a Hugging Face language model returns a cache object, which export refuses.
-    for config in (vars(module).get("config") for module in model.modules()):
-        if getattr(config, "use_cache", False) and id(config) not in copies:
-            copies[id(config)] = copy.copy(config)
-            copies[id(config)].use_cache = False
-            notes.append(_NO_CACHE)
-    prepared = _copy(model, copies, survey.classes)
+    notes += [_NO_CACHE] if copying.switch_off_caches(model, copies) else []
+    prepared = copying.copied(model, copies, survey.classes)
     for module, edit in survey.edits:
         edit(copies[id(module)])
     return Prepared(prepared, tuple(survey.rows), tuple(dict.fromkeys(notes)))
@@ -159,35 +151,3 @@ def refuse_meta(model: nn.Module) -> None:
     tensors = (*model.named_parameters(), *model.named_buffers())
     if names := [name for name, tensor in tensors if tensor.is_meta]:
         raise InputError(f"{some(names)} is on the meta device, and has no values. Load or compute it first.")
-
-
-def _copy(value: Any, copies: dict[int, Any], classes: dict[int, type]) -> Any:
-    """Copies modules and whatever leads to them, and shares the rest, storage included.
-
-    ``copy.deepcopy`` would duplicate the weights, and fails on several libraries' tensors. Parameters
-    are new objects, since ``.half()`` and ``.cuda()`` change a parameter in place.
-    """
-    if id(value) in copies:
-        return copies[id(value)]
-    new: Any
-    if isinstance(value, nn.Module):
-        new = copies[id(value)] = object.__new__(classes.get(id(value), type(value)))
-        vars(new).update({key: _copy(item, copies, classes) for key, item in vars(value).items()})
-    elif isinstance(value, Tensor):
-        new = nn.Parameter(value.detach(), requires_grad=False) if type(value) is nn.Parameter else value
-    elif type(value) in (dict, OrderedDict):
-        new = copies[id(value)] = type(value)()
-        new.update({key: _copy(item, copies, classes) for key, item in value.items()})
-    elif type(value) in (list, tuple, set):
-        new = type(value)(_copy(item, copies, classes) for item in value)
-    elif isinstance(value, MethodType):
-        new = MethodType(value.__func__, _copy(value.__self__, copies, classes))
-    elif isinstance(value, functools.partial):
-        new = functools.partial(
-            _copy(value.func, copies, classes), *_copy(value.args, copies, classes), **value.keywords
-        )
-        vars(new).update({key: _copy(item, copies, classes) for key, item in vars(value).items()})
-    else:
-        return value
-    copies[id(value)] = new
-    return new

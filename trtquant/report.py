@@ -50,7 +50,7 @@ class Report:
             exact = _share([layer.exact for layer in layers])
             fused = _share([layer.fused for layer in layers])
             rows.append((format, source, str(len(layers)), lowering, _bits(layers), exact, fused))
-        lines = [f"Target {self.target}", "", *_align(rows)]
+        lines = [f"Target {self.target}", "", *aligned(rows)]
         for block in (self._figures(), self._remarks()):
             lines += ["", *block] if block else []
         return "\n".join(printable(line) for line in lines)
@@ -91,6 +91,6 @@ def _share(flags: Sequence[bool | None]) -> str:
     return "-" if counts[None] == len(flags) else f"{counts[True]}/{len(flags)}"
 
 
-def _align(rows: Sequence[Sequence[str]]) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -62,5 +62,21 @@ def restore(node: Mapping[str, Any], outputs: Mapping[str, Any]) -> Any:
     return kind(**fields) if isinstance(kind, type) and _is_record(kind) else fields
 
 
+def pick(node: Mapping[str, Any], result: Any) -> dict[str, Any]:
+    """The reverse of ``restore``: the outputs in a result, by name. One that it lacks is left out."""
+    if "output" in node:
+        return {node["output"]: result} if hasattr(result, "shape") else {}
+    if "dict" in node:
+        fields = result if isinstance(result, Mapping) else None
+        pairs = [
+            (item, getattr(result, str(key), None) if fields is None else fields.get(key))
+            for key, item in node["dict"]
+        ]
+    else:
+        items = node.get("tuple", node.get("list", ()))
+        pairs = list(zip(items, result, strict=False)) if isinstance(result, tuple | list) else []
+    return {name: tensor for item, part in pairs for name, tensor in pick(item, part).items()}
+
+
 def _is_record(kind: type) -> bool:
     return dataclasses.is_dataclass(kind) or (issubclass(kind, tuple) and hasattr(kind, "_fields"))

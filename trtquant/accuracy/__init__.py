@@ -1,1 +1,1 @@
-"""Private. The eager side of a comparison."""
+"""Private. Compares an engine, or its simulated network, with the model run by its own library."""

@@ -43,3 +43,14 @@ def _fake_quantize(kind: Any, x: Tensor, block: int, amax: Tensor) -> Tensor:
         packed, scales = kind.quantize(rows, block) if kind is MXFP4QTensor else kind.quantize(rows)
     values: Tensor = packed.dequantize(scale=scales, double_scale=global_scale, block_sizes={-1: block})
     return values[:, : x.shape[-1]].reshape(x.shape).to(x.dtype)
+
+
+def static_nvfp4(quantizer: Any, weight: Tensor) -> Tensor:
+    """This quantizer's forward needs Triton. These are the values that ModelOpt's export gives."""
+    block = quantizer.block_sizes[-1]
+    padded = pad(weight, (0, -weight.shape[-1] % block))
+    global_scale = NVFP4QTensor.get_weights_scaling_factor_2_from_quantizer(quantizer)
+    scales, _ = NVFP4QTensor.get_weights_scaling_factor_from_quantizer(quantizer, padded, global_scale)
+    packed, *_ = NVFP4QTensor.quantize(padded.float(), block, scales, global_scale)
+    values: Tensor = packed.dequantize(scale=scales, double_scale=global_scale, block_sizes={-1: block})
+    return values[..., : weight.shape[-1]].to(weight.dtype)

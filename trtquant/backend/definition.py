@@ -10,7 +10,7 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Node
 
 from trtquant.backend.builder_log import capture_log
-from trtquant.backend.torch_trt import SETTINGS, torch_tensorrt
+from trtquant.backend.torch_trt import SETTINGS, marks, torch_tensorrt
 from trtquant.errors import BuildError, InputError, TrtQuantError, summary
 from trtquant.report import some
 
@@ -26,6 +26,10 @@ class Definition:
     @property
     def network(self) -> Any:
         return self.interpreter.ctx.net
+
+    @property
+    def marks(self) -> list[tuple[str, Any, Any]]:
+        return marks(self.interpreter.ctx)
 
     @property
     def is_data_dependent(self) -> bool:

@@ -10,20 +10,22 @@ from trtquant.signature import Signature
 from trtquant.target import Target
 
 
+def check_can_run(target: str, flavour: str, version: str) -> None:
+    if (flavour, version) != (FLAVOUR, VERSION):
+        raise InputError(
+            f"this engine was built by TensorRT {version} ({flavour}), but {VERSION} ({FLAVOUR}) is "
+            "installed, and a plan runs only on the version that built it. Build it again here."
+        )
+    present = Target.present()
+    if present is None:
+        raise InputError("running an engine needs a GPU. Without one, use trtquant.lower(...).simulate.")
+    if str(present) != target:
+        raise InputError(f"this engine is for {target}, but the GPU is {present}. Build it for {present}.")
+
+
 class Runtime:
     def __init__(self, plan: bytes, signature: Signature, target: str, flavour: str, version: str) -> None:
-        if (flavour, version) != (FLAVOUR, VERSION):
-            raise InputError(
-                f"this engine was built by TensorRT {version} ({flavour}), but {VERSION} ({FLAVOUR}) is "
-                "installed, and a plan runs only on the version that built it. Build it again here."
-            )
-        present = Target.present()
-        if present is None:
-            raise InputError("running an engine needs a GPU. Without one, use trtquant.lower(...).simulate.")
-        if str(present) != target:
-            raise InputError(
-                f"this engine is for {target}, but the GPU is {present}. Build it for {present}."
-            )
+        check_can_run(target, flavour, version)
         self._inputs = [binding.name for binding in signature.inputs]
         self._outputs = [binding.name for binding in signature.outputs]
         settings = torch_tensorrt.dynamo.CompilationSettings(**SETTINGS)

@@ -71,6 +71,12 @@ def keep_alive(ctx: Any, data: Tensor) -> None:
     ctx.cpu_weights_reference_holder.append(data)
 
 
+def marks(ctx: Any) -> list[tuple[str, Any, Any]]:
+    """Where converters note a layer's name and its input and output tensors."""
+    noted: list[tuple[str, Any, Any]] = vars(ctx).setdefault("_trtquant_marks", [])
+    return noted
+
+
 def current_node(ctx: Any) -> Node:
     node: Node = ctx.current_node
     return node

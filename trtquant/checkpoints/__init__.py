@@ -56,8 +56,9 @@ def load(
         with about(source):
             location = str(source if is_remote else checkpoint.path)
             model = huggingface.empty_model(checkpoint.path, checkpoint, location, dtype, trust=trust)
-        if (found := contents.description.config) is not None and config is None:
-            vars(model)[modules.ORIGIN] = found.method, str(checkpoint.path)
+        found, is_quanto = contents.description.config, contents.description.quanto_map is not None
+        if (found or is_quanto) and config is None and not prefix and not split:
+            vars(model)[modules.ORIGIN] = found.method if found else "quanto", str(checkpoint.path.absolute())
         return _fill(model, Skeleton(model, None), contents, split, is_new=True)
 
 

@@ -15,18 +15,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from pydantic import TypeAdapter
-
+from trtquant import writing
 from trtquant.cli.job import Job
 from trtquant.cli.progress import Progress
 from trtquant.engine import storage
 from trtquant.errors import BuildError, InputError
-from trtquant.report import Report
 
 _TICK_SECONDS = 0.5
 
 
-def run(job: Job) -> Report:
+def run(job: Job) -> dict[str, Any]:
+    """What the worker gives, as JSON data."""
     ours, theirs = socket.socketpair()
     progress, step, outcome = Progress(live=not job.verbose), "Starting", {}
     with ours, tempfile.TemporaryFile() as log:
@@ -57,12 +56,13 @@ def run(job: Job) -> Report:
             process.kill()
             process.wait()
             if job.output is not None:
-                storage.tidy(Path(job.output).expanduser(), process.pid)
-        if "report" in outcome:
-            return TypeAdapter(Report).validate_python(outcome["report"])
+                tidy = writing.tidy if job.command == "onnx" else storage.tidy
+                tidy(Path(job.output).expanduser(), process.pid)
+        if "result" in outcome:
+            return dict(outcome["result"])
         if "error" in outcome:
             raise (InputError if outcome["bad_input"] else BuildError)(outcome["error"])
-        raise BuildError(_death(status, step, log))
+        raise BuildError(_death(status, step, log, builds=job.command == "build"))
 
 
 def _events(
@@ -89,8 +89,8 @@ def _events(
         return
 
 
-def _death(status: int, step: str, log: IO[bytes]) -> str:
-    during = f'during the step "{step}". No engine was written'
+def _death(status: int, step: str, log: IO[bytes], *, builds: bool) -> str:
+    during = f'during the step "{step}". {"No engine" if builds else "Nothing"} was written'
     if status == -signal.SIGKILL:
         return f"the builder's process was killed {during}. The usual cause is a lack of memory."
     if status < 0:

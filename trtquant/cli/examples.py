@@ -1,6 +1,6 @@
 """The example call to export with, from the source's own inputs and the ``--input`` specs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +23,11 @@ class Example:
     specs: dict[str, InputSpec] = field(default_factory=dict)
 
 
-def call_for(source: Source, specs: Sequence[InputSpec]) -> Example:
+Filler = Callable[[str, Tensor, object], Tensor]
+"""From an input's name, a tensor of ones and the source's own value, a tensor like it with real values."""
+
+
+def call_for(source: Source, specs: Sequence[InputSpec], fill: Filler | None = None) -> Example:
     """A spec with a name sets that argument, and those without set the arguments in order."""
     example = Example(list(source.args), dict(source.kwargs))
     if not isinstance(source.model, nn.Module):
@@ -45,6 +49,7 @@ def call_for(source: Source, specs: Sequence[InputSpec]) -> Example:
         by_position = name in names[: len(source.args)]
         old = source.args[names.index(name)] if by_position else source.kwargs.get(name)
         tensor = _tensor(name, spec, old, source.model)
+        tensor = tensor if fill is None else fill(name, tensor, old)
         if by_position:
             example.args[names.index(name)] = tensor
         else:

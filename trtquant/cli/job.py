@@ -1,10 +1,11 @@
 """What the user asked for, and the checks that need no heavy import."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from trtquant import writing
 from trtquant.cli import calibration
 from trtquant.cli.input_spec import InputSpec
 from trtquant.cli.recipe_table import CALIBRATING
@@ -25,8 +26,9 @@ class Job:
     """Plain data, so that it can go to the child process as JSON."""
 
     source: str
+    command: Literal["build", "inspect", "check", "onnx"] = "inspect"
     output: str | None = None
-    """Where to save the engine. Without it, the job only inspects."""
+    """Where to save the engine or the ONNX file."""
     target: str | None = None
     quantize: str | None = None
     weights: str | None = None
@@ -37,6 +39,11 @@ class Job:
     dtype: str | None = None
     trust: bool = False
     verbose: bool = False
+    engine: str | None = None
+    samples: str | None = None
+    limits: dict[str, float] = field(default_factory=dict)
+    reference: Literal["auto", "eager", "dequantized", "reader"] = "auto"
+    logits: bool = False
 
     @property
     def path(self) -> Path:
@@ -53,7 +60,8 @@ class Job:
     @property
     def kind(self) -> SourceKind:
         path = self.path
-        if (path / "config.json").is_file() and not ((path / storage.MANIFEST).is_file() and not self.output):
+        shows_engine = self.command == "inspect" and (path / storage.MANIFEST).is_file()
+        if (path / "config.json").is_file() and not shows_engine:
             return "huggingface"
         if (path / storage.MANIFEST).is_file():
             return "engine"
@@ -82,15 +90,16 @@ class Job:
         given = {"--quantize": self.quantize, "--weights": self.weights, "--input": specs}
         if kind != "weights":
             given["--dtype"] = self.dtype
-        elif self.output:
+        elif self.command != "inspect":
             raise InputError(
                 f"{self.path} has weights but no model. Give the model as SOURCE, such as file.py:function, "
                 "and this file with --weights."
             )
         if kind == "engine":
             given["--target"] = self.target
-            if self.output:
-                raise InputError(f"{self.path} is a built engine. Build from the model that it came from.")
+            if self.command != "inspect":
+                rest = ", and this directory with --engine" if self.command == "check" else ""
+                raise InputError(f"{self.path} is a built engine. Give the model that it came from{rest}.")
         if kind in ("engine", "program", "weights") and (
             flags := [flag for flag, value in given.items() if value]
         ):
@@ -108,5 +117,13 @@ class Job:
                 f"--calibration is only for a Hugging Face model with --quantize {', '.join(CALIBRATING)}. "
                 "Leave it out."
             )
-        if self.output is not None:
+        if self.samples is not None and not (self.samples and Path(self.samples).expanduser().is_file()):
+            raise InputError(
+                f"{self.samples or 'an empty name'} is no file. Give --inputs a safetensors or npz file."
+            )
+        if self.engine is not None:
+            storage.load(Path(self.engine).expanduser())
+        if self.command == "onnx":
+            writing.destination(self.output)
+        elif self.output is not None:
             storage.check_destination(Path(self.output).expanduser())

@@ -1,124 +1,114 @@
-"""The ``trtquant`` command. Exit status: 0 done, 1 the build failed, 2 the input or the call is wrong."""
+"""The ``trtquant`` command. Exit status: 0 done, 1 the build or the check failed, 2 bad input."""
 
 import argparse
+import dataclasses
 import json
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
 
-from trtquant.cli import calibration, child
-from trtquant.cli.job import DTYPES, Job
-from trtquant.cli.recipe_table import RECIPES
+from pydantic import TypeAdapter
+
+from trtquant import writing
+from trtquant.accuracy import baseline, limits
+from trtquant.accuracy.result import CheckResult
+from trtquant.cli import arguments, calibration, child
+from trtquant.cli.job import Job
 from trtquant.engine import storage
 from trtquant.errors import InputError, TrtQuantError
 from trtquant.report import Report, printable
-from trtquant.version import __version__
+from trtquant.signature import Binding
+from trtquant.target import Target
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        _run(_parser().parse_args(argv))
+        args = arguments.parser().parse_args(argv)
+        return (_check if args.command == "check" else _convert)(_job(args), args)
     except TrtQuantError as error:
         print(f"trtquant: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         print("trtquant: interrupted.", file=sys.stderr)
         return 130
-    return 0
 
 
-def _run(args: argparse.Namespace) -> None:
-    if args.output == "":
+def _job(args: argparse.Namespace) -> Job:
+    given = vars(args) | {
+        "calibration": args.calibration and calibration.read_text(args.calibration.expanduser()),
+        "inputs": tuple(args.input),
+        "limits": limits.checked(dict(vars(args).get("limit", ()))),
+    }
+    if given.get("output") == "" and args.command == "build":
         raise InputError("-o is empty. Name the directory for the engine.")
-    job = Job(
-        source=args.source,
-        output=args.output,
-        target=args.target,
-        quantize=args.quantize,
-        weights=args.weights,
-        prefix=args.prefix,
-        calibration=args.calibration and calibration.read_text(args.calibration.expanduser()),
-        inputs=tuple(args.input),
-        dtype=args.dtype,
-        trust=args.trust,
-        verbose=args.verbose,
-    )
+    job = Job(**{field.name: given[field.name] for field in dataclasses.fields(Job) if field.name in given})
     job.check()
+    return job
+
+
+def _convert(job: Job, args: argparse.Namespace) -> int:
     if job.kind == "engine":
         manifest, _ = storage.load(job.path)
-        signature, built = manifest.signature, manifest.tensorrt
+        report, signature, built = manifest.report, manifest.signature, manifest.tensorrt
         details = [f"Built by TensorRT {built.version} ({built.flavour})"]
         for role, bindings in (("Input", signature.inputs), ("Output", signature.outputs)):
             details += [f"{role} {b.name}: {b.describe()} {b.dtype}" for b in bindings]
-        _show(manifest.report, details, as_json=args.json)
     else:
-        _show(child.run(job), [f"Saved to {job.output}"] if job.output else [], as_json=args.json)
+        data = child.run(job)
+        report, details = TypeAdapter(Report).validate_python(data), []
+        if job.output is not None:
+            details.append(f"Saved to {job.output}")
+        if job.command == "onnx":
+            details.append(
+                f"To build it: {_trtexec(str(job.output), [Binding(**b) for b in data['inputs']])}"
+            )
+    _show(report, details, as_json=args.json)
+    return 0
 
 
-def _show(report: Report, details: Sequence[str], *, as_json: bool) -> None:
+def _trtexec(file: str, inputs: Sequence[Binding]) -> str:
+    words = ["trtexec", f"--onnx={Path(file).expanduser()}", "--stronglyTyped", "--maxAuxStreams=0"]
+    if dynamic := [binding for binding in inputs if binding.min_shape != binding.max_shape]:
+        for end in ("min", "opt", "max"):
+            shapes = (f"{b.name}:{'x'.join(map(str, getattr(b, f'{end}_shape')))}" for b in dynamic)
+            words.append(f"--{end}Shapes={','.join(shapes)}")
+    return shlex.join([*words, "--saveEngine=model.plan"])
+
+
+def _check(job: Job, args: argparse.Namespace) -> int:
+    _refuse_overwrites(args)
+    saved = None if args.baseline is None else baseline.read(args.baseline)
+    if saved is not None and job.target is not None:
+        baseline.refuse_other_setup(saved, str(Target.parse(job.target)), saved.ran_on)
+    result = TypeAdapter(CheckResult).validate_python(child.run(job))
+    result, details = result if saved is None else baseline.gated(result, saved), []
+    if args.html is not None:
+        result.save_html(args.html)
+        details.append(f"Saved the page to {args.html}")
+    if args.save_baseline is not None and result.passed:
+        result.save_baseline(args.save_baseline)
+        details.append(f"Saved the baseline to {args.save_baseline}")
+    _show(result, details, as_json=args.json)
+    if args.save_baseline is not None and not result.passed:
+        print("trtquant: the check failed, so the baseline was not saved.", file=sys.stderr)
+    return 0 if result.passed else 1
+
+
+def _refuse_overwrites(args: argparse.Namespace) -> None:
+    """Only a baseline may be both read and written."""
+    taken = {Path(name).expanduser().resolve() for name in (args.samples, args.weights, args.source) if name}
+    for name, read in ((args.save_baseline, None), (args.html, args.baseline)):
+        if name is not None:
+            file = writing.destination(name).resolve()
+            if file in taken or (read and file == Path(read).expanduser().resolve()):
+                raise InputError(f"{name} is named for two purposes. Give each its own file.")
+            taken.add(file)
+
+
+def _show(result: Report | CheckResult, details: Sequence[str], *, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(report.to_dict(), indent=2))
+        print(json.dumps(result.to_dict(), indent=2))
     else:
-        text = "\n".join([str(report), *([""] if details else []), *map(printable, details)])
+        text = "\n".join([str(result), *([""] if details else []), *map(printable, details)])
         print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}. See {self.prog} --help.")
-
-
-def _parser() -> argparse.ArgumentParser:
-    shared = _Parser(add_help=False)
-    add = shared.add_argument
-    add(
-        "source",
-        metavar="SOURCE",
-        help="a Hugging Face directory or id, file.py:function, module:function or .pt2; "
-        "inspect also takes .safetensors",
-    )
-    add("--target", help="the GPU: sm120, sm89, rtx5090, h100... (default: the one in this machine)")
-    add(
-        "--quantize",
-        type=str.lower,
-        choices=RECIPES,
-        metavar="RECIPE",
-        help=f"quantize a float model with its source library first: {', '.join(RECIPES)}",
-    )
-    add("--weights", metavar="FILE", help="a safetensors checkpoint to load into the model of SOURCE")
-    add("--prefix", help="what the model's keys start with in that checkpoint (default: found)")
-    add(
-        "--calibration",
-        type=Path,
-        metavar="FILE",
-        help="text for a recipe that calibrates (default: built in)",
-    )
-    add(
-        "--input",
-        action="append",
-        default=[],
-        metavar="SPEC",
-        help="an input as [NAME=]SHAPE[:DTYPE], such as input_ids=1..4x1..512:int64; repeat for more",
-    )
-    add("--dtype", choices=DTYPES, help="the type of the model's floats (default: the model's own)")
-    add("--trust", action="store_true", help="allow .pt2 files, pickled weights and a model's remote code")
-    add("--json", action="store_true", help="print the report as JSON, and nothing else on standard output")
-    add("-v", "--verbose", action="store_true", help="show the libraries' output and TensorRT's log")
-
-    parser = _Parser(prog="trtquant", description="TensorRT engines from quantized models, still packed.")
-    parser.add_argument("--version", action="version", version=f"trtquant {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    # An abbreviation that works today could turn ambiguous when a flag is added.
-    build = commands.add_parser(
-        "build", parents=[shared], allow_abbrev=False, help="build and save an engine"
-    )
-    build.add_argument("-o", "--output", required=True, metavar="DIR", help="the directory for the engine")
-    inspect = commands.add_parser(
-        "inspect",
-        parents=[shared],
-        allow_abbrev=False,
-        help="show how a model would be lowered, or a saved engine",
-    )
-    inspect.set_defaults(output=None)
-    return parser

@@ -11,9 +11,9 @@ from contextlib import suppress
 from typing import Any
 
 import trtquant
+from trtquant import writing
 from trtquant.cli.job import Job
 from trtquant.errors import InputError, TrtQuantError, summary
-from trtquant.report import Report
 from trtquant.target import Target
 
 progress = logging.getLogger("trtquant.progress")
@@ -50,7 +50,7 @@ def main() -> None:
         tensorrt.setLevel(logging.DEBUG)
         tensorrt.propagate = False
     try:
-        parent.send(report=_work(parent.job).to_dict())
+        parent.send(result=_work(parent.job))
     except TrtQuantError as error:
         traceback.print_exc()
         parent.send(error=str(error), bad_input=isinstance(error, InputError))
@@ -59,36 +59,53 @@ def main() -> None:
         parent.send(error=f"unexpected {summary(error)} Add -v to see where.", bad_input=False)
 
 
-def _work(job: Job) -> Report:
+def _work(job: Job) -> dict[str, Any]:
     progress.info("Loading PyTorch and TensorRT")
-    target = Target.resolve(job.target)
+    engine = None if job.engine is None else trtquant.Engine.load(job.engine)
+    target = Target.resolve(job.target or (engine and engine.report.target))
 
+    from trtquant.accuracy.check import check, target_of
     from trtquant.backend.builder import check_can_build
     from trtquant.checkpoints import listing
-    from trtquant.cli import examples, recipes, sources
+    from trtquant.cli import examples, recipes, samples, sources
 
-    if job.output is not None:
+    if job.command == "build":
         check_can_build(target)
+    if engine is not None:
+        target_of(engine, job.target)
     if job.quantize is not None:
         recipes.library_of(job.quantize)
+    given = samples.read(job)
     progress.info("Loading the model")
     if job.kind == "weights":
-        return listing.report_of(job.path, target, sources.dtype_of(job))
+        return listing.report_of(job.path, target, sources.dtype_of(job)).to_dict()
     source = sources.load(job)
-    call = examples.call_for(source, job.specs) if job.output is not None else None
+    specs = job.specs or samples.implied_specs(source, engine, given)
+    fill = samples.filler(job, source) if job.command == "check" and given is None else None
+    call = None if job.command == "inspect" else examples.call_for(source, specs, fill)
     if job.quantize is not None:
         progress.info("Quantizing to %s", job.quantize)
         source.model = recipes.quantize(source, job)
-    if call is None or job.output is None:
-        return trtquant.inspect(source.model, target=str(target))
-    lowered = trtquant.lower(
-        source.model, call.args, kwargs=call.kwargs, dynamic_shapes=call.dynamic_shapes, target=str(target)
-    )
+    if call is None:
+        return trtquant.inspect(source.model, target=str(target)).to_dict()
+    options: dict[str, Any] = {
+        "kwargs": call.kwargs,
+        "dynamic_shapes": call.dynamic_shapes,
+        "target": str(target),
+    }
+    if job.command == "check":
+        options |= {"limits": job.limits, "reference": job.reference, "logits": job.logits}
+        return check(source.model, call.args, samples=given, engine=engine, **options).to_dict()
+    lowered = trtquant.lower(source.model, call.args, **options)
     examples.check_ranges(call, lowered._signature)
-    engine = lowered.build()
+    assert job.output is not None
+    if job.command == "onnx":
+        lowered._write_onnx(writing.destination(job.output))
+        return lowered.report.to_dict() | {"inputs": list(map(vars, lowered._signature.inputs))}
+    built = lowered.build()
     progress.info("Saving")
-    engine.save(job.output)
-    return engine.report
+    built.save(job.output)
+    return built.report.to_dict()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The plain layer list. Kinds, types and enum values are TensorRT's own names, as text."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,6 +42,20 @@ class Network:
     """In an order in which they can run."""
     owner: object
     """Keeps the memory behind the weights alive."""
+    marks: tuple[tuple[str, Value, Value], ...] = ()
+    """Named parts, each from one value to another."""
+
+    def cuts(self) -> Iterator[tuple[str, "Network"]]:
+        """Each marked part that depends on its one input alone, as a network of its own."""
+        producers = {value: layer for layer in self.layers for value in layer.outputs}
+        for name, source, result in self.marks:
+            inside, stack = dict[Layer, None](), [result]
+            while stack and (stack[-1] is source or stack[-1] in producers):
+                if (value := stack.pop()) is not source and producers[value] not in inside:
+                    inside[producers[value]] = None
+                    stack += filter(None, producers[value].inputs)
+            if not stack:
+                yield name, Network((source,), (result,), in_order(inside, [result]), self.owner)
 
 
 def in_order(layers: Iterable[Layer], wanted: Iterable[Value]) -> tuple[Layer, ...]:

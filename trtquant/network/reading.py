@@ -1,7 +1,9 @@
 """Reads a ``tensorrt.INetworkDefinition`` back into the plain layer list."""
 
 import ctypes
+import dataclasses
 import functools
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -15,8 +17,12 @@ _BOOKKEEPING = ("name", "metadata", "num_inputs", "num_outputs", "is_alpha_beta_
 _ARRAY_TYPES = {"float32": "FLOAT", "float16": "HALF"}
 
 
-def read_network(trt: ModuleType, network: Any, owner: object) -> Network:
-    return _Reader(trt).read(network, owner)
+def read_network(
+    trt: ModuleType, network: Any, owner: object, marks: Iterable[tuple[str, Any, Any]] = ()
+) -> Network:
+    reader = _Reader(trt)
+    whole = reader.read(network, owner)
+    return dataclasses.replace(whole, marks=tuple((n, reader.value(x), reader.value(y)) for n, x, y in marks))
 
 
 class _Reader:

@@ -1,20 +1,18 @@
 """Writes the plain layer list as an ONNX file. Each layer becomes nodes that TensorRT parses back."""
 
-import os
-import secrets
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import IO
 
 import onnx
 from onnx import helper
 
-from trtquant.errors import BuildError, InputError, about
+from trtquant.errors import BuildError, about
 from trtquant.network.layers import Network, Value
 from trtquant.network.onnx import arithmetic, movement, quantization, spatial
 from trtquant.network.onnx.graph import ONNX_TYPES, OPSET, Graph
 from trtquant.version import __version__
+from trtquant.writing import replacing
 
 INLINE_LIMIT = 2_000_000_000
 """With more bytes of weights, they go into a file of their own. Protocol buffers end at 2 GiB."""
@@ -50,10 +48,7 @@ def write(network: Network, path: Path, properties: Mapping[str, str]) -> None:
         producer_version=__version__,
     )
     helper.set_model_props(model, dict(properties))
-    try:
-        _save(model, graph, path)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written ({error.strerror}). Choose another place.") from error
+    _save(model, graph, path)
 
 
 def _declared(value: Value) -> onnx.ValueInfoProto:
@@ -66,10 +61,9 @@ def _save(model: onnx.ModelProto, graph: Graph, path: Path) -> None:
     tensors = [(tensor, data) for tensor, data in graph.initializers if tensor.name in used]
     is_large = sum(data.nbytes for _, data in tensors) > INLINE_LIMIT
     data_path = path.with_name(f"{path.name}.data")
-    path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as files:
-        main = files.enter_context(_replacing(path))
-        side = files.enter_context(_replacing(data_path)) if is_large else None
+        main = files.enter_context(replacing(path))
+        side = files.enter_context(replacing(data_path)) if is_large else None
         for header, data in tensors:
             tensor = model.graph.initializer.add()
             tensor.CopyFrom(header)
@@ -87,14 +81,3 @@ def _save(model: onnx.ModelProto, graph: Graph, path: Path) -> None:
             side.write(data)
         main.write(model.SerializeToString())
         main.flush()  # So that a full disk shows before the data file is replaced.
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.{secrets.token_hex(4)}")
-    try:
-        with temporary.open("xb") as file:
-            yield file
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)

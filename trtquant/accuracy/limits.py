@@ -1,0 +1,66 @@
+"""What a check allows. docs/accuracy.md gives the reasons for the defaults."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from trtquant.accuracy.result import Figures
+from trtquant.errors import InputError
+from trtquant.report import LayerReport
+
+NAMES = ("relative_l2", "max_error", "cosine", "top1", "kl", "layer")
+FLOORS = ("cosine", "top1")
+"""The figures for which more is better."""
+
+# By the bits of the quantized activations.
+_TWO_LAYERS = {16: 0.012, 8: 0.045, 4: 0.11}
+_ONE_LAYER = {16: 0.006, 8: 0.015, 4: 0.05}
+_ONE_LAYER_BFLOAT16 = {16: 0.015, 8: 0.022, 4: 0.05}
+_MOST_GROWTH = 4.0
+
+
+def checked(limits: object) -> dict[str, float]:
+    if limits is None:
+        return {}
+    if not isinstance(limits, Mapping):
+        raise InputError('limits must be a dict, such as {"relative_l2": 0.05}.')
+    for name, value in limits.items():
+        if name not in NAMES:
+            raise InputError(f"there is no limit {name!r}. Use one of {', '.join(NAMES)}.")
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        if not (is_number and 0 <= value < math.inf and (name not in FLOORS or value <= 1)):
+            allowed = "from 0 to 1" if name in FLOORS else "of 0 or more"
+            raise InputError(f"the limit {name} is {value!r}. Give a number {allowed}.")
+    return {name: float(value) for name, value in limits.items()}
+
+
+def for_outputs(rows: Sequence[LayerReport]) -> float:
+    """Rounding piles up, but slower than the depth grows."""
+    layers = sum(bool(row.weights) for row in rows)
+    return loose(rows) * min(_MOST_GROWTH, max(1.0, layers / 2) ** 0.3)
+
+
+def loose(rows: Sequence[LayerReport]) -> float:
+    """Where the two sides quantize activations that may already differ in their last bits."""
+    return _TWO_LAYERS[_activation_bits(rows)]
+
+
+def tight(rows: Sequence[LayerReport], dtype: str) -> float:
+    """Where both quantize the very same input. INT8 errs as little as rounding does."""
+    formats = {row.input_format for row in rows} - {None, "int8"}
+    bits = _activation_bits(rows) if formats else 16
+    return (_ONE_LAYER_BFLOAT16 if dtype == "bfloat16" else _ONE_LAYER)[bits]
+
+
+def breaches(figures: Figures, limits: Mapping[str, float]) -> list[str]:
+    if figures.problem:
+        return [figures.problem]
+    return [
+        f"{name} is {value:.6g}, {'under' if name in FLOORS else 'over'} the limit of {limit:.6g}"
+        for name, limit in limits.items()
+        if (value := getattr(figures, name, None)) is not None
+        and (value < limit if name in FLOORS else value > limit)
+    ]
+
+
+def _activation_bits(rows: Sequence[LayerReport]) -> int:
+    return min((4 if "4" in row.input_format else 8 for row in rows if row.input_format), default=16)

@@ -1,0 +1,98 @@
+"""The command line's grammar."""
+
+import argparse
+from pathlib import Path
+from typing import NoReturn
+
+from trtquant.accuracy import limits
+from trtquant.accuracy.result import REFERENCES
+from trtquant.cli.job import DTYPES
+from trtquant.cli.recipe_table import RECIPES
+from trtquant.errors import InputError
+from trtquant.version import __version__
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See {self.prog} --help.")
+
+
+def parser() -> argparse.ArgumentParser:
+    shared = _Parser(add_help=False)
+    add = shared.add_argument
+    add(
+        "source",
+        metavar="SOURCE",
+        help="a Hugging Face directory or id, file.py:function, module:function or .pt2; "
+        "inspect also takes .safetensors",
+    )
+    add("--target", help="the GPU: sm120, sm89, rtx5090, h100... (default: the one in this machine)")
+    add(
+        "--quantize",
+        type=str.lower,
+        choices=RECIPES,
+        metavar="RECIPE",
+        help=f"quantize a float model with its source library first: {', '.join(RECIPES)}",
+    )
+    add("--weights", metavar="FILE", help="a safetensors checkpoint to load into the model of SOURCE")
+    add("--prefix", help="what the model's keys start with in that checkpoint (default: found)")
+    add(
+        "--calibration",
+        type=Path,
+        metavar="FILE",
+        help="text for a recipe that calibrates (default: built in)",
+    )
+    add(
+        "--input",
+        action="append",
+        default=[],
+        metavar="SPEC",
+        help="an input as [NAME=]SHAPE[:DTYPE], such as input_ids=1..4x1..512:int64; repeat for more",
+    )
+    add("--dtype", choices=DTYPES, help="the type of the model's floats (default: the model's own)")
+    add("--trust", action="store_true", help="allow .pt2 files, pickled weights and a model's remote code")
+    add("--json", action="store_true", help="print the result as JSON, and nothing else on standard output")
+    add("-v", "--verbose", action="store_true", help="show the libraries' output and TensorRT's log")
+
+    top = _Parser(prog="trtquant", description="TensorRT engines from quantized models, still packed.")
+    top.add_argument("--version", action="version", version=f"trtquant {__version__}")
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, help: str) -> argparse.ArgumentParser:
+        # An abbreviation that works today could turn ambiguous when a flag is added.
+        return commands.add_parser(name, parents=[shared], allow_abbrev=False, help=help)
+
+    build = command("build", "build and save an engine")
+    build.add_argument("-o", "--output", required=True, metavar="DIR", help="the directory for the engine")
+    command("inspect", "show how a model would be lowered, or a saved engine")
+    _check_options(command("check", "compare the engine, or its simulated network, with eager"))
+    onnx = command("onnx", "write an ONNX file whose weights stay packed")
+    onnx.add_argument("-o", "--output", required=True, metavar="FILE", help="such as model.onnx")
+    return top
+
+
+def _check_options(check: argparse.ArgumentParser) -> None:
+    add = check.add_argument
+    add("--engine", metavar="DIR", help="check this saved engine, which needs its GPU")
+    add("--inputs", dest="samples", metavar="FILE", help="real samples, as safetensors or npz")
+    add(
+        "--limit",
+        action="append",
+        type=_limit,
+        default=[],
+        metavar="NAME=VALUE",
+        help=f"override a limit; repeat for more: {', '.join(limits.NAMES)}",
+    )
+    add("--reference", choices=("auto", *REFERENCES), default="auto", help="what to compare with")
+    add("--logits", action="store_true", help="take the first output for logits, whatever its name")
+    add("--baseline", metavar="FILE", help="also fail if a figure is worse than in this file")
+    add("--save-baseline", metavar="FILE", help="if the check passes, save its figures")
+    add("--html", metavar="FILE", help="write a page with the error and size of each layer")
+
+
+def _limit(text: str) -> tuple[str, float]:
+    name, _, value = text.partition("=")
+    try:
+        return name.strip().lower().replace("-", "_").replace("top_1", "top1"), float(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like relative_l2=0.05") from None
