@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 # Two test processes, which take about 6 GB between them.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: install demo test test-quick lint
+.PHONY: install demo test test-quick test-gpu accuracy lint
 
 install: $(READY)
 
@@ -26,6 +26,12 @@ test: $(READY)
 
 test-quick: $(READY)
 	$(PYTEST) -m "not slow"
+
+test-gpu: $(READY)
+	$(BIN)/pytest -m gpu -q -rs
+
+accuracy: $(READY)
+	$(BIN)/python benchmarks/pretrained.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["commands"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -16,3 +18,25 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """The table of ``make test-gpu``."""
+    reports = [
+        report
+        for outcome in ("passed", "failed")
+        for report in terminalreporter.getreports(outcome)
+        if "gpu" in report.keywords and dict(report.user_properties).get("machine")
+    ]
+    if reports:
+        rows = [
+            f"| {r.head_line} | {r.outcome} | {dict(r.user_properties).get('figure', '')} |" for r in reports
+        ]
+        header = [
+            dict(reports[0].user_properties)["machine"],
+            "",
+            "| Case | Result | Error |",
+            "| --- | --- | --- |",
+        ]
+        terminalreporter.write_sep("=", "please send this table")
+        terminalreporter.write_line("\n".join([*header, *sorted(rows)]))

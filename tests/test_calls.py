@@ -108,3 +108,11 @@ def test_a_failure_in_torch_tensorrts_passes_is_our_error():
     model = Function(lambda m, x: torch.empty_like(x).copy_(m.fc(x)), fc=linear4bit(nn.Linear(64, 64)))
     with pytest.raises(trtquant.TrtQuantError, match="Torch-TensorRT could not lower the graph"):
         trtquant.lower(model, (torch.randn(4, 64),), target="sm120")
+
+
+@pytest.mark.parametrize("name", ['say "a"', "a\\b", "a\nb"])
+def test_a_name_that_would_break_exports_own_code_is_refused(name):
+    model = nn.Sequential()
+    model.add_module(name, quantize(mlp(), "nf4"))
+    with pytest.raises(trtquant.TrtQuantError, match="Rename the module"):
+        trtquant.lower(model, (torch.randn(2, 64).half(),), target="sm120")

@@ -215,16 +215,6 @@ def test_a_small_weight_that_the_builder_decodes_is_reported(monkeypatch):
     assert notes == ["TensorRT decoded this weight while building, so the plan holds it dense.", ""]
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="running an engine needs a GPU")
-@pytest.mark.parametrize("format", FORMATS)
-def test_the_real_engine_agrees_with_the_simulator(format, tmp_path):
-    x = torch.randn(2, 8, 1024).half()
-    lowered = trtquant.lower(quantize(mlp(1024), format, x), (x,))
-    lowered.build().save(tmp_path)
-    assert error(trtquant.Engine.load(tmp_path)(x.cuda()).cpu(), lowered.simulate(x)) < LIMITS[format]
-
-
 def test_the_builders_figures_come_though_logging_is_disabled():
     logging.disable(logging.CRITICAL)
     try:

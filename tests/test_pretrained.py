@@ -1,24 +1,17 @@
-"""SmolLM2-135M-Instruct, from the hub, through the real builder."""
+"""SmolLM2-135M-Instruct and ViT-base, from the hub."""
 
 import json
 import subprocess
 import sys
 from pathlib import Path
 
+import pretrained
 import pytest
-import torch
-from models import LIMITS, eager, error, quantize
-from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
-import trtquant
-from trtquant.cli.calibration import read_text
 
 pytestmark = pytest.mark.slow
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_BYTES = 49152 * 576 * 2
-TEXT = "Water boils sooner on a high mountain, because the air is thinner, so cooking there takes longer."
 
 
 def output_of(*arguments):
@@ -41,33 +34,23 @@ def test_the_command_line_builds_it_packed(recipe, limit, tmp_path):
     assert [(layer["exact"], layer["fused"]) for layer in report["layers"]] == [(True, recipe != "nf4")] * 210
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "fp8", "nf4-nested"])
-def test_the_simulated_network_against_eager(format):
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    calibration, ids = (tokenizer(text, return_tensors="pt").input_ids for text in (read_text(None), TEXT))
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float16).eval()
-    model = quantize(model, format, calibration[:, :512])
-    seen = {}
-    blocks = (model.model.layers[i] for i in (0, 11, 29))
-    for layer in (layer for block in blocks for layer in block.modules() if isinstance(layer, nn.Linear)):
-        layer.register_forward_hook(lambda layer, args, result: seen.update({layer: (args, result)}))
-    expected = eager(model, ids).logits
-    for layer in seen:
-        layer._forward_hooks.clear()
+@pytest.mark.parametrize("kind", pretrained.MODELS)
+@pytest.mark.parametrize("recipe", pretrained.RECIPES)
+def test_the_short_form_of_the_regression_suite(kind, recipe):
+    baseline = json.loads(pretrained.BASELINES.read_text())[pretrained.MODELS[kind]][recipe]["short"]
+    figures = pretrained.measure(kind, recipe, ["short"])["short"]
+    assert figures["count"] == baseline["count"]
+    assert pretrained.regressions(recipe, figures, baseline) == []
 
-    assert len(seen) == 21
-    for layer, (args, result) in seen.items():
-        assert (
-            error(trtquant.lower(layer, args, target="sm120").simulate(*args), result) < LIMITS["weight-only"]
-        )
 
-    # Over 30 blocks, activations that round to the next code compound. Eager differs from itself by about
-    # as much when only its attention kernel changes, so that is the yardstick for the whole model.
-    actual = error(trtquant.lower(model, (ids,), target="sm120").simulate(ids).logits, expected)
-    model.set_attn_implementation("eager")
-    spread = error(eager(model, ids).logits, expected)
-    print(f"{format}: simulator {actual:.4f}, eager with its other attention kernel {spread:.4f}")
-    assert actual < (LIMITS[format] if format == "nf4-nested" else 2 * spread)
+def test_the_regression_suite_can_fail():
+    baseline = json.loads(pretrained.BASELINES.read_text())[MODEL]["nf4"]["short"]
+    for change in (
+        {"added": 0.006},
+        {"perplexity_ours": 1.01 * baseline["perplexity_ours"]},
+        {"top1_ours_eager": 0.9},
+    ):
+        assert len(pretrained.regressions("nf4", baseline | change, baseline)) == 1
 
 
 def test_the_demo(tmp_path):

@@ -204,7 +204,7 @@ def _prepare(model: nn.Module, target: Target, *, will_export: bool = False) -> 
 
 
 def _export(call: export.Call, prepared: preparation.Prepared) -> ExportedProgram:
-    preparation.refuse_meta(prepared.module)
+    preparation.refuse_unexportable(prepared.module)
     progress.info("Exporting the model")
     program = _checked(call.export(prepared.module))
     if not prepared.layers and not is_quantized(program.graph_module):

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+_TABLES = ("_parameters", "_buffers", "_modules")
+
 
 def switch_off_caches(model: nn.Module, copies: dict[int, Any]) -> bool:
     """By default a Hugging Face language model returns a cache object, which export refuses."""
@@ -31,6 +33,9 @@ def copied(value: Any, copies: dict[int, Any], classes: dict[int, type]) -> Any:
     if isinstance(value, nn.Module):
         new = copies[id(value)] = object.__new__(classes.get(id(value), type(value)))
         vars(new).update({key: copied(item, copies, classes) for key, item in vars(value).items()})
+        for key, table in vars(value).items():
+            if key in _TABLES and vars(new)[key] is table and isinstance(table, dict):
+                vars(new)[key] = _table(table, copies, classes)
     elif isinstance(value, Tensor):
         new = nn.Parameter(value.detach(), requires_grad=False) if type(value) is nn.Parameter else value
     elif type(value) in (dict, OrderedDict):
@@ -48,4 +53,14 @@ def copied(value: Any, copies: dict[int, Any], classes: dict[int, type]) -> Any:
     else:
         return value
     copies[id(value)] = new
+    return new
+
+
+def _table(table: dict[str, Any], copies: dict[int, Any], classes: dict[int, type]) -> dict[str, Any]:
+    """A module's table in a library's own class, whose way to set an item may quantize it."""
+    base: Any = OrderedDict if isinstance(table, OrderedDict) else dict
+    new: dict[str, Any] = base.__new__(type(table))
+    vars(new).update(copied(vars(table), copies, classes))
+    for key, item in base.items(table):
+        base.__setitem__(new, key, copied(item, copies, classes))
     return new

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.export import ExportedProgram
 
 from trtquant import structure
@@ -125,7 +126,8 @@ def lower_program(
 ) -> Lowered:
     """``expected`` is what ``prepare`` found, which the graph may not all reach."""
     record = Record(target)
-    with answering_device_queries(target):
+    # Torch-TensorRT draws random example tensors, which must not move the caller's generator.
+    with answering_device_queries(target), torch.random.fork_rng(devices=[]):
         progress.info("Lowering the graph")
         settings = definition.default_settings()
         module = definition.decompose(program, settings)

@@ -5,6 +5,7 @@ The source libraries' modules do not survive export and lowering as they are.
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -147,7 +148,13 @@ def holds_bytes(model: nn.Module) -> bool:
     return any(isinstance(value, Tensor) and value.dtype in (torch.uint8, torch.int8) for value in values)
 
 
-def refuse_meta(model: nn.Module) -> None:
+def refuse_unexportable(model: nn.Module) -> None:
     tensors = (*model.named_parameters(), *model.named_buffers())
+    # PyTorch writes these names into Python source as they are.
+    if names := [name for name, _ in tensors if re.search(r'["\\\r\n\0]', name)]:
+        raise InputError(
+            f"{names[0].rpartition('.')[0] or names[0]}: torch.export cannot take a name with a double quote, "
+            "a backslash or a line break. Rename the module."
+        )
     if names := [name for name, tensor in tensors if tensor.is_meta]:
         raise InputError(f"{some(names)} is on the meta device, and has no values. Load or compute it first.")

@@ -31,10 +31,10 @@ def compare(actual: Tensor, expected: Tensor, *, logits: bool = False) -> Figure
         largest = max(largest, difference.abs_().max().item())
         if logits:
             # A tie for the reference's first place counts for whichever of the tied is picked.
-            wide, other = theirs.float(), ours.float()
+            wide, other = b.view(-1, width), a.view(-1, width)
             agreed += int((wide.gather(1, other.argmax(1, keepdim=True)) == wide.amax(1, keepdim=True)).sum())
             p, q = wide.log_softmax(1), other.log_softmax(1)
-            divergence += q.neg_().add_(p).mul_(p.exp_()).sum(1).double().sum().item()
+            divergence += q.neg_().add_(p).mul_(p.exp_()).sum().item()
     ours_squared, theirs_squared, product, error = sums.tolist()
     rows, lengths = expected.numel() // width, math.sqrt(ours_squared) * math.sqrt(theirs_squared)
     return Figures(

@@ -29,6 +29,10 @@ from trtquant.report import LayerReport, some
 from trtquant.signature import dtype_name
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+_ONLY_QUANTIZING = {
+    *("tensorrt.quantize_op", "tensorrt.dynamic_block_quantize_op"),
+    *(f"aten.{op}" for op in ("clone", "contiguous", "to", "view", "reshape")),
+}
 
 
 class LayerChecks:
@@ -223,7 +227,18 @@ def _fits(x: Tensor, shape: Sequence[int]) -> bool:
 
 
 def _is_linear(module: nn.Module) -> bool:
-    """A module of an unflattened program, whose result comes straight from its product."""
-    graph: Any = getattr(module, "graph", None)
-    results = graph.output_node().all_input_nodes if graph is not None else []
-    return len(results) == 1 and str(results[0].target) in ("aten.linear.default", "trtquant.linear.default")
+    """A module of an unflattened program that multiplies its input, perhaps quantized, and no more."""
+    steps = _steps(module)
+    return steps[:1] in (["aten.linear"], ["trtquant.linear"]) and _ONLY_QUANTIZING.issuperset(steps[1:])
+
+
+def _steps(module: Any) -> list[str]:
+    """The ops from the result back to the input, along their first arguments."""
+    steps, sources = [], module.graph.output_node().all_input_nodes if hasattr(module, "graph") else []
+    while sources and (node := sources[0]).op.startswith("call"):
+        is_module = node.op == "call_module"
+        steps += (
+            _steps(module.get_submodule(node.target)) if is_module else [str(node.target).rpartition(".")[0]]
+        )
+        sources = node.all_input_nodes
+    return steps

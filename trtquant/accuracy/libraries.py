@@ -49,9 +49,9 @@ def adjust(model: nn.Module, target: Target) -> None:
 
 
 @contextmanager
-def running(target: Target) -> Iterator[None]:
+def running(target: Target, blocks: BlocksOnCpu) -> Iterator[None]:
     with ExitStack() as stack:
-        for context in (torch.no_grad(), BlocksOnCpu(), _Products(target)):
+        for context in (torch.no_grad(), blocks, _Products(target)):
             stack.enter_context(context)
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # bitsandbytes would compile C++.
         if "optimum.quanto" in sys.modules:

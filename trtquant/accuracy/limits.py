@@ -15,6 +15,7 @@ FLOORS = ("cosine", "top1")
 _TWO_LAYERS = {16: 0.012, 8: 0.045, 4: 0.11}
 _ONE_LAYER = {16: 0.006, 8: 0.015, 4: 0.05}
 _ONE_LAYER_BFLOAT16 = {16: 0.015, 8: 0.022, 4: 0.05}
+_IN_FLOAT32 = (("modelopt", "nvfp4"), ("modelopt", "mxfp8"))
 _MOST_GROWTH = 4.0
 
 
@@ -45,10 +46,13 @@ def loose(rows: Sequence[LayerReport]) -> float:
 
 
 def tight(rows: Sequence[LayerReport], dtype: str) -> float:
-    """Where both quantize the very same input. INT8 errs as little as rounding does."""
-    formats = {row.input_format for row in rows} - {None, "int8"}
-    bits = _activation_bits(rows) if formats else 16
-    return (_ONE_LAYER_BFLOAT16 if dtype == "bfloat16" else _ONE_LAYER)[bits]
+    """Where both quantize the very same input, and differ only if a library rounds on the way to a code."""
+    coarse = [
+        row
+        for row in rows
+        if row.input_format != "int8" and (row.source, row.input_format) not in _IN_FLOAT32
+    ]
+    return (_ONE_LAYER_BFLOAT16 if dtype == "bfloat16" else _ONE_LAYER)[_activation_bits(coarse)]
 
 
 def breaches(figures: Figures, limits: Mapping[str, float]) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from modelopt.torch.quantization.qtensor import MXFP4QTensor, MXFP8QTensor, NVFP4QTensor
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
@@ -19,6 +19,17 @@ class BlocksOnCpu(TorchFunctionMode):
     ``MXFP4QTensor`` rounds a tie toward zero, where the kernel rounds it to even.
     """
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._weights: dict[Tensor, tuple[Any, ...]] | None = None
+
+    @classmethod
+    def for_frozen_model(cls) -> "BlocksOnCpu":
+        """Packs each weight once, however often it is entered."""
+        mode = cls()
+        mode._weights = {}
+        return mode
+
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -27,22 +38,28 @@ class BlocksOnCpu(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         op = torch.ops.tensorrt.dynamic_block_quantize_op
-        if func in (op, op.default) and tuple(args[3:7]) in _CLASSES and not args[0].is_cuda:
-            return _fake_quantize(_CLASSES[tuple(args[3:7])], *args[:3])
-        return func(*args, **(kwargs or {}))
+        if func not in (op, op.default) or tuple(args[3:7]) not in _CLASSES or args[0].is_cuda:
+            return func(*args, **(kwargs or {}))
+        x, block, amax = args[:3]
+        kept = self._weights if self._weights is not None and isinstance(x, nn.Parameter) else {}
+        # Two layers can share a weight and quantize it each in its own way.
+        way = tuple(args[3:7]), block, None if amax is None else amax.float().amax().item()
+        if x not in kept or kept[x][0] != way:
+            kept[x] = way, *_packed(_CLASSES[way[0]], x, block, amax)
+        _, packed, scales, global_scale = kept[x]
+        values = packed.dequantize(scale=scales, double_scale=global_scale, block_sizes={-1: block})
+        return values[:, : x.shape[-1]].reshape(x.shape).to(x.dtype)
 
 
-def _fake_quantize(kind: Any, x: Tensor, block: int, amax: Tensor) -> Tensor:
+def _packed(kind: Any, x: Tensor, block: int, amax: Tensor) -> tuple[Any, Tensor, Tensor | None]:
     rows = pad(x.float().reshape(-1, x.shape[-1]), (0, -x.shape[-1] % block))
-    global_scale = None
-    if kind is NVFP4QTensor:
-        global_scale = amax.float().amax() / (6 * 448)
-        global_scale = torch.where(global_scale > 0, global_scale, 1.0)
-        packed, scales, _ = kind.quantize(rows, block, weights_scaling_factor_2=global_scale)
-    else:
+    if kind is not NVFP4QTensor:
         packed, scales = kind.quantize(rows, block) if kind is MXFP4QTensor else kind.quantize(rows)
-    values: Tensor = packed.dequantize(scale=scales, double_scale=global_scale, block_sizes={-1: block})
-    return values[:, : x.shape[-1]].reshape(x.shape).to(x.dtype)
+        return packed, scales, None
+    global_scale = amax.float().amax() / (6 * 448)
+    global_scale = torch.where(global_scale > 0, global_scale, 1.0)
+    packed, scales, _ = kind.quantize(rows, block, weights_scaling_factor_2=global_scale)
+    return packed, scales, global_scale
 
 
 def static_nvfp4(quantizer: Any, weight: Tensor) -> Tensor:

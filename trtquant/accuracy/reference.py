@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from trtquant import copying, modules, ops
 from trtquant.accuracy import dequantized, libraries, origin
+from trtquant.accuracy.modelopt_cpu import BlocksOnCpu
 from trtquant.accuracy.result import ReferenceKind
 from trtquant.accuracy.samples import Sample
 from trtquant.errors import InputError
@@ -28,6 +29,7 @@ class Reference:
     module: nn.Module
     target: Target
     notes: tuple[str, ...] = ()
+    _blocks: BlocksOnCpu = field(default_factory=BlocksOnCpu.for_frozen_model)
 
     def __call__(self, sample: Sample) -> Any:
         args, kwargs = sample.copied()
@@ -38,7 +40,7 @@ class Reference:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        with libraries.running(self.target), ExitStack() as stack:
+        with libraries.running(self.target, self._blocks), ExitStack() as stack:
             if self.kind == "dequantized":
                 stack.enter_context(dequantized.InFloat32())
             yield

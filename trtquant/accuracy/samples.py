@@ -43,7 +43,9 @@ class Maker:
         if given is None:
             sets = [self.signature.bind(self.example.args, self.example.kwargs)]
         else:
-            sets = [tensors for group in given for tensors in self._split(self._named(group))]
+            sets = [
+                tensors for group in self._regrouped(given) for tensors in self._split(self._named(group))
+            ]
             if not 0 < len(sets) <= SAMPLE_LIMIT:
                 raise InputError(f"there are {len(sets)} samples. Give from 1 to {SAMPLE_LIMIT}.")
         names = ["usual"] if given is None else [f"sample {i}" for i in range(len(sets))]
@@ -84,6 +86,13 @@ class Maker:
         leaves = [tensors[paths[p]].to(old.device) if p in paths else old for p, old in self.leaves.items()]
         args, kwargs = pytree.tree_unflatten(leaves, pytree.tree_structure(call))
         return Sample(name, args, kwargs, is_made_up)
+
+    def _regrouped(self, given: Sequence[Mapping[str, Tensor]]) -> Sequence[Mapping[str, Tensor]]:
+        """For a model with one input, each array that NumPy saved with no name is a sample."""
+        if len(self.signature.inputs) > 1 or len(given) != 1 or not isinstance(given[0], Mapping):
+            return given
+        is_unnamed = all(key == f"arr_{i}" for i, key in enumerate(given[0]))
+        return [{key: tensor} for key, tensor in given[0].items()] if is_unnamed else given
 
     def _named(self, group: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """NumPy calls arrays that were saved with no name arr_0, arr_1 and so on."""

@@ -7,6 +7,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _job(args: argparse.Namespace) -> Job:
-    given = vars(args) | {
+    given: dict[str, Any] = vars(args) | {
         "calibration": args.calibration and calibration.read_text(args.calibration.expanduser()),
         "inputs": tuple(args.input),
         "limits": limits.checked(dict(vars(args).get("limit", ()))),

@@ -62,7 +62,7 @@ def main() -> None:
 def _work(job: Job) -> dict[str, Any]:
     progress.info("Loading PyTorch and TensorRT")
     engine = None if job.engine is None else trtquant.Engine.load(job.engine)
-    target = Target.resolve(job.target or (engine and engine.report.target))
+    target = Target.resolve(job.target or (engine.report.target if engine else None))
 
     from trtquant.accuracy.check import check, target_of
     from trtquant.backend.builder import check_can_build

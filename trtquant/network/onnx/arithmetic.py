@@ -77,7 +77,10 @@ def normalization(
     dims, rank = axes_of(axes), len(x.shape)
     flat = [graph.add("Reshape", t, graph.numbers([-1])) for t in (scale, bias)]
     if num_groups > 1:
-        expressible(is_v2, "a group normalization with a scale for each group")
+        if not is_v2:  # ONNX has a scale for each channel, and this form one for each group.
+            expressible(x.shape[1] > 0, "a group normalization over a dynamic number of channels")
+            groups = graph.numbers([channel * num_groups // x.shape[1] for channel in range(x.shape[1])])
+            flat = [graph.add("Gather", t, groups) for t in flat]
         return graph.add("GroupNormalization", x, *flat, epsilon=epsilon, num_groups=num_groups)
     expressible(dims == list(range(dims[0], rank)), "a normalization over axes other than the last")
     if dims[0] == 2 and scale.shape[1] > 1 and set(scale.shape[2:]) == {1}:

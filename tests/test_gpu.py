@@ -1,0 +1,77 @@
+"""Every format and every planted fault, on real engines. ``make test-gpu`` runs these and prints a table."""
+
+import pytest
+import torch
+from faults import FAULTS, SUSPECT
+from models import error, quantize, tiny_llama
+from test_formats import FORMATS, made
+from torch.export import Dim
+from zoo import WEIGHT_ONLY, reference
+
+import trtquant
+from trtquant.backend.torch_trt import FLAVOUR, VERSION, torch_tensorrt
+from trtquant.planning import PlannedLayer
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="running an engine needs a GPU"),
+]
+TOKENS = ({1: Dim("tokens", min=1, max=64)},)
+
+
+@pytest.fixture(autouse=True)
+def machine(record_property):
+    versions = f"TensorRT {VERSION} ({FLAVOUR}), torch {torch.__version__}, trtquant {trtquant.__version__}"
+    record_property("machine", f"{torch.cuda.get_device_name()}, {versions}")
+
+
+def through_compile(model, x, directory):
+    program = torch.export.export(trtquant.prepare(model).cuda(), (x.cuda(),), dynamic_shapes=TOKENS)
+    compiled = torch_tensorrt.compile(program, ir="dynamo", arg_inputs=[x.cuda()], **trtquant.settings())
+    (partition,) = compiled.children()
+    assert isinstance(partition, torch_tensorrt.dynamo.runtime.TorchTensorRTModule)
+    assert [node.op for node in compiled.graph.nodes if node.op.startswith("call")] == ["call_module"]
+    return compiled
+
+
+def through_a_saved_engine(model, x, directory):
+    trtquant.build(model, (x,), dynamic_shapes=TOKENS).save(directory)
+    return trtquant.Engine.load(directory)
+
+
+@pytest.mark.parametrize("way", [through_compile, through_a_saved_engine], ids=["compile", "engine"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_format(name, way, tmp_path, monkeypatch, record_property):
+    x = torch.randn(2, 8, 1024).to(FORMATS[name].dtype)
+    model, source = made(name, tmp_path, x)
+    is_exact = all(row.exact for row in trtquant.inspect(model).layers)
+    run = way(model, x, tmp_path / "engine")
+
+    monkeypatch.setattr(PlannedLayer, "decoded", lambda *_: pytest.fail("PyTorch ran a layer, not TensorRT"))
+    inputs = [x[:, :1], x, torch.randn(2, 64, 1024).to(x.dtype)]
+    expected = [reference(source, given, quantized_inputs=is_exact) for given in inputs]
+    errors = [error(run(given.cuda()).cpu(), y) for given, y in zip(inputs, expected, strict=True)]
+    record_property("figure", f"{max(errors):.2g}")
+    assert max(errors) < (FORMATS[name].limit if is_exact else WEIGHT_ONLY)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8", "nf4-nested"])
+def test_check_of_a_language_model(format, tmp_path, record_property):
+    ids = torch.randint(300, (2, 9))
+    model = quantize(tiny_llama(), format, ids)
+    trtquant.build(model, (ids,), dynamic_shapes=TOKENS).save(tmp_path)
+    result = trtquant.check(model, (ids,), engine=tmp_path)
+    record_property("figure", f"{max(row.badness for row in result.outputs):.2g}")
+    assert (result.ran_on, len(result.outputs), result.failures) == ("engine", 3, ())
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_planted_fault(name, monkeypatch, record_property):
+    model, x = FAULTS[name].model()
+    if trtquant.inspect(model).layers != trtquant.inspect(model, target="sm120").layers:
+        pytest.skip("this GPU takes another lowering than the one with the fault")
+    trtquant.testing.assert_matches_eager(model, (x,))
+    FAULTS[name].plant(monkeypatch)
+    result = trtquant.check(model, (x,))
+    record_property("figure", f"{result.outputs[0].badness:.2g}")
+    assert (result.ran_on, result.passed, result.layers[0].name) == ("engine", False, SUSPECT)
