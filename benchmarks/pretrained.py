@@ -45,7 +45,7 @@ def batch_count(kind, recipe, form):
 def prose():
     """The paragraphs of plain English in the docstrings of PyTorch, whose version is pinned."""
     found = {}
-    for folder in ("autograd", "nn", "optim", "utils", "distributed"):
+    for folder in ("autograd", "nn", "optim", "utils", "distributed", "export", "fx"):
         for path in sorted((Path(torch.__file__).parent / folder).rglob("*.py")):
             for text in re.findall(r'(?s)"""(.*?)"""', path.read_text(encoding="utf-8")):
                 paragraphs = (" ".join(part.split()) for part in re.split(r"\n\s*\n", text))

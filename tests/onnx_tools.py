@@ -10,6 +10,8 @@ from onnx.reference import ReferenceEvaluator
 
 from trtquant.backend.builder_log import capture_log
 from trtquant.backend.torch_trt import torch_tensorrt, trt
+from trtquant.network.reading import read_network
+from trtquant.network.simulator import simulate
 
 TRT_LOGGER = torch_tensorrt.logging.TRT_LOGGER
 
@@ -36,6 +38,15 @@ def built_by_parser(path, target):
         plan = builder.build_serialized_network(network, config)
     assert plan is not None, log.errors
     return plan.nbytes, log
+
+
+def parsed_and_simulated(path, *inputs):
+    """What the network computes that TensorRT's parser makes of the file."""
+    builder, network, reader = parser()
+    with capture_log(quiet=True):
+        assert reader.parse_from_file(str(path)), reader.get_error(0)
+        layers = read_network(trt, network, (builder, reader))
+    return list(simulate(layers, {v.name: x for v, x in zip(layers.inputs, inputs, strict=True)}).values())
 
 
 def to_numpy(tensor):

@@ -244,4 +244,5 @@ def test_the_page_stands_alone_and_names_stay_text():
         for kind in ("error", "size")
     }
     assert bars["error"][0] > bars["error"][1] > 0
-    assert sorted(bars["size"]) == pytest.approx([25, 100], abs=1)
+    sizes = [row.bytes for row in result.layers]
+    assert bars["size"] == pytest.approx([100 * size / max(sizes) for size in sizes], abs=0.01)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from models import Function, error, mlp, quantize, tiny_llama
 from onnx import TensorProto
-from onnx_tools import built_by_parser, run_by_onnx_runtime, run_by_reference_evaluator
+from onnx_tools import built_by_parser, parsed_and_simulated, run_by_onnx_runtime, run_by_reference_evaluator
 from test_formats import FORMATS, made
 from torch import nn
 from torch.export import Dim
@@ -71,6 +71,7 @@ def test_the_referee_agrees_with_the_simulator(lowering, name, target, tmp_path)
     assert lowered.report.layers[0].lowering == lowering
     for given in (x.float(), torch.randn(2, 3, 256)):
         assert error(refereed(given)[0], lowered.simulate(given)) < 1e-5
+        assert error(parsed_and_simulated(PATH, given)[0], lowered.simulate(given)) < 1e-5
 
 
 @pytest.mark.slow
@@ -101,7 +102,7 @@ def test_a_language_model_in_float16(format):
     assert error(refereed(given)[0], lowered.simulate(given).logits) < (0.045 if format == "fp8" else 0.012)
     sizes = [len(tensor.raw_data) for tensor in onnx.load(PATH).graph.initializer]
     assert sizes.count(300 * 64 * 2) == 1  # The tied embedding.
-    assert built_by_parser(PATH, "sm120")[1].totals["Weights"] < 1.05 * lowered.build().report.weight_bytes
+    assert built_by_parser(PATH, "sm120")[0] == pytest.approx(lowered.build().report.plan_bytes, rel=0.01)
 
 
 def test_pictures_and_a_layer_that_is_called_twice():
@@ -119,6 +120,18 @@ def test_pictures_and_a_layer_that_is_called_twice():
     lowered = written(model, x)
     assert all(error(a, b) < 1e-5 for a, b in zip(refereed(x), lowered.simulate(x), strict=True))
     assert built_by_parser(PATH, "sm120")[0] > 0
+
+
+@pytest.mark.parametrize("shapes", [None, (({2: Dim("n", min=1, max=32)},),)], ids=["static", "dynamic"])
+def test_causal_attention(shapes):
+    def forward(m, x):
+        return functional.scaled_dot_product_attention(m.net(x), x, x, is_causal=True)
+
+    x = torch.randn(1, 2, 9, 64).half()
+    lowered = written(Function(forward, net=quantize(mlp(), "nf4")), x, dynamic_shapes=shapes)
+    assert torch.equal(parsed_and_simulated(PATH, x)[0], lowered.simulate(x))
+    assert error(refereed(x)[0], lowered.simulate(x)) < 0.012
+    assert built_by_parser(PATH, "sm120")[0] == pytest.approx(lowered.build().report.plan_bytes, rel=0.01)
 
 
 def test_large_weights_go_into_a_second_file(monkeypatch, tmp_path):

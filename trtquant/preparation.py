@@ -153,7 +153,7 @@ def refuse_unexportable(model: nn.Module) -> None:
     # PyTorch writes these names into Python source as they are.
     if names := [name for name, _ in tensors if re.search(r'["\\\r\n\0]', name)]:
         raise InputError(
-            f"{names[0].rpartition('.')[0] or names[0]}: torch.export cannot take a name with a double quote, "
+            f"{names[0].rpartition('.')[0] or names[0]}: torch.export takes no name with a double quote, "
             "a backslash or a line break. Rename the module."
         )
     if names := [name for name, tensor in tensors if tensor.is_meta]:

@@ -20,7 +20,7 @@ td:not(.name), th { white-space: nowrap } th { vertical-align: bottom }
 svg { display: block; width: 100%; min-width: 13rem; height: 16px; overflow: visible }
 text { fill: currentColor; font-size: 11px; font-weight: normal }
 .error { fill: var(--ok) } .failed .error { fill: var(--bad) } .size { fill: var(--size) }
-.limit { stroke: currentColor; stroke-width: 2 } .grid { stroke: var(--line) }
+.limit { stroke: CanvasText; stroke-width: 2 } .grid { stroke: var(--line) }
 td.chart, th.chart { width: 26%; padding-right: 1.5rem }
 """
 _LEAST_POWER, _SHOWN_FAILURES = -6, 20

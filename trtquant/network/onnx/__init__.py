@@ -9,7 +9,7 @@ from onnx import helper
 
 from trtquant.errors import BuildError, about
 from trtquant.network.layers import Network, Value
-from trtquant.network.onnx import arithmetic, movement, quantization, spatial
+from trtquant.network.onnx import arithmetic, attention, movement, quantization, spatial
 from trtquant.network.onnx.graph import ONNX_TYPES, OPSET, Graph
 from trtquant.version import __version__
 from trtquant.writing import replacing
@@ -21,6 +21,7 @@ _SMALL, _ALIGNMENT = 1024, 4096
 # A writer takes the graph and the layer, then the layer's inputs by position and its attributes by name.
 _WRITERS: dict[str, Callable[..., str | tuple[str, ...]]] = {
     **arithmetic.WRITERS,
+    **attention.WRITERS,
     **movement.WRITERS,
     **quantization.WRITERS,
     **spatial.WRITERS,
@@ -35,8 +36,7 @@ def write(network: Network, path: Path, properties: Mapping[str, str]) -> None:
             if layer.kind not in _WRITERS:
                 raise BuildError("trtquant cannot write this kind of layer as ONNX. Use trtquant build.")
             graph.record(layer, _WRITERS[layer.kind](graph, layer, *layer.inputs, **layer.attributes))
-    for value in network.outputs:
-        graph.nodes.append(helper.make_node("Identity", [graph.name(value)], [value.name]))
+    graph.name_outputs(network.outputs)
     inputs, outputs = ([_declared(value) for value in values] for values in (network.inputs, network.outputs))
     domains = {"": OPSET} | {function.domain: 1 for function in graph.functions.values()}
     model = helper.make_model(

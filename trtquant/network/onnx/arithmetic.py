@@ -3,7 +3,7 @@
 from typing import Any
 
 from trtquant.network.layers import Layer, Value, Weights
-from trtquant.network.onnx.graph import FLOATS, ONNX_TYPES, Graph, expressible
+from trtquant.network.onnx.graph import FLOATS, Graph, expressible
 from trtquant.network.values import axes_of
 
 _UNARY = {"RECIP": "Reciprocal", "ISINF": "IsInf", "ISNAN": "IsNaN"}
@@ -131,64 +131,8 @@ def top_k(
     return values, graph.cast(indices, indices_type)
 
 
-def attention(
-    graph: Graph,
-    layer: Layer,
-    query: Value,
-    key: Value,
-    value: Value,
-    mask: Value | None,
-    softmax_scale: Value | None,
-    *,
-    causal_kind: str,
-    normalization_quantize_to_type: str,
-    **rest: Any,
-) -> str:
-    """The network has scaled the query already."""
-    forms = (
-        rest["norm_op"],
-        rest["query_form"],
-        rest["key_value_form"],
-        rest["query_lengths"],
-        rest["key_value_lengths"],
-    )
-    expressible(forms == ("SOFTMAX", "PADDED_BHND", "PADDED_BHND", None, None), "this form of attention")
-    expressible(causal_kind != "LOWER_RIGHT", "attention that is causal from the lower right")
-    if softmax_scale is None:
-        masks = [] if mask is None else [_full_mask(graph, mask, query, key)]
-        return graph.add(
-            "Attention", query, key, value, *masks, scale=1.0, is_causal=int(causal_kind != "NONE")
-        )
-    # ONNX's Attention cannot quantize its softmax. TensorRT fuses these nodes instead.
-    expressible(query.shape[1] == key.shape[1], "FP8 attention with grouped heads")
-    scores = graph.add("MatMul", query, graph.add("Transpose", key, perm=[0, 1, 3, 2]))
-    allowed: Value | str | None = mask
-    if causal_kind != "NONE":
-        ones = graph.add("Expand", graph.numbers(True, "BOOL"), graph.add("Shape", scores, start=2))
-        allowed = graph.add("Trilu", ones, upper=0)
-    if mask is not None and mask.dtype != "BOOL":
-        scores = graph.add("Add", scores, mask)
-    elif allowed is not None:
-        scores = graph.add("Where", allowed, scores, graph.numbers(float("-inf"), query.dtype))
-    step = graph.add("Reshape", softmax_scale, graph.numbers([]))
-    narrow = ONNX_TYPES[normalization_quantize_to_type]
-    codes = graph.add("QuantizeLinear", graph.add("Softmax", scores, axis=3), step, output_dtype=narrow)
-    return graph.add(
-        "MatMul", graph.add("DequantizeLinear", codes, step, output_dtype=ONNX_TYPES[query.dtype]), value
-    )
-
-
-def _full_mask(graph: Graph, mask: Value, query: Value, key: Value) -> str:
-    """ONNX would pad a mask that is too short, where TensorRT repeats it."""
-    if 1 not in mask.shape[2:]:
-        return graph.name(mask)
-    lengths = graph.add("Concat", *(graph.add("Shape", x, start=2, end=3) for x in (query, key)), axis=0)
-    return graph.add("Expand", mask, lengths)
-
-
 WRITERS: dict[str, Any] = {
     "ACTIVATION": activation,
-    "ATTENTION_OUTPUT": attention,
     "CUMULATIVE": lambda graph, layer, x, axis, *, op, exclusive, reverse: graph.add(
         "CumSum", x, axis, exclusive=int(exclusive), reverse=int(reverse)
     ),

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx.parser
 from onnx import TensorProto, helper
 
 from trtquant.errors import BuildError
@@ -48,6 +49,16 @@ class Graph:
     def record(self, layer: Layer, names: str | tuple[str, ...]) -> None:
         self._names.update(zip(layer.outputs, (names,) if isinstance(names, str) else names, strict=True))
 
+    def name_outputs(self, outputs: Sequence[Value]) -> None:
+        """In place where that is possible, since the builder may give an Identity node a kernel."""
+        produced, names = {name for node in self.nodes for name in node.output}, dict[str, str]()
+        for value in outputs:
+            name = self.name(value)
+            names[name if name in produced and name not in names else self.add("Identity", name)] = value.name
+        for node in self.nodes:
+            for field in (node.input, node.output):
+                field[:] = [names.get(name, name) for name in field]
+
     def add(self, op: str, *inputs: Operand, **attributes: Any) -> str:
         return self.add_many(op, 1, *inputs, **attributes)[0]
 
@@ -59,7 +70,7 @@ class Graph:
         return outputs
 
     def call(self, function: onnx.FunctionProto, *inputs: Operand, **attributes: Any) -> tuple[str, ...]:
-        self.functions[function.name] = function
+        self.functions[f"{function.domain}.{function.name}"] = function
         return self.add_many(
             function.name, len(function.output), *inputs, domain=function.domain, **attributes
         )
@@ -84,6 +95,10 @@ class Graph:
     def cast(self, x: Operand, dtype: str) -> str:
         is_that = isinstance(x, Value) and x.dtype == dtype
         return self.name(x) if is_that else self.add("Cast", x, to=ONNX_TYPES[dtype])
+
+
+def function(text: str, domain: str = "trt") -> onnx.FunctionProto:
+    return onnx.parser.parse_function(f'<domain: "{domain}", opset_import: ["": {OPSET}]> {text}')
 
 
 def expressible(condition: object, what: str) -> None:

@@ -7,16 +7,10 @@ nodes of its own for those. Each comes with a function in standard ONNX, which a
 import dataclasses
 from typing import Any
 
-import onnx.parser
-
 from trtquant.network.layers import Layer, Value
-from trtquant.network.onnx.graph import ONNX_TYPES, OPSET, Graph, expressible
+from trtquant.network.onnx.graph import ONNX_TYPES, Graph, expressible, function
 
 Dims = tuple[int, ...] | None
-
-
-def _function(text: str, domain: str = "trt") -> onnx.FunctionProto:
-    return onnx.parser.parse_function(f'<domain: "{domain}", opset_import: ["": {OPSET}]> {text}')
 
 
 def _in_blocks(block: int, largest: float) -> str:
@@ -49,7 +43,7 @@ def _to_codes(element: str) -> str:
     """
 
 
-_NVFP4 = _function(f"""
+_NVFP4 = function(f"""
     TRT_FP4DynamicQuantize<axis, block_size, scale_type>(x, global_scale) => (codes, scales) {{
         {_in_blocks(16, 6.0)}
         unit = Mul(largest, global_scale)
@@ -59,7 +53,7 @@ _NVFP4 = _function(f"""
     }}""")
 
 
-_MXFP8 = _function(f"""
+_MXFP8 = function(f"""
     TRT_MXFP8DynamicQuantize<axis, block_size>(x) => (codes, scales) {{
         {_in_blocks(32, 448.0)}
         needed = Div(peaks, largest)
@@ -70,7 +64,7 @@ _MXFP8 = _function(f"""
 
 # The parser has no node for this, and so takes the body. It gives the values, already dequantized.
 # The logarithm need not be exact: the nearest power of two comes from a table, and is then compared.
-_MXFP4 = _function(
+_MXFP4 = function(
     f"""
     RoundToMXFP4(x, powers) => (y, scales) {{
         {_in_blocks(32, 6.0)}
@@ -105,7 +99,7 @@ _MXFP4 = _function(
     }}""",
     "trtquant",
 )
-_BLOCK_DEQUANTIZE = _function("""
+_BLOCK_DEQUANTIZE = function("""
     TRT_BlockDequantize<block_shape, output_dtype>(codes, scales) => (y) {
         one = Constant<value_float = 1.0>()
         numbers = DequantizeLinear(codes, one)
@@ -128,7 +122,7 @@ _BLOCK_DEQUANTIZE = _function("""
         y = Cast<to: int = @output_dtype>(whole)
     }""")
 
-_MX_DEQUANTIZE = _function("""
+_MX_DEQUANTIZE = function("""
     TRT_MXFP8DequantizeLinear<axis, block_size, output_dtype>(codes, exponents) => (y) {
         biased = Cast<to = 1>(exponents)
         bias = Constant<value_float = 127.0>()
