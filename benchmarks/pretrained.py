@@ -1,6 +1,6 @@
 """What quantization costs two pretrained models, and what trtquant adds. docs/accuracy.md has the method.
 
-.venv/bin/python benchmarks/pretrained.py [--short] [--save]
+.venv/bin/python benchmarks/pretrained.py [--short] [--save] [--only RECIPE]
 """
 
 import argparse
@@ -85,9 +85,14 @@ def loaded(kind, recipe=None):
     """As the command line loads and quantizes it. Calibration sees other text, and mirrored pictures."""
     job = Job(MODELS[kind], quantize=recipe, dtype="bfloat16")
     source = sources.load(job)
-    if kind == "pictures":
-        source.args = (torch.cat([scaled(picture.flip(2)) for picture in photographs()[:8]]),)
-    return source.model if recipe is None else recipes.quantize(source, job)
+    if recipe is None or kind == "text":
+        return source.model if recipe is None else recipes.quantize(source, job)
+    source.args = (torch.cat([scaled(picture.flip(2)) for picture in photographs()[:8]]),)
+    # The head stays float, as a language model's does. quanto's CPU kernel cannot take its 1000 rows.
+    head, source.model.classifier = source.model.classifier, torch.nn.Identity()
+    model = recipes.quantize(source, job)
+    model.classifier = head
+    return model
 
 
 def scores(forward, x, kind):
@@ -163,21 +168,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--short", action="store_true", help="the form that the tests run")
     parser.add_argument("--save", action="store_true", help="write the figures as the new baselines")
+    parser.add_argument("--only", action="append", choices=RECIPES, help="one recipe; repeat for more")
     args = parser.parse_args()
-    saved = json.loads(BASELINES.read_text()) if BASELINES.exists() else {}
     forms, wrong = ["short"] if args.short else ["short", "full"], []
     for kind, name in MODELS.items():
         print(f"\n{name}")
-        for recipe in RECIPES:
+        for recipe in args.only or RECIPES:
             with contextlib.redirect_stdout(sys.stderr):
                 measured = measure(kind, recipe, forms)
             print(row(recipe, measured[forms[-1]]), flush=True)
+            saved = json.loads(BASELINES.read_text())
             old = saved.setdefault(name, {}).setdefault(recipe, {})
             old.update(measured if args.save else {})
-            for form, figures in measured.items():
-                wrong += [f"{name}, {recipe}, {form}: {w}" for w in regressions(recipe, figures, old[form])]
-    if args.save and not wrong:
-        BASELINES.write_text(json.dumps(saved, indent=1) + "\n")
+            found = [f"{form}: {w}" for form in forms for w in regressions(recipe, measured[form], old[form])]
+            if args.save and not found:
+                BASELINES.write_text(json.dumps(saved, indent=1) + "\n")
+            wrong += [f"{name}, {recipe}, {text}" for text in found]
     sys.exit("\n".join(wrong) or 0)
 
 

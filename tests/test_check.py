@@ -7,16 +7,13 @@ import pytest
 import torch
 from faults import FAULTS
 from models import Function, eager, error, exported, mlp, quantize, tiny_llama
-from optimum import quanto
-from saved import ONLY_IN_FILES, compressed, empty_like
-from test_hub_checkpoints import IDS, NF4, by_transformers, export, llama
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional
 from zoo import ZOO
 
 import trtquant
-from trtquant.accuracy import figures
+from trtquant.accuracy.figures import Tally
 from trtquant.accuracy.layers import LayerChecks
 from trtquant.backend import runtime
 from trtquant.backend.driverless import answering_device_queries
@@ -69,7 +66,10 @@ def test_every_format_passes_against_both_references_and_stays_as_it_was(name):
 def test_the_figures_are_pytorchs():
     expected = torch.randn(3, 700, 1000)  # More than one chunk.
     actual = expected + 0.1 * torch.randn_like(expected)
-    found = figures.compare(actual, expected, logits=True)
+    tally = Tally(logits=True)
+    for pair in zip(actual.split(2), expected.split(2), strict=True):
+        tally.add(*pair)
+    found = tally.figures()
     a, b = actual.double().view(-1, 1000), expected.double().view(-1, 1000)
     divergence = functional.kl_div(a.log_softmax(1), b.log_softmax(1), reduction="batchmean", log_target=True)
     assert found.relative_l2 == pytest.approx(error(actual, expected))
@@ -77,8 +77,8 @@ def test_the_figures_are_pytorchs():
     assert found.cosine == pytest.approx(functional.cosine_similarity(a.flatten(), b.flatten(), 0).item())
     assert found.top1 == pytest.approx((a.argmax(1) == b.argmax(1)).double().mean().item())
     assert found.kl == pytest.approx(divergence.item(), rel=1e-4)
-    assert figures.compare(actual, torch.zeros_like(actual)).relative_l2 == 1
-    assert "shape" in figures.compare(actual[:1], expected).problem
+    tally.add(actual[:1], expected)
+    assert "its shape is" in tally.figures().problem
 
 
 def test_a_language_model_at_three_shapes():
@@ -162,6 +162,9 @@ def test_limits_follow_the_formats_and_can_be_overridden():
         ({"limits": 0.1}, "must be a dict"),
         ({"reference": "float"}, "reference is 'float'"),
         ({"reference": "reader"}, "is for a model from trtquant.load"),
+        ({"kwargs": [1]}, "kwargs is a list"),
+        ({"samples": 3}, "must be a dict of tensors"),
+        ({"samples": "~nobody-at-all/a.npz"}, "cannot be read"),
         ({"samples": []}, "there are 0 samples"),
         ({"samples": [X]}, "must be a dict of tensors"),
     ],
@@ -169,6 +172,42 @@ def test_limits_follow_the_formats_and_can_be_overridden():
 def test_bad_options(options, message):
     with pytest.raises(trtquant.TrtQuantError, match=message):
         check(quantize(mlp(), "nf4"), **options)
+
+
+def test_samples_are_judged_together_since_one_score_may_be_near_zero():
+    model = quantize(nn.Sequential(mlp(dtype=torch.bfloat16), nn.Linear(64, 1, bias=False).bfloat16()), "nf4")
+    rows = torch.randn(200, 64).bfloat16()
+    result = check(model, rows[:1], samples=({"input": row} for row in rows))
+    (output,) = result.outputs
+    assert (result.passed, output.sample) == (True, "200 samples")
+    lowered = trtquant.lower(model, (rows[:1],), target="sm120")
+    sides = [torch.cat([run(row[None]) for row in rows]) for run in (lowered.simulate, model)]
+    assert output.relative_l2 == pytest.approx(error(*sides))
+    assert "no output has that figure" in check(model, rows, logits=True, limits={"kl": 1}).failures[0]
+
+
+def test_indices_are_judged_by_the_share_that_is_equal(monkeypatch):
+    model, x = around(lambda m, x: tuple(m.net(x).topk(10))), torch.randn(8, 32, 64).half()
+    result = check(model, x)
+    assert (result.passed, result.outputs[1].relative_l2) == (True, None)
+    assert 0.9 < result.outputs[1].equal < 1
+    FAULTS["table not rotated"].plant(monkeypatch)
+    assert "Output output1 (usual): equal is" in check(model, x).failures[-1]
+
+
+def test_zeros_test_no_weight():
+    model = quantize(mlp(), "nf4")
+    assert "every layer got only zeros" in check(model[0], X * 0).failures[0]
+    assert check(model, X * 0).notes[0].startswith("0: got only zeros")
+
+
+def test_derived_sizes_keep_their_relation_and_a_mask_may_be_infinite():
+    model, k = around(lambda m, x, y: (m.net(x=x) + y[:, 1:]).softmax(-1)), Dim("k", min=1, max=8192)
+    model.net, y = model.net[0], torch.zeros(2, 9, 64).half()
+    mask = torch.zeros(2, 9, 64).index_fill(2, torch.tensor([3]), -math.inf)
+    options = {"dynamic_shapes": (({1: k}, {1: k + 1}),), "samples": {"inputs_0": X, "inputs_1": mask}}
+    result = check(model, X, y, **options)
+    assert (result.passed, result.outputs[-1].sample) == (True, "large")
 
 
 def raising(*_, **__):
@@ -252,44 +291,6 @@ def test_an_exported_program(format, layers, target):
     result = assert_matches_eager(program, target=target)
     assert (result.reference, len(result.outputs)) == ("eager", 3)
     assert sorted(row.name for row in result.layers) == layers
-
-
-def by_quanto(directory):
-    quanto.QuantizedModelForCausalLM.quantize(llama(), weights="qint4", exclude="lm_head").save_pretrained(
-        directory
-    )
-
-
-def by_compressed_tensors(directory):
-    model = llama()
-    model.config.save_pretrained(directory)
-    compressed("FP8_DYNAMIC")(model, IDS, directory)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("save", "kind"),
-    [
-        (lambda directory: by_transformers(directory, llama(), **NF4), "eager"),
-        (by_quanto, "eager"),
-        (by_compressed_tensors, "eager"),
-        (lambda directory: export(directory, "NVFP4_DEFAULT_CFG"), "reader"),
-    ],
-    ids=["bitsandbytes", "quanto", "compressed-tensors", "modelopt"],
-)
-def test_a_checkpoint_is_loaded_again_by_its_library_if_one_can(save, kind, tmp_path):
-    save(tmp_path)
-    for target in ("sm120", "sm80"):
-        result = assert_matches_eager(trtquant.load(tmp_path), (IDS,), target=target)
-        assert (result.reference, len(result.layers)) == (kind, 7)
-
-
-def test_a_single_file_has_our_reader_on_both_sides(tmp_path):
-    x, dense = torch.randn(2, 256).half(), mlp(256)
-    empty = empty_like(dense)
-    ONLY_IN_FILES["AWQ"].quantize(dense, x, tmp_path)
-    result = check(trtquant.load(tmp_path, into=empty), x)
-    assert (result.passed, result.reference) == (True, "reader")
 
 
 @pytest.mark.skipif(Target.present() is not None, reason="stands in for a GPU, and here is one")

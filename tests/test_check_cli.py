@@ -83,6 +83,31 @@ def test_samples_give_a_model_its_inputs(run):
     ]
 
 
+IDS, PIXELS = np.arange(36).reshape(4, 1, 9), np.random.default_rng(0).normal(size=(4, 1, 3, 32, 32))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "unnamed", "named", "label"),
+    [
+        ("llama", [], {"input_ids": IDS, "attention_mask": IDS * 0 + 1}, "4 samples"),
+        ("llama", [IDS[0, 0], IDS[0, 0] * 0 + 1], {}, "sample 0"),
+        ("llama", [IDS[0], IDS[1]], {}, "2 samples"),
+        ("vit", [PIXELS[0, 0], PIXELS[1, 0]], {}, "2 samples"),
+        ("vit", [], {"images": PIXELS}, "4 samples"),
+        ("vit", [], {"0.pixel_values": PIXELS[0], "1.pixel_values": PIXELS[1:3, 0]}, "sample 0"),
+    ],
+)
+def test_shapes_follow_from_samples_in_any_layout(run, llama, model, unnamed, named, label):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.ViTForImageClassification(transformers.ViTConfig(image_size=32, **sizes)).save_pretrained(
+        "vit"
+    )
+    np.savez("in.npz", *unnamed, **named)
+    data = checked(run, "--inputs in.npz", f"check {model} --quantize nf4 --target sm120")
+    assert (data["passed"], data["outputs"][0]["sample"]) == (True, label)
+
+
 SPELLINGS = {
     "safetensors": (lambda: save_file({"input": ROWS[:4].bfloat16()}, "in"), 1),
     "another name": (lambda: save_file({"x": ROWS[:4].clone()}, "in"), 1),
@@ -103,7 +128,7 @@ def test_samples_in_any_spelling(run, spelling):
     save, count = SPELLINGS[spelling]
     save()
     data = checked(run, f"--inputs {next(Path().glob('in*'))}")
-    assert [row["sample"] for row in data["outputs"]] == [f"sample {i}" for i in range(count)]
+    assert [row["sample"] for row in data["outputs"]] == ["sample 0" if count == 1 else f"{count} samples"]
     assert data["passed"]
 
 
@@ -135,7 +160,7 @@ def claims_a_terabyte():
             "the samples have a, b, but the model is checked with input",
         ),
         (lambda: np.savez("in.npz", input=ROWS[:4, :5]), "is 4x5, but the engine takes 4x64"),
-        (lambda: np.savez("in.npz", input=ROWS * 1e6), "no finite float16"),
+        (lambda: np.savez("in.npz", input=ROWS * 1e6), "do not fit float16"),
         (lambda: np.savez("in.npz", input=ROWS.byte()), "the model takes floats"),
     ],
 )
@@ -158,7 +183,7 @@ def test_the_limit_on_samples_counts_unpacked_bytes(monkeypatch):
     [
         ("--limit kl", "is not like"),
         ("--limit speed=1", "no limit 'speed'"),
-        ("--inputs nothing.npz", "is no file"),
+        ("--inputs ~nobody-at-all/in.npz", "is no file"),
         ("--baseline nothing.json", "cannot be read"),
         ("--baseline sources.py", "not valid JSON"),
         ("--html .", "is a directory"),
@@ -198,6 +223,7 @@ def test_a_baseline_catches_what_the_limits_let_through(run, monkeypatch):
         ("outputs", {"kl": 0.5}, "kl is in the baseline, but was not measured"),
         ("outputs", {"shape": [8, 64]}, "was not compared"),
         ("layers", {"name": "gone"}, "Layer gone: it is in the baseline"),
+        ("layers", {"format": "int2"}, "its format went from int2"),
         ("layers", {"bytes": 100}, "its size went from 100"),
         ("layers", {"relative_l2": 1}, None),
     ],

@@ -136,6 +136,21 @@ def test_causal_attention(shapes):
     assert built_by_parser(PATH, "sm120")[0] == pytest.approx(lowered.build().report.plan_bytes, rel=0.01)
 
 
+@pytest.mark.parametrize("shapes", [None, (({1: Dim("n", min=4, max=32)},),)], ids=["static", "dynamic"])
+def test_slices_that_leave_their_input(shapes):
+    def forward(m, x):
+        y = m.net(x)
+        return y.roll((2, -5), (1, 2)), *(
+            functional.pad(y, (3, 2), mode) for mode in ("reflect", "replicate")
+        )
+
+    x = torch.randn(2, 8, 64)
+    model = Function(forward, net=quantize(mlp(dtype=torch.float32), "nf4"))
+    written(model, x, dynamic_shapes=shapes)
+    for results in (refereed(x), parsed_and_simulated(PATH, x)):
+        assert all(error(a, b) < 1e-5 for a, b in zip(results, model(x), strict=True))
+
+
 def test_large_weights_go_into_a_second_file(monkeypatch, tmp_path):
     monkeypatch.setattr(writer, "INLINE_LIMIT", 10_000)
     x = torch.randn(4, 256).half()

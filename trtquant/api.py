@@ -85,7 +85,7 @@ def lower_and_keep(
         call = export.Call.of_program(model, dynamic_shapes)
         return lower_program(_checked(model), call.parameters, call.leaves, gpu, (), ()), None
     prepared = _prepare(model, gpu, will_export=True)
-    call = export.Call.of_module(prepared.module, arguments(inputs), kwargs or {}, dynamic_shapes)
+    call = export.Call.of_module(prepared.module, arguments(inputs), keywords(kwargs), dynamic_shapes)
     program = _export(call, prepared)
     lowered = lower_program(program, call.parameters, call.leaves, gpu, prepared.layers, prepared.notes)
     return lowered, prepared.module
@@ -147,7 +147,7 @@ def compile(
         raise InputError(
             f"the GPU is {present}, which lacks the types of {gpu}. Use trtquant.build for that."
         )
-    args, kwargs = arguments(inputs), dict(kwargs or {})
+    args, kwargs = arguments(inputs), keywords(kwargs)
     if isinstance(model, nn.Module):
         # Torch-TensorRT exports by itself from its own Input specs.
         has_specs = any(isinstance(leaf, torch_tensorrt.Input) for leaf in pytree.tree_leaves((args, kwargs)))
@@ -186,6 +186,12 @@ def arguments(inputs: Inputs) -> tuple[Any, ...]:
             f"inputs is a {type(inputs).__name__}. Pass a tuple of tensors, and named ones in kwargs."
         )
     return tuple(inputs)
+
+
+def keywords(kwargs: object) -> dict[str, Any]:
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise InputError(f"kwargs is a {type(kwargs).__name__}. Pass a dict of the arguments by name.")
+    return dict(kwargs or {})
 
 
 def _prepare(model: nn.Module, target: Target, *, will_export: bool = False) -> preparation.Prepared:

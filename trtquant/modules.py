@@ -119,7 +119,10 @@ class PackedLinear(nn.Linear):
         layer.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), False))
         return layer
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor | None = None, *, x: Tensor | None = None) -> Tensor:
+        """bitsandbytes' layers call their argument ``x``."""
+        input = x if input is None else input
+        assert input is not None
         input = _under_autocast(input) if self._follows_autocast else input
         x = input if self._compute_dtype is None else _cast(input, self._compute_dtype)
         return _cast(self.packed_weight.forward(x, self.bias), input.dtype)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from trtquant.errors import InputError
+from trtquant.paths import expanded
 
 
 def destination(path: object) -> Path:
@@ -15,7 +16,7 @@ def destination(path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or not (name := os.fspath(path)) or "\0" in name:
         raise InputError(f"{path!r} is not the name of a file. Give one.")
     with _blaming(path):
-        file = Path(os.path.expanduser(name))  # noqa: PTH111  Path's own raises on an unknown user.
+        file = expanded(name)
         if name.endswith("/") or (file.exists() and not file.is_file()):
             raise InputError(f"{path} is a directory or a device. Give the name of a file.")
         parent = next(parent for parent in file.absolute().parents if parent.exists())

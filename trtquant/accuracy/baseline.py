@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
@@ -11,10 +10,11 @@ from trtquant import metadata
 from trtquant.accuracy.limits import FLOORS
 from trtquant.accuracy.result import CheckResult, Figures, LayerCheck, OutputCheck
 from trtquant.errors import InputError
+from trtquant.paths import expanded
 
 SLACK = 0.1
 """A figure may move this much further from perfect, and by its noise below."""
-_NOISE = {"relative_l2": 1e-4, "max_error": 1e-4, "cosine": 1e-7, "top1": 0.005, "kl": 1e-6}
+_NOISE = {"relative_l2": 1e-4, "max_error": 1e-4, "cosine": 1e-7, "top1": 0.005, "kl": 1e-6, "equal": 0.005}
 _AGAIN = "Save a new one with --save-baseline."
 
 
@@ -26,11 +26,11 @@ class _Saved(BaseModel):
 def read(path: str | os.PathLike[str]) -> CheckResult:
     if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
         raise InputError("baseline must be the path of a file that save_baseline wrote.")
-    data = metadata.read(Path(os.path.expanduser(path)), _AGAIN)  # noqa: PTH111
+    data = metadata.read(expanded(path), _AGAIN)
     if data.get("format_version") != 1 or "ran_on" not in data:
         raise InputError(f"{path} is not a baseline that this trtquant reads. {_AGAIN}")
     saved = metadata.validated(_Saved, {"result": data}, str(path), _AGAIN).result
-    if not saved.passed or not any(row.relative_l2 is not None for row in saved.outputs):
+    if not saved.passed or not any(row.max_error is not None for row in saved.outputs):
         raise InputError(f"{path} is from a check that failed or compared nothing. {_AGAIN}")
     return saved
 
@@ -82,8 +82,11 @@ def _worse(new: Figures, old: Figures) -> Iterator[str]:
             yield f"{name} is in the baseline, but was not measured"
         elif _distance(name, now) > (1 + SLACK) * _distance(name, before) + noise:
             yield f"{name} went from {before:.8g} to {now:.8g}"
-    if isinstance(new, LayerCheck) and isinstance(old, LayerCheck) and new.bytes > old.bytes:
-        yield f"its size went from {old.bytes} to {new.bytes} bytes"
+    if isinstance(new, LayerCheck) and isinstance(old, LayerCheck):
+        if new.format != old.format:
+            yield f"its format went from {old.format} to {new.format}"
+        elif new.bytes > old.bytes:
+            yield f"its size went from {old.bytes} to {new.bytes} bytes"
 
 
 def _distance(name: str, value: float) -> float:

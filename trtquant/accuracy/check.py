@@ -1,30 +1,28 @@
-"""Runs a lowered model and its reference on the same samples, and judges the difference."""
+"""``trtquant.check``: its arguments, and the choice of a reference."""
 
 import dataclasses
+import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from trtquant import api, structure
+from trtquant import api
 from trtquant.accuracy import baseline as baselines
-from trtquant.accuracy import figures, sample_files
 from trtquant.accuracy import limits as bounds
 from trtquant.accuracy import reference as references
-from trtquant.accuracy.layers import LayerChecks
-from trtquant.accuracy.reference import Reference
-from trtquant.accuracy.result import REFERENCES, CheckResult, Figures, OutputCheck
-from trtquant.accuracy.samples import Maker, Sample
+from trtquant.accuracy import sample_files
+from trtquant.accuracy.comparison import Comparison, ReferenceFailed
+from trtquant.accuracy.result import REFERENCES, CheckResult
+from trtquant.accuracy.samples import SAMPLE_LIMIT, Maker, Sample
 from trtquant.backend.runtime import check_can_run
 from trtquant.engine.engine import Engine
-from trtquant.errors import InputError, SimulationError, TrtQuantError, summary
-from trtquant.lowered import Lowered, progress
+from trtquant.errors import InputError
+from trtquant.lowered import Lowered
+from trtquant.paths import expanded
 from trtquant.report import some
 from trtquant.signature import Signature
 from trtquant.target import Target
@@ -41,7 +39,7 @@ def check(
     target: str | None = None,
     prefer: api.Prefer = "size",
     requantize: None = None,
-    samples: Sequence[Mapping[str, Tensor]] | str | os.PathLike[str] | None = None,
+    samples: Iterable[Mapping[str, Tensor]] | str | os.PathLike[str] | None = None,
     limits: Mapping[str, float] | None = None,
     reference: Literal["auto", "eager", "dequantized", "reader"] = "auto",
     logits: bool = False,
@@ -53,8 +51,10 @@ def check(
     if reference not in ("auto", *REFERENCES):
         raise InputError(f"reference is {reference!r}. Use auto, {', '.join(REFERENCES)}.")
     if isinstance(samples, str | os.PathLike):
-        samples = sample_files.read(Path(samples).expanduser())
-    samples = [samples] if isinstance(samples, Mapping) else samples
+        samples = sample_files.read(expanded(samples))
+    elif samples is not None:
+        many = [samples] if isinstance(samples, Mapping) or not isinstance(samples, Iterable) else samples
+        samples = list(itertools.islice(many, SAMPLE_LIMIT + 1))
     if engine is not None:
         engine = engine if isinstance(engine, Engine) else Engine.load(engine)
         target = target_of(engine, target)
@@ -73,33 +73,36 @@ def check(
     names = _logits(signature, model, is_asked=logits)
     if not names and (idle := overrides.keys() & {"top1", "kl"}):
         raise InputError(f"the limit {min(idle)} is for logits, and no output is called so. Add --logits.")
-    comparison = _Comparison(lowered, prepared, signature, run, ran_on, calls, overrides, names)
+    comparison = Comparison(lowered, prepared, signature, run, ran_on, calls, overrides, names)
     result = _against_the_best(comparison, model, gpu, reference)
     result = dataclasses.replace(result, notes=(*result.notes, *maker.notes, *_remarks(lowered, ran_on)))
     return result if saved is None else baselines.gated(result, saved)
 
 
-class _ReferenceFailed(InputError):
-    pass
-
-
-def _against_the_best(comparison: "_Comparison", model: api.Model, gpu: Target, wanted: Any) -> CheckResult:
+def _against_the_best(comparison: Comparison, model: api.Model, gpu: Target, wanted: Any) -> CheckResult:
     """The second reference has looser limits, so it counts only where eager raises or is beyond those."""
     first = references.make(model, gpu, "eager" if wanted == "auto" else wanted)
+    if wanted == "eager" and first.kind != "eager":
+        raise InputError(
+            " ".join(["no source library runs this model, so its only reference is reader.", *first.notes])
+        )
     has_second = wanted == "auto" and first.kind == "eager" and isinstance(model, nn.Module)
     try:
         result = comparison.against(first)
-    except _ReferenceFailed as error:
+    except ReferenceFailed as error:
         if not has_second:
             raise
-        second, cause = comparison.against(references.make(model, gpu, "dequantized")), str(error)
-        return dataclasses.replace(second, notes=(cause, *second.notes))
+        try:
+            second = comparison.against(references.make(model, gpu, "dequantized"))
+        except ReferenceFailed:
+            raise InputError(f"{error} So does the dequantized one. Check the inputs.") from error
+        return dataclasses.replace(second, notes=(str(error), *second.notes))
     loose = bounds.loose(comparison.lowered.report.layers)
     if result.passed or not has_second or not (off := [r.name for r in result.layers if r.badness > loose]):
         return result
     try:
         second = comparison.against(references.make(model, gpu, "dequantized"))
-    except _ReferenceFailed as error:
+    except ReferenceFailed as error:
         return dataclasses.replace(result, notes=(*result.notes, str(error)))
     if not second.passed:
         return dataclasses.replace(
@@ -109,97 +112,8 @@ def _against_the_best(comparison: "_Comparison", model: api.Model, gpu: Target, 
     return dataclasses.replace(second, notes=(cause, *second.notes))
 
 
-@dataclass(frozen=True)
-class _Comparison:
-    lowered: Lowered
-    prepared: nn.Module | None
-    signature: Signature
-    run: Callable[..., Any]
-    ran_on: Literal["engine", "simulator"]
-    samples: list[Sample]
-    overrides: dict[str, float]
-    logits: set[str]
-
-    def against(self, reference: Reference) -> CheckResult:
-        limits = {"relative_l2": bounds.for_outputs(self.lowered.report.layers)} | self.overrides
-        layers = LayerChecks(self.lowered, self.prepared, reference)
-        outputs, failures, notes, has_values = [], [], list(reference.notes), False
-        for sample in self.samples:
-            progress.info("Comparing with the %s reference: %s", reference.kind, sample.name)
-            by_layer = not sample.is_made_up and self._is_lowered(sample)
-            try:
-                expected = self._expected(reference, sample, layers if by_layer else None)
-            except _ReferenceFailed as error:
-                if not sample.is_made_up:
-                    raise
-                notes.append(f"The {sample.name} shape was not compared. {error}")
-                continue
-            found = self._compared(sample, expected)
-            breaches = {name: bounds.breaches(found[name], limits) for name in found}
-            if not by_layer and any(breaches.values()) and self._is_lowered(sample):
-                self._expected(reference, sample, layers)  # The layer at fault may be so at this shape alone.
-                by_layer = True
-            layers.finish(list(found.values()) if by_layer else [])
-            for name, wrongs in breaches.items():
-                shape = tuple(expected[name].shape) if name in expected else ()
-                outputs.append(
-                    OutputCheck(
-                        name=name, sample=sample.name, shape=shape, passed=not wrongs, **vars(found[name])
-                    )
-                )
-                failures += [f"Output {name} ({sample.name}): {wrong}." for wrong in wrongs]
-            has_values = has_values or any(tensor.any() for tensor in expected.values())
-        rows = layers.results(limits.get("layer"))
-        failures[:0] = [
-            f"Layer {row.name}: {wrong}."
-            for row in rows
-            for wrong in bounds.breaches(row, {"relative_l2": row.limit})
-        ]
-        if not has_values:
-            failures.append("Nothing was compared: the reference's outputs are empty or all zero.")
-        return CheckResult(
-            target=self.lowered.report.target,
-            ran_on=self.ran_on,
-            reference=reference.kind,
-            limits=limits,
-            outputs=tuple(outputs),
-            layers=tuple(rows),
-            failures=tuple(failures),
-            notes=tuple(notes),
-        )
-
-    def _is_lowered(self, sample: Sample) -> bool:
-        """A saved engine may take shapes that the model was not lowered for here."""
-        try:
-            self.lowered._signature.bind(sample.args, sample.kwargs)
-        except InputError:
-            return False
-        return True
-
-    def _expected(
-        self, reference: Reference, sample: Sample, layers: LayerChecks | None
-    ) -> dict[str, Tensor]:
-        try:
-            with nullcontext() if layers is None else layers.watching():
-                return structure.pick(self.signature.returns, reference(sample))
-        except (SimulationError, MemoryError):
-            raise
-        except Exception as error:  # The model's own code and its library can raise anything.
-            cause = str(error) if isinstance(error, TrtQuantError) else summary(error)
-            raise _ReferenceFailed(f"The {reference.kind} reference cannot run here ({cause}).") from error
-
-    def _compared(self, sample: Sample, expected: Mapping[str, Tensor]) -> dict[str, Figures]:
-        actual = structure.pick(self.signature.returns, self.run(*sample.args, **sample.kwargs))
-        return {
-            name: figures.compare(tensor, expected[name], logits=name in self.logits)
-            if name in expected
-            else Figures(problem="the reference does not return it")
-            for name, tensor in actual.items()
-        }
-
-
 def _example(model: api.Model, inputs: api.Inputs, kwargs: Mapping[str, Any] | None) -> Sample:
-    args, named = api.arguments(inputs), dict(kwargs or {})
+    args, named = api.arguments(inputs), api.keywords(kwargs)
     if isinstance(model, ExportedProgram) and not args and not named:
         if model.example_inputs is None:
             raise InputError("the exported program was saved without its example inputs. Pass some.")

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from trtquant import api
-from trtquant.accuracy import figures, libraries, limits
+from trtquant.accuracy import libraries, limits
+from trtquant.accuracy.figures import Tally
 from trtquant.accuracy.reference import Reference
 from trtquant.accuracy.result import Figures, LayerCheck
 from trtquant.errors import SimulationError, TrtQuantError
@@ -52,13 +53,17 @@ class LayerChecks:
                     self.beneath[path].append(row)
         self.covers: dict[str, str] = {}
         """For each row, the module in which it is compared."""
-        self.worst: dict[str, tuple[Figures, str | None]] = {}
-        """With the layer's type, if the two sides got the same bits to quantize."""
+        self.tallies: dict[str, dict[object, Tally]] = defaultdict(lambda: defaultdict(Tally))
+        self.types: dict[str, str | None] = {}
+        """A module's type, if the two sides got the same bits to quantize."""
+        self.exercised = set[str]()
+        self._group = ""
         self._alone: dict[tuple[str, str], Lowered | None] = {}
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Around one call of the reference."""
+    def watching(self, group: str) -> Iterator[None]:
+        """Around one call of the reference. The calls of a group are summed."""
+        self._group = group
         calls: dict[str, list[Call]] = defaultdict(list)
         counts = Counter[str]()
 
@@ -78,30 +83,36 @@ class LayerChecks:
                 hooks.enter_context(module.register_forward_hook(functools.partial(after, path)))
             yield
 
-    def finish(self, whole: Sequence[Figures]) -> None:
-        """The rest is compared as part of the whole model, for which these are the figures."""
-        is_one_product = "" in self.worst and self.worst[""][1] is not None
-        if whole and not is_one_product and (rows := self._open_rows("")):
-            self._record("", rows, _worst(whole), None)
+    @property
+    def idle(self) -> list[str]:
+        """The layers that only ever got zeros, which any weight would have passed."""
+        return [path or "model" for path in self.types if path not in self.exercised]
 
-    def results(self, limit: float | None) -> list[LayerCheck]:
+    def results(self, whole: Sequence[Figures], limit: float | None) -> list[LayerCheck]:
+        """What no module took is compared as part of the whole model, for which these are the figures."""
+        found = {path: [tally.figures() for tally in parts.values()] for path, parts in self.tallies.items()}
+        if whole and "" not in found:
+            found[""] = list(whole)
         checks = []
-        for path, (found, dtype) in self.worst.items():
-            if not (rows := [row for row in self.beneath[path] if self.covers.get(row.name) == path]):
+        for path, parts in found.items():
+            if not (rows := [row for row in self.beneath[path] if self.covers.get(row.name, "") == path]):
                 continue
-            inside, others = self.beneath[path], [row.name for row in rows if self.homes[row.name] != path]
-            is_tight = dtype is not None and not self.is_float32
-            default = limits.tight(rows, str(dtype)) if is_tight else limits.for_outputs(inside)
+            dtype, worst = self.types.get(path), max(parts, key=lambda part: part.badness)
+            if dtype is None or self.is_float32:
+                default = limits.for_outputs(self.beneath[path])
+            else:
+                default = limits.tight(rows, dtype)
             allowed = default if limit is None else limit
+            others = [row.name for row in rows if self.homes[row.name] != path]
             checks.append(
                 LayerCheck(
                     name=path or "model",
                     format=", ".join(dict.fromkeys(row.format for row in rows)),
                     bytes=round(sum(row.weights * (row.bits_per_weight or 0) for row in rows) / 8),
                     limit=allowed,
-                    passed=not limits.breaches(found, {"relative_l2": allowed}),
+                    passed=not limits.breaches(worst, {"relative_l2": allowed}),
                     note=f"It stands for {some(others)}, which cannot be compared alone." if others else "",
-                    **vars(found) | {"top1": None, "kl": None},
+                    **vars(worst) | {"top1": None, "kl": None},
                 )
             )
         return sorted(checks, key=lambda check: (check.passed, -check.badness))
@@ -123,18 +134,18 @@ class LayerChecks:
             actual = self._lowered_alone(path, call) if path else None
             dtype = dtype_name(actual[0].dtype) if actual and self._is_one_step(path) else None
         if actual and len(actual) == len(expected):
-            self._record(path, rows, _worst(list(map(figures.compare, actual, expected))), dtype)
+            self.covers.update((row.name, path) for row in rows)
+            self.types[path] = dtype
+            for i, pair in enumerate(zip(actual, expected, strict=True)):
+                self.tallies[path][self._group, i].add(*pair)
+            if any(not x.is_floating_point() or x.any() for x in inputs) or not inputs:
+                self.exercised.add(path)
 
     def _is_one_step(self, path: str) -> bool:
         """An output quantizer, or a second layer, gets values that already differ in their last bits."""
         rows = self.beneath[path]
         rest = [row for row in rows if not row.name.endswith((".input", "input_quantizer"))]
         return len(rest) <= 1 and all(self.homes[row.name] == path for row in rest)
-
-    def _record(self, path: str, rows: Sequence[LayerReport], found: Figures, dtype: str | None) -> None:
-        self.covers.update((row.name, path) for row in rows)
-        if path not in self.worst or found.badness > self.worst[path][0].badness:
-            self.worst[path] = found, dtype
 
     def _cut(self, path: str, count: int, inputs: list[Tensor], outputs: list[Tensor]) -> Network | None:
         """For a module that is one product and nothing more."""
@@ -200,10 +211,6 @@ def _as_usual() -> Iterator[None]:
 def _drop(record: object) -> bool:
     """Lowering one module is no step of its own."""
     return False
-
-
-def _worst(found: Sequence[Figures]) -> Figures:
-    return max(found, key=lambda item: item.badness)
 
 
 def _ancestors(name: str) -> Iterator[str]:

@@ -1,15 +1,19 @@
 """What a check allows. docs/accuracy.md gives the reasons for the defaults."""
 
 import math
+import numbers
 from collections.abc import Mapping, Sequence
 
 from trtquant.accuracy.result import Figures
 from trtquant.errors import InputError
 from trtquant.report import LayerReport
 
-NAMES = ("relative_l2", "max_error", "cosine", "top1", "kl", "layer")
-FLOORS = ("cosine", "top1")
+NAMES = ("relative_l2", "max_error", "cosine", "top1", "kl", "equal", "layer")
+FLOORS = ("cosine", "top1", "equal")
 """The figures for which more is better."""
+SHARES = ("top1", "equal")
+"""A small made-up shape has too few positions for these to be judged."""
+EQUAL, FEW = 0.5, 16
 
 # By the bits of the quantized activations.
 _TWO_LAYERS = {16: 0.012, 8: 0.045, 4: 0.11}
@@ -27,8 +31,8 @@ def checked(limits: object) -> dict[str, float]:
     for name, value in limits.items():
         if name not in NAMES:
             raise InputError(f"there is no limit {name!r}. Use one of {', '.join(NAMES)}.")
-        is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        if not (is_number and 0 <= value < math.inf and (name not in FLOORS or value <= 1)):
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not (is_number and 0 <= float(value) < math.inf and (name not in FLOORS or value <= 1)):
             allowed = "from 0 to 1" if name in FLOORS else "of 0 or more"
             raise InputError(f"the limit {name} is {value!r}. Give a number {allowed}.")
     return {name: float(value) for name, value in limits.items()}

@@ -29,6 +29,7 @@ class Figures:
     cosine: float | None = None
     top1: float | None = None
     kl: float | None = None
+    equal: float | None = None
     problem: str | None = None
 
     @property
@@ -113,7 +114,7 @@ LAYER_COLUMNS = ("layer", "format", "relative L2", "limit", "max error", "")
 
 def output_cells(row: OutputCheck) -> tuple[str, ...]:
     errors = number(row.relative_l2), number(row.max_error), number(row.cosine, ".6f")
-    logits = number(row.top1, ".1%"), number(row.kl)
+    logits = number(row.top1 if row.equal is None else row.equal, ".1%"), number(row.kl)
     return row.name, row.sample, "x".join(map(str, row.shape)) or "scalar", *errors, *logits, _verdict(row)
 
 

@@ -24,6 +24,11 @@ class Sample:
     kwargs: dict[str, Any]
     is_made_up: bool = False
 
+    @property
+    def group(self) -> str:
+        """The user's samples are judged together."""
+        return self.name if self.is_made_up else ""
+
     def copied(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """A model may write into its inputs."""
         args, kwargs = pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), (self.args, self.kwargs))
@@ -136,18 +141,20 @@ class Maker:
 
 def resized(x: Tensor, shape: Sequence[int]) -> Tensor:
     """Cut or repeated. Repeats along the first axis are shifted along the second, so that they differ."""
-    rows, is_mask = len(x) if x.ndim else 0, not x.is_floating_point() and bool(((x == 0) | (x == 1)).all())
+    rows, masks = len(x) if x.ndim else 0, is_mask(x)
     for axis, size in enumerate(shape):
         # A mask's first places may be padding, and a row of padding alone has no defined result.
         start = (
-            x.shape[axis] - size
-            if is_mask and axis and size < x.shape[axis] and _starts_empty(x, axis)
-            else 0
+            x.shape[axis] - size if masks and axis and size < x.shape[axis] and _starts_empty(x, axis) else 0
         )
         x = x.index_select(axis, (torch.arange(size, device=x.device) + start) % x.shape[axis])
-    if x.ndim > 1 and len(x) > rows and not is_mask:
+    if x.ndim > 1 and len(x) > rows and not masks:
         x = torch.cat([part.roll(i, 1) for i, part in enumerate(x.split(rows))])
     return x
+
+
+def is_mask(x: Tensor) -> bool:
+    return not x.is_floating_point() and bool(((x == 0) | (x == 1)).all())
 
 
 def _starts_empty(mask: Tensor, axis: int) -> bool:
@@ -155,19 +162,26 @@ def _starts_empty(mask: Tensor, axis: int) -> bool:
 
 
 def _grown(binding: Binding, steps: int) -> list[int]:
+    """Export works out a derived size's minimum from a minimum of 2, whatever was asked."""
     sizes = zip(binding.min_shape, binding.opt_shape, binding.max_shape, strict=True)
-    return [max(0, min(high, usual + steps * max(1, usual - low))) for low, usual, high in sizes]
+    return [max(0, min(high, usual + steps * max(1, usual - max(low, 2)))) for low, usual, high in sizes]
 
 
 def _cast(x: Tensor, binding: Binding) -> Tensor:
     dtype = getattr(torch, binding.dtype)
-    if x.is_complex() or (dtype.is_floating_point and not x.is_floating_point() and x.dtype != torch.bool):
+    if x.is_complex() or (dtype.is_floating_point and x.dtype == torch.uint8):  # Pixels, not yet scaled.
         raise InputError(
             f"in the samples, {binding.name} is {x.dtype}, but the model takes floats. Convert it."
         )
     cast = x.to(dtype)
-    if not (cast.isfinite().all() if dtype.is_floating_point else torch.equal(cast.double(), x.double())):
+    if dtype.is_floating_point:  # A mask may be infinite, and the least float32 stands for that too.
+        wide = x.double()
+        cast = torch.where(wide == torch.finfo(torch.float32).min, torch.finfo(dtype).min, cast)
+        fits = bool((cast.isfinite() | wide.isinf()).all())
+    else:
+        fits = torch.equal(cast.double(), x.double())
+    if not fits:
         raise InputError(
-            f"in the samples, {binding.name} has values that are no finite {binding.dtype}. Mend those."
+            f"in the samples, {binding.name} has NaN or values that do not fit {binding.dtype}. Mend those."
         )
     return cast

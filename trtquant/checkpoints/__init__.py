@@ -19,6 +19,7 @@ from trtquant.checkpoints.filling import Filling
 from trtquant.checkpoints.naming import Split
 from trtquant.checkpoints.skeleton import Skeleton
 from trtquant.errors import InputError, about
+from trtquant.paths import expanded
 from trtquant.report import some
 
 
@@ -37,7 +38,7 @@ def load(
     The weights stay packed and mapped from the files. After an error, ``into`` is as it was.
     """
     _check_arguments(source, into, prefix, config, split, dtype)
-    path = Path(os.path.expanduser(source))  # noqa: PTH111  Path's own raises on an unknown user.
+    path = expanded(source)
     is_remote = isinstance(source, str) and not os.path.lexists(path) and huggingface.is_hub_id(source)
     with torch.device("cpu"):  # The caller may be making modules on the meta device.
         checkpoint = open_checkpoint(huggingface.download(str(source)) if is_remote else path)

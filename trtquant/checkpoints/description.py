@@ -10,6 +10,7 @@ from trtquant.checkpoints import naming
 from trtquant.checkpoints.entry import LEGACY_MARKER, Entry, split_key
 from trtquant.checkpoints.files import STEMS, Checkpoint
 from trtquant.errors import InputError
+from trtquant.paths import expanded
 from trtquant.readers import quanto
 
 Given = str | Path | Mapping[str, Any] | None
@@ -50,7 +51,7 @@ def describe(checkpoint: Checkpoint, entries: Mapping[str, Entry], given: Given)
     config, quanto_map, comfy_layers = None, None, None
     if given is not None:
         is_file = not isinstance(given, Mapping)
-        data = dict(given) if isinstance(given, Mapping) else metadata.read(Path(given).expanduser())
+        data = dict(given) if isinstance(given, Mapping) else metadata.read(expanded(given))
         place = str(given) if is_file else "config="
         if data and all(isinstance(row, Mapping) and "activations" in row for row in data.values()):
             quanto_map = _table(data, place, entries)

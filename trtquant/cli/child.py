@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO, Any
 
 from trtquant import writing
@@ -20,6 +19,7 @@ from trtquant.cli.job import Job
 from trtquant.cli.progress import Progress
 from trtquant.engine import storage
 from trtquant.errors import BuildError, InputError
+from trtquant.paths import expanded
 
 _TICK_SECONDS = 0.5
 
@@ -57,7 +57,7 @@ def run(job: Job) -> dict[str, Any]:
             process.wait()
             if job.output is not None:
                 tidy = writing.tidy if job.command == "onnx" else storage.tidy
-                tidy(Path(job.output).expanduser(), process.pid)
+                tidy(expanded(job.output), process.pid)
         if "result" in outcome:
             return dict(outcome["result"])
         if "error" in outcome:

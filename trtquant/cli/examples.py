@@ -55,7 +55,10 @@ def call_for(source: Source, specs: Sequence[InputSpec], fill: Filler | None = N
         else:
             example.kwargs[name] = tensor
         # Unnamed dimensions, so that export itself finds which of them must be equal.
-        dynamic = {i: Dim.DYNAMIC(min=a.low, max=a.high) for i, a in enumerate(spec.axes) if a.low < a.high}
+        # It takes every size for 2 or more, so 1..2 would be a fixed one.
+        dynamic = {
+            i: Dim.DYNAMIC(min=a.low, max=max(a.high, 3)) for i, a in enumerate(spec.axes) if a.low < a.high
+        }
         if dynamic:
             example.dynamic_shapes = example.dynamic_shapes or ShapesCollection()
             example.dynamic_shapes[tensor] = dynamic

@@ -13,6 +13,7 @@ from trtquant.checkpoints.entry import SCALE_KEYS
 from trtquant.checkpoints.files import open_checkpoint
 from trtquant.cli.job import Job
 from trtquant.errors import InputError, about, blaming_input, require
+from trtquant.paths import expanded
 from trtquant.report import some
 
 MAX_BATCH, MAX_SEQUENCE = 4, 512
@@ -23,7 +24,7 @@ def load_model(job: Job, dtype: torch.dtype | None) -> nn.Module:
     """A quantized checkpoint is never left to transformers, which may drop its scales with no error."""
     directory = job.path if job.path.is_dir() else huggingface.download(job.source, weights=False)
     if job.weights is not None:
-        checkpoint = open_checkpoint(Path(job.weights).expanduser())
+        checkpoint = open_checkpoint(expanded(job.weights))
         with about(job.source):
             model = huggingface.empty_model(directory, checkpoint, _location(job), dtype, trust=job.trust)
         return load(job.weights, into=model, prefix=job.prefix)

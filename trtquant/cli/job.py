@@ -11,6 +11,7 @@ from trtquant.cli.input_spec import InputSpec
 from trtquant.cli.recipe_table import CALIBRATING
 from trtquant.engine import storage
 from trtquant.errors import InputError
+from trtquant.paths import expanded
 from trtquant.target import Target
 
 DTYPES = ("float16", "bfloat16", "float32")
@@ -47,7 +48,7 @@ class Job:
 
     @property
     def path(self) -> Path:
-        return Path(self.source).expanduser()
+        return expanded(self.source)
 
     @property
     def specs(self) -> list[InputSpec]:
@@ -75,7 +76,7 @@ class Job:
             return "program"
         place, colon, function = self.source.rpartition(":")
         if colon and function.isidentifier():
-            if place.endswith(".py") and not Path(place).expanduser().is_file():
+            if place.endswith(".py") and not expanded(place).is_file():
                 raise InputError(f"{place} does not exist. {_SOURCES}")
             return "function"
         is_hub_id = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", self.source) and path.suffix not in _FILE_SUFFIXES
@@ -106,7 +107,7 @@ class Job:
             raise InputError(f"{flags[0]} cannot change {self.path}, where that is fixed. Leave it out.")
         if kind == "program" and not self.trust:
             raise InputError(f"loading {self.path} can run code. If you trust the file, add --trust.")
-        if self.weights is not None and not (self.weights and Path(self.weights).expanduser().exists()):
+        if self.weights is not None and not (self.weights and expanded(self.weights).exists()):
             raise InputError(
                 f"{self.weights or 'an empty name'} does not exist. Give --weights a safetensors file."
             )
@@ -117,13 +118,13 @@ class Job:
                 f"--calibration is only for a Hugging Face model with --quantize {', '.join(CALIBRATING)}. "
                 "Leave it out."
             )
-        if self.samples is not None and not (self.samples and Path(self.samples).expanduser().is_file()):
+        if self.samples is not None and not (self.samples and expanded(self.samples).is_file()):
             raise InputError(
                 f"{self.samples or 'an empty name'} is no file. Give --inputs a safetensors or npz file."
             )
         if self.engine is not None:
-            storage.load(Path(self.engine).expanduser())
+            storage.load(expanded(self.engine))
         if self.command == "onnx":
             writing.destination(self.output)
         elif self.output is not None:
-            storage.check_destination(Path(self.output).expanduser())
+            storage.check_destination(expanded(self.output))

@@ -6,7 +6,6 @@ import json
 import shlex
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -18,6 +17,7 @@ from trtquant.cli import arguments, calibration, child
 from trtquant.cli.job import Job
 from trtquant.engine import storage
 from trtquant.errors import InputError, TrtQuantError
+from trtquant.paths import expanded
 from trtquant.report import Report, printable
 from trtquant.signature import Binding
 from trtquant.target import Target
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _job(args: argparse.Namespace) -> Job:
     given: dict[str, Any] = vars(args) | {
-        "calibration": args.calibration and calibration.read_text(args.calibration.expanduser()),
+        "calibration": args.calibration and calibration.read_text(expanded(args.calibration)),
         "inputs": tuple(args.input),
         "limits": limits.checked(dict(vars(args).get("limit", ()))),
     }
@@ -69,7 +69,7 @@ def _convert(job: Job, args: argparse.Namespace) -> int:
 
 
 def _trtexec(file: str, inputs: Sequence[Binding]) -> str:
-    words = ["trtexec", f"--onnx={Path(file).expanduser()}", "--stronglyTyped", "--maxAuxStreams=0"]
+    words = ["trtexec", f"--onnx={expanded(file)}", "--stronglyTyped", "--maxAuxStreams=0"]
     if dynamic := [binding for binding in inputs if binding.min_shape != binding.max_shape]:
         for end in ("min", "opt", "max"):
             shapes = (f"{b.name}:{'x'.join(map(str, getattr(b, f'{end}_shape')))}" for b in dynamic)
@@ -98,11 +98,11 @@ def _check(job: Job, args: argparse.Namespace) -> int:
 
 def _refuse_overwrites(args: argparse.Namespace) -> None:
     """Only a baseline may be both read and written."""
-    taken = {Path(name).expanduser().resolve() for name in (args.samples, args.weights, args.source) if name}
+    taken = {expanded(name).resolve() for name in (args.samples, args.weights, args.source) if name}
     for name, read in ((args.save_baseline, None), (args.html, args.baseline)):
         if name is not None:
             file = writing.destination(name).resolve()
-            if file in taken or (read and file == Path(read).expanduser().resolve()):
+            if file in taken or (read and file == expanded(read).resolve()):
                 raise InputError(f"{name} is named for two purposes. Give each its own file.")
             taken.add(file)
 

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from trtquant.accuracy import sample_files
-from trtquant.accuracy.samples import resized
+from trtquant.accuracy.samples import is_mask, resized
+from trtquant.backend.export import positional_names
 from trtquant.cli import huggingface
 from trtquant.cli.examples import Filler
 from trtquant.cli.input_spec import Axis, InputSpec
@@ -16,40 +16,63 @@ from trtquant.cli.job import Job
 from trtquant.cli.sources import Source
 from trtquant.engine.engine import Engine
 from trtquant.errors import InputError
+from trtquant.paths import expanded
 from trtquant.signature import dtype_name
 
 progress = logging.getLogger("trtquant.progress")
+_BATCH = 8
+_RANKS = {"input_ids": 2, "attention_mask": 2, "token_type_ids": 2, "position_ids": 2, "pixel_values": 4}
 Samples = Sequence[Mapping[str, Tensor]]
 
 
 def read(job: Job) -> Samples | None:
-    return None if job.samples is None else sample_files.read(Path(job.samples).expanduser())
+    return None if job.samples is None else sample_files.read(expanded(job.samples))
 
 
 def implied_specs(source: Source, engine: Engine | None, given: Samples | None) -> list[InputSpec]:
     """With no ``--input``, a model that brings no inputs takes the engine's, or else the samples'."""
-    if source.args or source.kwargs:
+    if source.args or source.kwargs or not isinstance(source.model, nn.Module):
         return []
     if engine is not None:
         return [
             InputSpec(b.name, tuple(map(_axis, b.min_shape, b.opt_shape, b.max_shape)), b.dtype)
             for b in engine._manifest.signature.inputs
         ]
-    if given is None or (source.default_input and len(given[0]) == 1):
+    if given is None:
         return []
     specs = []
-    for name, first in given[0].items():
-        shapes = [sample[name].shape for sample in given if name in sample]
-        if any(len(shape) != first.ndim for shape in shapes):
+    for name, tensors in _by_input(source, given).items():
+        rank = None if hasattr(getattr(source.model, "config", None), "num_frames") else _RANKS.get(name)
+        shapes = [x.shape if rank is None else ((1,) * rank + tuple(x.shape))[-rank:] for x in tensors]
+        if len(set(map(len, shapes))) > 1:
             raise InputError(f"in the samples, {name} has several ranks. Give its shape with --input.")
+        if rank is not None:
+            shapes = [(min(batch, _BATCH), *rest) for batch, *rest in shapes]
         axes = tuple(_axis(min(sizes), sizes[0], max(sizes)) for sizes in zip(*shapes, strict=True))
-        is_plain = first.is_floating_point() or name.endswith(("_ids", "_mask"))
-        specs.append(
-            InputSpec(
-                None if name.startswith("arr_") else name, axes, None if is_plain else dtype_name(first.dtype)
-            )
-        )
-    return specs
+        is_plain = tensors[0].is_floating_point() or name.endswith(("_ids", "_mask"))
+        specs.append(InputSpec(name, axes, None if is_plain else dtype_name(tensors[0].dtype)))
+    return [] if source.default_input and len(specs) == 1 else specs
+
+
+def _by_input(source: Source, given: Samples) -> dict[str, list[Tensor]]:
+    """Unnamed arrays are samples of the first input, unless they differ in kind as ids and a mask do."""
+    assert isinstance(source.model, nn.Module)
+    first = given[0]
+    names = positional_names(source.model, len(first))
+    if len(first) == 1 and names and next(iter(first)) not in names:
+        return {names[0]: [x for sample in given for x in sample.values()]}
+    is_unnamed = list(first) == [f"arr_{i}" for i in range(len(first))]
+    if (
+        is_unnamed
+        and names
+        and len(given) == 1
+        and len({(x.dtype, x.ndim, is_mask(x)) for x in first.values()}) == 1
+    ):
+        return {names[0]: list(first.values())}
+    renamed = dict(zip(first, names, strict=False)) if is_unnamed else {}
+    if unknown := [key for key in first if renamed.get(key, key) not in names]:
+        raise InputError(f"the samples have {unknown[0]}, but the model's inputs are {', '.join(names)}.")
+    return {renamed.get(key, key): [sample[key] for sample in given if key in sample] for key in first}
 
 
 def filler(job: Job, source: Source) -> Filler:

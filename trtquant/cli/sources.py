@@ -17,6 +17,7 @@ from trtquant import checkpoints
 from trtquant.cli import huggingface
 from trtquant.cli.job import Job
 from trtquant.errors import InputError, about, blaming_input, require
+from trtquant.paths import expanded
 
 
 @dataclass
@@ -59,7 +60,7 @@ def _from_function(source: str, dtype: torch.dtype | None) -> Source:
     place, _, name = source.rpartition(":")
     with blaming_input(f"importing {place} failed"):
         if place.endswith(".py"):
-            path = Path(place).expanduser().resolve()
+            path = expanded(place).resolve()
             sys.path.insert(0, str(path.parent))
             loader = SourceFileLoader("trtquant_source", str(path))
             module = sys.modules[loader.name] = ModuleType(loader.name)

@@ -2,12 +2,12 @@
 
 import os
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trtquant import structure
 from trtquant.engine import storage
 from trtquant.engine.manifest import Manifest
+from trtquant.paths import expanded
 from trtquant.report import Report
 
 if TYPE_CHECKING:
@@ -31,12 +31,12 @@ class Engine:
 
     def save(self, directory: str | os.PathLike[str]) -> None:
         """Writes ``model.plan`` and ``engine.json``. If it fails, an engine that was there stays whole."""
-        storage.save(Path(directory).expanduser(), self._manifest, self._plan)
+        storage.save(expanded(directory), self._manifest, self._plan)
 
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> "Engine":
         """Checks the plan's checksum. Needs neither a GPU nor TensorRT, and unpickles nothing."""
-        return cls(*storage.load(Path(directory).expanduser()))
+        return cls(*storage.load(expanded(directory)))
 
     def __call__(self, /, *inputs: Any, **kwargs: Any) -> Any:
         """Runs on the GPU, with the model's own arguments and result."""

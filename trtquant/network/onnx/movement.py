@@ -134,7 +134,14 @@ def _padded(
         before[axis] = _combined(graph, "Sub", 0, first)
         after[axis] = _combined(graph, "Sub", _combined(graph, "Add", first, size), length)
     value = [] if fill is None else [graph.add("Reshape", graph.cast(fill, x.dtype), graph.numbers([]))]
-    return graph.add("Pad", x, _vector(graph, before + after), *value, mode=_PAD_MODES[mode])
+    pads = before + after
+    if _PAD_MODES[mode] == "constant" or all(isinstance(pad, int) and pad >= 0 for pad in pads):
+        return graph.add("Pad", x, _vector(graph, pads), *value, mode=_PAD_MODES[mode])
+    # ONNX crops first, and would wrap or reflect only what is left.
+    gains = [_combined(graph, "Max", pad, 0) for pad in pads]
+    losses = [_combined(graph, "Sub", pad, gain) for pad, gain in zip(pads, gains, strict=True)]
+    grown = graph.add("Pad", x, _vector(graph, gains), mode=_PAD_MODES[mode])
+    return graph.add("Pad", grown, _vector(graph, losses))
 
 
 def select(graph: Graph, layer: Layer, condition: Value, then: Value, otherwise: Value) -> str:
