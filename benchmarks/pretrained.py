@@ -152,7 +152,8 @@ def regressions(recipe, figures, baseline):
             )
     for name in ("top1_ours_float", "top1_ours_eager"):
         share, count = baseline[name], baseline["count"]
-        if figures[name] < share - max(1 / count, 3 * math.sqrt(2 * share * (1 - share) / count)):
+        likely = (share * count + 1) / (count + 2)  # Eight out of eight does not mean always.
+        if figures[name] < share - 3 * math.sqrt(2 * likely * (1 - likely) / count):
             wrong.append(f"{name} went from {share} to {figures[name]}")
     return wrong
 

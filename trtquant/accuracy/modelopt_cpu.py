@@ -22,10 +22,11 @@ class BlocksOnCpu(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._weights: dict[Tensor, tuple[Any, ...]] | None = None
+        self._last: tuple[Any, ...] = (None,)
 
     @classmethod
     def for_frozen_model(cls) -> "BlocksOnCpu":
-        """Packs each weight once, however often it is entered."""
+        """Packs each weight once, however often it is entered, and an input once for layers in a row."""
         mode = cls()
         mode._weights = {}
         return mode
@@ -44,11 +45,18 @@ class BlocksOnCpu(TorchFunctionMode):
         kept = self._weights if self._weights is not None and isinstance(x, nn.Parameter) else {}
         # Two layers can share a weight and quantize it each in its own way.
         way = tuple(args[3:7]), block, None if amax is None else amax.float().amax().item()
+        # Queries, keys and values come from one input.
+        state = None if self._weights is None or x.is_inference() else (x._version, way)
+        if state is not None and self._last[0] is x and self._last[1] == state:
+            return self._last[2].clone()
         if x not in kept or kept[x][0] != way:
             kept[x] = way, *_packed(_CLASSES[way[0]], x, block, amax)
         _, packed, scales, global_scale = kept[x]
         values = packed.dequantize(scale=scales, double_scale=global_scale, block_sizes={-1: block})
-        return values[:, : x.shape[-1]].reshape(x.shape).to(x.dtype)
+        values = values[:, : x.shape[-1]].reshape(x.shape).to(x.dtype)
+        if state is not None and kept is not self._weights:
+            self._last = x, state, values.clone()
+        return values
 
 
 def _packed(kind: Any, x: Tensor, block: int, amax: Tensor) -> tuple[Any, Tensor, Tensor | None]:
