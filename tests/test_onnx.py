@@ -102,9 +102,9 @@ def test_a_language_model_in_float16(format):
     assert error(refereed(given)[0], lowered.simulate(given).logits) < (0.045 if format == "fp8" else 0.012)
     sizes = [len(tensor.raw_data) for tensor in onnx.load(PATH).graph.initializer]
     assert sizes.count(300 * 64 * 2) == 1  # The tied embedding.
-    # Kernel code is most of so small a plan, and how many of its kernels share their code varies.
-    report, (_, log) = lowered.build().report, built_by_parser(PATH, "sm120")
+    report, (size, log) = lowered.build().report, built_by_parser(PATH, "sm120")
     assert (log.totals["Weights"], len(log.kernels)) == (report.weight_bytes, report.kernels)
+    assert size < 1.01 * report.plan_bytes
 
 
 def test_pictures_and_a_layer_that_is_called_twice():

@@ -37,6 +37,7 @@ def write(network: Network, path: Path, properties: Mapping[str, str]) -> None:
                 raise BuildError("trtquant cannot write this kind of layer as ONNX. Use trtquant build.")
             graph.record(layer, _WRITERS[layer.kind](graph, layer, *layer.inputs, **layer.attributes))
     graph.name_outputs(network.outputs)
+    graph.prune(network.outputs)
     inputs, outputs = ([_declared(value) for value in values] for values in (network.inputs, network.outputs))
     domains = {"": OPSET} | {function.domain: 1 for function in graph.functions.values()}
     model = helper.make_model(

@@ -59,6 +59,15 @@ class Graph:
             for field in (node.input, node.output):
                 field[:] = [names.get(name, name) for name in field]
 
+    def prune(self, outputs: Sequence[Value]) -> None:
+        """Drops the nodes that nothing reads, such as those for a size that turned out to be known."""
+        needed, kept = {value.name for value in outputs}, []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.output):
+                kept.append(node)
+                needed.update(node.input)
+        self.nodes = kept[::-1]
+
     def add(self, op: str, *inputs: Operand, **attributes: Any) -> str:
         return self.add_many(op, 1, *inputs, **attributes)[0]
 

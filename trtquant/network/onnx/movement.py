@@ -11,17 +11,31 @@ from trtquant.network.onnx.graph import Graph, expressible
 Dims = tuple[int, ...] | None
 Size = int | str
 """Known, or the name of an int64 tensor with one element."""
+Entry = int | tuple[Value, int] | None
+"""What is known of an entry of a shape tensor: a constant, or that it is the size of a tensor's axis."""
 
 _PAD_MODES = {"FILL": "constant", "CLAMP": "edge", "WRAP": "wrap", "REFLECT": "reflect"}
 
 
-def _known(graph: Graph, value: Value) -> list[int | None]:
-    """The entries of a shape tensor that are plain constants."""
+def _known(graph: Graph, value: Value) -> list[Entry]:
     layer, count = graph.producers.get(value), int(np.prod(value.shape))
-    if layer is not None and layer.kind == "CONSTANT" and value.dtype in ("INT32", "INT64"):
+    if layer is None or len(value.shape) > 1:
+        return [None] * count
+    if layer.kind == "CONSTANT" and value.dtype in ("INT32", "INT64"):
         return list(np.frombuffer(layer.attributes["weights"].data, value.dtype.lower()).tolist())
-    if layer is not None and layer.kind in ("CONCATENATION", "CAST", "IDENTITY") and len(value.shape) <= 1:
-        return [entry for part in layer.inputs if part is not None for entry in _known(graph, part)]
+    inputs = [part for part in layer.inputs if part is not None]
+    if layer.kind == "SHAPE":
+        return [size if size >= 0 else (inputs[0], axis) for axis, size in enumerate(inputs[0].shape)]
+    if layer.kind in ("CONCATENATION", "CAST", "IDENTITY"):
+        return [entry for part in inputs for entry in _known(graph, part)]
+    if any(part.shape != value.shape for part in inputs):
+        return [None] * count
+    if layer.kind == "SELECT":
+        rows = zip(*(_known(graph, part) for part in inputs), strict=True)
+        return [(then if test else other) if isinstance(test, int) else None for test, then, other in rows]
+    if layer.attributes.get("op") == "LESS":
+        pairs = zip(*(_known(graph, part) for part in inputs), strict=True)
+        return [int(a < b) if isinstance(a, int) and isinstance(b, int) else None for a, b in pairs]
     return [None] * count
 
 
@@ -30,7 +44,7 @@ def _sizes(graph: Graph, dynamic: Value | None, static: Dims) -> list[Size]:
         return list(static or ())
     whole = graph.cast(dynamic, "INT64")
     entries = enumerate(_known(graph, dynamic))
-    return [graph.add("Gather", whole, graph.numbers([i])) if n is None else n for i, n in entries]
+    return [n if isinstance(n, int) else graph.add("Gather", whole, graph.numbers([i])) for i, n in entries]
 
 
 def _vector(graph: Graph, sizes: Sequence[Size]) -> str:
@@ -90,10 +104,11 @@ def slice_(
         _sizes(graph, *pair) for pair in ((start_input, start), (size_input, shape), (stride_input, stride))
     )
     spans, result = {}, layer.outputs[0].shape
-    for axis, first, size, step in zip(dims, *parts, strict=True):
+    entries = [None] * len(dims) if size_input is None else _known(graph, size_input)
+    for axis, entry, first, size, step in zip(dims, entries, *parts, strict=True):
         expressible(isinstance(axis, int), "a slice along axes that are chosen at run time")
         size = size if result[int(axis)] < 0 else result[int(axis)]
-        if (first, size, step) != (0, x.shape[int(axis)], 1):
+        if (first, step) != (0, 1) or not (size == x.shape[int(axis)] or entry == (x, axis)):
             spans[int(axis)] = first, size, step
     if not spans:
         return graph.name(x)
@@ -103,7 +118,11 @@ def slice_(
 def _cut(graph: Graph, x: Value, spans: dict[int, tuple[Size, Size, Size]]) -> str:
     cuts: dict[int, tuple[Size, Size, Size]] = {}
     repeats: list[Size] = [1] * len(x.shape)
+    # Only a broadcast has a stride of 0, and it keeps each dynamic axis whole.
+    is_broadcast = any(step == 0 for *_, step in spans.values())
     for axis, (first, size, step) in spans.items():
+        if is_broadcast and (first, step) == (0, 1) and x.shape[axis] < 0:
+            continue
         if step == 0 or isinstance(step, str):  # A stride that is found at run time is taken as not negative.
             repeats[axis] = size
             if x.shape[axis] == 1:
@@ -120,7 +139,13 @@ def _cut(graph: Graph, x: Value, spans: dict[int, tuple[Size, Size, Size]]) -> s
     if cuts:
         firsts, ends, steps = (_vector(graph, column) for column in zip(*cuts.values(), strict=True))
         y = graph.add("Slice", y, firsts, ends, graph.numbers(list(cuts)), steps)
-    return y if set(repeats) == {1} else graph.add("Expand", y, _vector(graph, repeats))
+    if set(repeats) == {1}:
+        return y
+    # Beside a dynamic axis, the parser's Expand gets a kernel of its own each time it occurs.
+    is_fixed = all(isinstance(step, int) for *_, step in spans.values()) and all(
+        isinstance(n, int) for n in repeats
+    )
+    return graph.add("Tile" if is_fixed and -1 in x.shape else "Expand", y, _vector(graph, repeats))
 
 
 def _padded(
