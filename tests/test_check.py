@@ -39,7 +39,7 @@ def snapshot(value, depth=4):
     if isinstance(value, torch.Tensor):
         is_plain = type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         data = value.data.detach().reshape(-1).view(torch.uint8).numpy().tobytes() if is_plain else None
-        return type(value), value.dtype, data, snapshot(vars(value), depth - 1)
+        return type(value), value.dtype, data, snapshot(vars(value) | {"module": None}, depth - 1)
     if isinstance(value, dict):
         return {key: snapshot(item, depth) for key, item in value.items()}
     if (hasattr(value, "__dict__") and depth > 0 and not callable(value)) or isinstance(value, nn.Module):
@@ -239,6 +239,7 @@ def test_a_model_that_its_library_has_already_run(kind):
 
 @pytest.mark.parametrize("kind", ["eager", "dequantized"])
 @pytest.mark.parametrize("format", ["ModelOpt FP8", "quanto int8"])
+@pytest.mark.slow
 def test_convolutions_and_layers_that_are_only_read(format, kind):
     def forward(m, x):
         tokens = m.conv(x).flatten(2).transpose(1, 2)
@@ -285,6 +286,7 @@ def test_outputs_in_any_structure():
 @pytest.mark.parametrize(
     ("format", "layers"), [("ModelOpt NVFP4", ["0", "2"]), ("ModelOpt W4A8 AWQ", ["model"])]
 )
+@pytest.mark.slow
 def test_an_exported_program(format, layers, target):
     x = torch.randn(2, 8, 256).half()
     program = exported(ZOO[format].quantize(mlp(256), x), x, dynamic_shapes=({1: Dim("n", min=1, max=16)},))

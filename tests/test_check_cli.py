@@ -124,6 +124,7 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.slow
 def test_samples_in_any_spelling(run, spelling):
     save, count = SPELLINGS[spelling]
     save()
@@ -228,6 +229,7 @@ def test_a_baseline_catches_what_the_limits_let_through(run, monkeypatch):
         ("layers", {"relative_l2": 1}, None),
     ],
 )
+@pytest.mark.slow
 def test_each_figure_is_gated(part, change, message):
     x, model = ROWS[:4].bfloat16(), quantize(mlp(dtype=torch.bfloat16), "nf4")
     data = trtquant.check(model, (x,), target="sm120").to_dict()

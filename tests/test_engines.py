@@ -96,6 +96,7 @@ def test_without_fp4_the_report_says_what_became_of_the_inputs(target):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("shape", [(64,), (1, 64), (1, 5, 64), (3, 5, 64), (2, 3, 5, 64), (2, 2, 3, 2, 64)])
+@pytest.mark.slow
 def test_any_rank(format, shape):
     x = torch.randn(shape).bfloat16()
     model = quantize(mlp(dtype=torch.bfloat16), format, x)
@@ -112,6 +113,7 @@ def test_any_rank(format, shape):
     [(format, "sm120", False) for format in FORMATS]
     + [("nvfp4", "sm89", False), ("nvfp4", "sm120", True), ("nvfp4", "sm89", True), ("fp8", "sm89", True)],
 )
+@pytest.mark.slow
 def test_a_layer_called_twice_is_stored_once(format, target, export_first):
     x = torch.randn(8, 1024).half()
     model = Function(lambda m, x: m.fc(m.fc(x).relu()) + m.fc(x.abs()), fc=nn.Linear(1024, 1024).half())

@@ -94,6 +94,7 @@ def test_it_stays_packed_and_the_parser_builds_it_at_the_same_size(lowering, nam
 
 
 @pytest.mark.parametrize("format", ["fp8", "nf4-nested"])
+@pytest.mark.slow
 def test_a_language_model_in_float16(format):
     ids = torch.randint(300, (2, 9))
     sizes = {0: Dim("b", min=1, max=4), 1: Dim("n", min=1, max=32)}
@@ -107,6 +108,7 @@ def test_a_language_model_in_float16(format):
     assert size < 1.01 * report.plan_bytes
 
 
+@pytest.mark.slow
 def test_pictures_and_a_layer_that_is_called_twice():
     def forward(m, x):
         x = functional.max_pool2d(m.norm(m.conv(functional.pad(x, (1, 2, 0, 1)))), 2)
@@ -125,6 +127,7 @@ def test_pictures_and_a_layer_that_is_called_twice():
 
 
 @pytest.mark.parametrize("shapes", [None, (({2: Dim("n", min=1, max=32)},),)], ids=["static", "dynamic"])
+@pytest.mark.slow
 def test_causal_attention(shapes):
     def forward(m, x):
         return functional.scaled_dot_product_attention(m.net(x), x, x, is_causal=True)
@@ -137,6 +140,7 @@ def test_causal_attention(shapes):
 
 
 @pytest.mark.parametrize("shapes", [None, (({1: Dim("n", min=4, max=32)},),)], ids=["static", "dynamic"])
+@pytest.mark.slow
 def test_slices_that_leave_their_input(shapes):
     def forward(m, x):
         y = m.net(x)

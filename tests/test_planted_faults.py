@@ -36,6 +36,7 @@ def test_the_check_names_the_layer_and_the_reference_stays(name, monkeypatch):
     assert all(map(torch.equal, references(model, x), before))
 
 
+@pytest.mark.slow
 def test_a_fault_in_reading_a_checkpoint_is_on_one_side_only(tmp_path, monkeypatch):
     by_transformers(tmp_path, tiny_llama(), **NF4)
     IN_READERS["NF4's nibble order"].plant(monkeypatch)
