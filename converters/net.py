@@ -80,7 +80,7 @@ class Net:
     def multiply(self, a: ITensor, b: ITensor | float) -> ITensor:
         return self.binary("PROD", a, b)
 
-    def plus(self, a: ITensor, b: ITensor | float) -> ITensor:
+    def plus(self, a: ITensor, b: ITensor) -> ITensor:
         return self.binary("SUM", a, b)
 
     def reduce(self, op: str, x: ITensor, axes: Iterable[int], *, keep: bool = True) -> ITensor:

@@ -13,6 +13,7 @@ import torch
 import zoo
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from modelopt.torch.quantization.qtensor import NVFP4QTensor
 from models import linear4bit, mlp, tiny_llama
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -40,7 +41,7 @@ STATE = "weight.quant_state.bitsandbytes__nf4"
 def modelopt_nvfp4(model, x, directory):
     tensors = model.state_dict()
     for name in "02":
-        packed, scales, global_scale = zoo.NVFP4QTensor.quantize(tensors[f"{name}.weight"], 16)
+        packed, scales, global_scale = NVFP4QTensor.quantize(tensors[f"{name}.weight"], 16)
         parts = {"weight": packed._quantized_data, "weight_scale": scales, "weight_scale_2": global_scale}
         tensors |= {f"{name}.{key}": part for key, part in (parts | {"input_scale": torch.ones(())}).items()}
     save(directory, tensors, {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16})

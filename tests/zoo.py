@@ -11,12 +11,13 @@ import bitsandbytes as bnb
 import modelopt.torch.quantization as mtq
 import torch
 from comfy_kitchen import tensor as ck
-from modelopt.torch.quantization.qtensor import NVFP4QTensor
 from models import eager, eager_weight_only, linear4bit
 from optimum import quanto
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torchao import quantization as ao
+
+from trtquant.accuracy import modelopt_cpu
 
 # quanto's CPU kernel compiles C++ on first use; this is its own portable one.
 _LIBRARY = torch.library.Library("quanto", "IMPL")
@@ -257,20 +258,14 @@ class BothDequantized(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def static_nvfp4_values(quantizer, weight):
-    """Its forward needs Triton. This is what ModelOpt's export gives instead."""
-    global_scale = NVFP4QTensor.get_weights_scaling_factor_2_from_quantizer(quantizer)
-    scales, _ = NVFP4QTensor.get_weights_scaling_factor_from_quantizer(quantizer, weight, global_scale)
-    packed, *_ = NVFP4QTensor.quantize(weight.float(), 16, scales, global_scale)
-    return packed.dequantize(scale=scales, double_scale=global_scale, block_sizes={-1: 16}).to(weight.dtype)
-
-
 def reference(model, *args, quantized_inputs=True):
     """The library's own forward, as plain floats."""
     with ExitStack() as stack:
         for module in model.modules():
             if getattr(module, "global_amax", None) is not None:
-                stack.enter_context(patch.object(module, "forward", partial(static_nvfp4_values, module)))
+                stack.enter_context(
+                    patch.object(module, "forward", partial(modelopt_cpu.static_nvfp4, module))
+                )
             if not quantized_inputs and hasattr(module, "quantization_scheme"):
                 stack.enter_context(patch.object(module.quantization_scheme, "input_activations", None))
         if not quantized_inputs:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from torch import Tensor, nn
@@ -50,7 +51,7 @@ class Comparison:
     overrides: dict[str, float]
     logits: set[str]
 
-    @property
+    @cached_property
     def limits(self) -> dict[str, float]:
         defaults = {"relative_l2": bounds.for_outputs(self.lowered.report.layers)}
         has_integers = any("float" not in binding.dtype for binding in self.signature.outputs)

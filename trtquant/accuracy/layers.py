@@ -43,10 +43,10 @@ class LayerChecks:
         self.lowered, self.is_float32 = lowered, reference.kind == "dequantized"
         self.ours = {} if prepared is None else dict(prepared.named_modules())
         self.theirs = dict(reference.module.named_modules())
-        self.rows = [row for row in lowered.report.layers if row.lowering not in ("unused", "unquantized")]
+        rows = [row for row in lowered.report.layers if row.lowering not in ("unused", "unquantized")]
         self.beneath: dict[str, list[LayerReport]] = defaultdict(list)
         self.homes: dict[str, str] = {}
-        for row in self.rows:
+        for row in rows:
             for path in _ancestors(re.sub(r"#\d+$", "", row.name)):
                 if path in self.theirs:
                     self.homes.setdefault(row.name, path)
@@ -157,7 +157,7 @@ class LayerChecks:
             return None
         if len(inputs) != 1 or len(outputs) != 1:
             return None
-        cuts = [cut for cut in self._cuts.get(path or "model", ()) if _fits(inputs[0], cut.inputs[0].shape)]
+        cuts = [cut for cut in self._cuts.get(path or "model", ()) if cut.inputs[0].fits(inputs[0].shape)]
         return cuts[count % len(cuts)] if cuts else None
 
     @functools.cached_property
@@ -227,10 +227,6 @@ def _kept(x: Tensor) -> Tensor:
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def _fits(x: Tensor, shape: Sequence[int]) -> bool:
-    return x.ndim == len(shape) and all(size in (-1, got) for size, got in zip(shape, x.shape, strict=True))
 
 
 def _is_linear(module: nn.Module) -> bool:

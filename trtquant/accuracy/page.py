@@ -28,7 +28,6 @@ _LEAST_POWER, _SHOWN_FAILURES = -6, 20
 
 def render(result: CheckResult) -> str:
     verdict = "Passed" if result.passed else "Failed"
-    limits = ", ".join(f"{name} {value:.3g}" for name, value in result.limits.items())
     hidden = len(result.failures) - _SHOWN_FAILURES
     failures = [*result.failures[:_SHOWN_FAILURES], *([f"and {hidden} more"] if hidden > 0 else [])]
     outputs = (_row(results.output_cells(row), row.passed) for row in result.outputs)
@@ -38,7 +37,7 @@ def render(result: CheckResult) -> str:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>trtquant check: {verdict.lower()}</title><style>{_STYLE}</style></head><body>
 <h1 class="{verdict.lower()}">{verdict}</h1>
-<p>Checked {_text(result._subject)} against {results.REFERENCES[result.reference]}. Limits: {limits}.</p>
+<p>{_text(" ".join(result._heading))}.</p>
 {_list(failures)}{_list(result.notes)}
 <h2>Outputs</h2>
 {_table("".join(f"<th>{name}</th>" for name in results.OUTPUT_COLUMNS), outputs)}

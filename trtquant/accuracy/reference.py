@@ -1,9 +1,7 @@
 """The side of a check that is not ours. It runs a copy, so the user's model stays as it was."""
 
-import copy
 import dataclasses
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +16,7 @@ from trtquant.accuracy import dequantized, libraries, origin
 from trtquant.accuracy.modelopt_cpu import BlocksOnCpu
 from trtquant.accuracy.result import ReferenceKind
 from trtquant.accuracy.samples import Sample
+from trtquant.backend import export
 from trtquant.errors import InputError
 from trtquant.modules import PackedWeight, Quantize
 from trtquant.target import Target
@@ -32,18 +31,14 @@ class Reference:
     _blocks: BlocksOnCpu = field(default_factory=BlocksOnCpu.for_frozen_model)
 
     def __call__(self, sample: Sample) -> Any:
-        args, kwargs = sample.copied()
-        if self.kind == "dequantized":
+        (args, kwargs), is_float32 = sample.copied(), self.kind == "dequantized"
+        if is_float32:
             args, kwargs = pytree.tree_map(dequantized.widened, (args, kwargs))
-        with self._running():
+        with (
+            libraries.running(self.target, self._blocks),
+            dequantized.InFloat32() if is_float32 else nullcontext(),
+        ):
             return pytree.tree_map(libraries.plain, self.module(*args, **kwargs))
-
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        with libraries.running(self.target, self._blocks), ExitStack() as stack:
-            if self.kind == "dequantized":
-                stack.enter_context(dequantized.InFloat32())
-            yield
 
 
 def make(model: nn.Module | ExportedProgram, target: Target, wanted: ReferenceKind) -> Reference:
@@ -91,11 +86,9 @@ def _of_program(program: ExportedProgram, target: Target, wanted: ReferenceKind)
         )
     is_ours = any(node.target in (ops.LINEAR, ops.DEQUANTIZE, ops.QUANTIZE) for node in program.graph.nodes)
     _refuse_impossible(wanted, is_ours=is_ours)
-    graph_module = copy.deepcopy(program.graph_module)
-    fed = {spec.arg.name for spec in program.graph_signature.input_specs if spec.target is None}
+    graph_module, fed = export.copied_graph(program), export.input_names(program)
     activations = set[Node]()
-    for node, original in zip(list(graph_module.graph.nodes), program.graph.nodes, strict=True):
-        node.name = original.name  # The copy renames an input that is called input.
+    for node in graph_module.graph.nodes:
         if node.name in fed or not activations.isdisjoint(node.all_input_nodes):
             activations.add(node)
         # What a quantizer has quantized before is quantized again as an activation is.

@@ -90,16 +90,20 @@ class CheckResult:
         writing.text(path, render(self))
 
     @property
-    def _subject(self) -> str:
-        return f"the {'engine' if self.ran_on == 'engine' else 'simulated network'} for {self.target}"
+    def _heading(self) -> list[str]:
+        subject = "engine" if self.ran_on == "engine" else "simulated network"
+        limits = ", ".join(f"{name} {value:.3g}" for name, value in self.limits.items())
+        return [
+            f"Checked the {subject} for {self.target} against {REFERENCES[self.reference]}.",
+            f"Limits: {limits}",
+        ]
 
     def __str__(self) -> str:
         worst = sorted(self.outputs, key=lambda row: (row.passed, -row.badness))[:_SHOWN]
         outputs = [output_cells(row) for row in self.outputs if row in worst]
         layers = [layer_cells(row) for row in self.layers[:_SHOWN]]
-        limits = ", ".join(f"{name} {value:.3g}" for name, value in self.limits.items())
         blocks = [
-            [f"Checked {self._subject} against {REFERENCES[self.reference]}.", f"Limits: {limits}"],
+            self._heading,
             [*aligned([OUTPUT_COLUMNS, *outputs]), *_more(self.outputs, "outputs")] if outputs else [],
             [*aligned([LAYER_COLUMNS, *layers]), *_more(self.layers, "layers")] if layers else [],
             list(self.notes),

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from trtquant.errors import InputError, blaming_input
@@ -27,14 +27,24 @@ def positional_names(module: nn.Module, given: int) -> list[str]:
     return names
 
 
+def copied_graph(program: ExportedProgram) -> GraphModule:
+    module: GraphModule = copy.deepcopy(program.graph_module)
+    for node, original in zip(module.graph.nodes, program.graph.nodes, strict=True):
+        node.name = original.name  # The copy renames an input that is called input.
+    return module
+
+
+def input_names(program: ExportedProgram) -> set[str]:
+    """Of the placeholders that the caller feeds."""
+    return {spec.arg.name for spec in program.graph_signature.input_specs if spec.target is None}
+
+
 def without_weight_swaps(program: ExportedProgram) -> ExportedProgram:
     """Export records ``weight.data = repacked``, bitsandbytes' way on some CPUs, and cannot decompose it."""
     swap = torch.ops.aten.shallow_copy_data_.default
     if not program.graph.find_nodes(op="call_function", target=swap):
         return program
-    module = copy.deepcopy(program.graph_module)
-    for node, original in zip(module.graph.nodes, program.graph.nodes, strict=True):
-        node.name = original.name  # The copy renames an input that is called input.
+    module = copied_graph(program)
     for node in module.graph.find_nodes(op="call_function", target=swap):
         weight, new = node.all_input_nodes[0], node.all_input_nodes[-1]
         # The read of ``weight.data`` before it became a constant of the same shape, whose values are lost.
@@ -78,7 +88,7 @@ class Call:
             raise InputError(
                 "an exported program has its shapes already. Give dynamic_shapes to torch.export."
             )
-        fed = {spec.arg.name for spec in program.graph_signature.input_specs if spec.target is None}
+        fed = input_names(program)
         values = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in fed]
         args, kwargs = pytree.tree_unflatten(values, program.call_spec.in_spec)
         signature = program.module_call_graph[0].signature

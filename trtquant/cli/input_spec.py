@@ -27,6 +27,11 @@ class Axis:
     usual: int
     high: int
 
+    @classmethod
+    def of(cls, low: int, usual: int, high: int) -> "Axis":
+        """Export takes an example size of 1 for a fixed one."""
+        return cls(low, max(usual, 2) if low < high else usual, high)
+
 
 @dataclass(frozen=True)
 class InputSpec:
@@ -57,8 +62,7 @@ class InputSpec:
                 raise wrong(f"the sizes in {axis} must be 1 or more, and rise")
             low, high = sizes[0], sizes[-1]
             usual = sizes[1] if len(sizes) == 3 else min(high, max(low, _USUAL_SIZE if axes else 1))
-            # Export takes an example size of 1 for a fixed one.
-            axes.append(Axis(low, max(usual, 2) if low < high else usual, high))
+            axes.append(Axis.of(low, usual, high))
         if math.prod(axis.high for axis in axes) > ELEMENT_LIMIT:
             raise wrong(f"a tensor holds at most {ELEMENT_LIMIT} elements")
         return cls(name, tuple(axes), dtype and _DTYPES[dtype.lower()])

@@ -1,6 +1,5 @@
 """Inputs for ``trtquant check``, which needs values where a build needs only shapes."""
 
-import logging
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -16,10 +15,10 @@ from trtquant.cli.job import Job
 from trtquant.cli.sources import Source
 from trtquant.engine.engine import Engine
 from trtquant.errors import InputError
+from trtquant.lowered import progress
 from trtquant.paths import expanded
 from trtquant.signature import dtype_name
 
-progress = logging.getLogger("trtquant.progress")
 _BATCH = 8
 _RANKS = {"input_ids": 2, "attention_mask": 2, "token_type_ids": 2, "position_ids": 2, "pixel_values": 4}
 Samples = Sequence[Mapping[str, Tensor]]
@@ -35,7 +34,7 @@ def implied_specs(source: Source, engine: Engine | None, given: Samples | None) 
         return []
     if engine is not None:
         return [
-            InputSpec(b.name, tuple(map(_axis, b.min_shape, b.opt_shape, b.max_shape)), b.dtype)
+            InputSpec(b.name, tuple(map(Axis.of, b.min_shape, b.opt_shape, b.max_shape)), b.dtype)
             for b in engine._manifest.signature.inputs
         ]
     if given is None:
@@ -48,7 +47,7 @@ def implied_specs(source: Source, engine: Engine | None, given: Samples | None) 
             raise InputError(f"in the samples, {name} has several ranks. Give its shape with --input.")
         if rank is not None:
             shapes = [(min(batch, _BATCH), *rest) for batch, *rest in shapes]
-        axes = tuple(_axis(min(sizes), sizes[0], max(sizes)) for sizes in zip(*shapes, strict=True))
+        axes = tuple(Axis.of(min(sizes), sizes[0], max(sizes)) for sizes in zip(*shapes, strict=True))
         is_plain = tensors[0].is_floating_point() or name.endswith(("_ids", "_mask"))
         specs.append(InputSpec(name, axes, None if is_plain else dtype_name(tensors[0].dtype)))
     return [] if source.default_input and len(specs) == 1 else specs
@@ -104,8 +103,3 @@ def _text(job: Job, source: Source) -> Tensor | None:
     except InputError:
         progress.info("The model has no tokenizer, so its tokens are random")
         return None
-
-
-def _axis(low: int, usual: int, high: int) -> Axis:
-    """Export takes an example size of 1 for a fixed one."""
-    return Axis(low, max(usual, 2) if low < high else usual, high)

@@ -1,6 +1,6 @@
 """The plain layer list. Kinds, types and enum values are TensorRT's own names, as text."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,10 @@ class Value:
     name: str
     dtype: str
     shape: tuple[int, ...]
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        sizes = zip(self.shape, shape, strict=False)
+        return len(self.shape) == len(shape) and all(expected in (-1, size) for expected, size in sizes)
 
 
 @dataclass(frozen=True)

@@ -92,9 +92,7 @@ def _call(layer: Layer, values: Values) -> tuple[Data, ...]:
 
 
 def _store(values: Values, value: Value, data: Data) -> None:
-    sizes = zip(value.shape, data.shape, strict=False)
-    fits = len(value.shape) == len(data.shape) and all(expected in (-1, size) for expected, size in sizes)
-    if not fits or type_of(data) != value.dtype:
+    if not value.fits(data.shape) or type_of(data) != value.dtype:
         raise SimulationError(
             f"TensorRT infers {value.dtype} {list(value.shape)}, "
             f"but the simulator has {type_of(data)} {list(data.shape)}."

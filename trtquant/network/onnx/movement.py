@@ -55,7 +55,7 @@ def _vector(graph: Graph, sizes: Sequence[Size]) -> str:
 
 def _combined(graph: Graph, op: str, a: Size, b: Size) -> Size:
     if isinstance(a, int) and isinstance(b, int):
-        return {"Add": a + b, "Sub": a - b, "Mul": a * b, "Min": min(a, b), "Max": max(a, b)}[op]
+        return {"Add": a + b, "Sub": a - b, "Mul": a * b, "Max": max(a, b)}[op]
     if (op, a) == ("Add", 0) or (op, b) in (("Add", 0), ("Sub", 0), ("Mul", 1)):
         return b if (op, a) == ("Add", 0) else a
     return graph.add(op, *(graph.numbers([n]) if isinstance(n, int) else n for n in (a, b)))
