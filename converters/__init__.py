@@ -3,11 +3,12 @@
 That import is the public interface; the modules in the package are private.
 """
 
-from trtquant.converters import modelopt_nodes, packed_ops, plain_ops, rewrite
+from trtquant.converters import modelopt_nodes, packed_ops, plain_ops, rewrite, sharing
 
 __all__: list[str] = []
 
 packed_ops.register()
 modelopt_nodes.register()
 plain_ops.register()
+sharing.register()
 rewrite.register()

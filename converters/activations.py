@@ -1,5 +1,7 @@
 """Quantizes and dequantizes an activation. The builder fuses the second half into a narrow matmul."""
 
+import torch
+
 from trtquant.backend.torch_trt import HAS_INT8_CONVOLUTION, trt
 from trtquant.converters.lowering import has_row_scales
 from trtquant.converters.net import DataType, ITensor, Net
@@ -77,8 +79,9 @@ def blocks(net: Net, x: ITensor, activation: ActivationQuant, global_scale: floa
         codes = net.add("dynamic_quantize", net.barrier(x), axis, activation.block, element, trt.e8m0)
         return net.dequantize(codes, net.last.get_output(1), x.dtype, axis=axis)
     outer = net.floats(global_scale)
-    codes = net.add("dynamic_quantize", x, axis, activation.block, element, trt.fp8)
-    net.last.set_input(1, outer)
+    values, divisor = _before_quantize(net, x, global_scale, outer)
+    codes = net.add("dynamic_quantize", values, axis, activation.block, element, trt.fp8)
+    net.last.set_input(1, divisor)
     scales = net.dequantize(net.last.get_output(1), outer)
     return net.cast(net.dequantize(codes, scales, axis=axis), x.dtype)
 
@@ -93,8 +96,18 @@ def _pair(net: Net, x: ITensor, activation: ActivationQuant, scale: float, colum
     if activation.bounds != INT8_RANGE:
         x = _clip(net, net.cast(x, trt.float32), *(bound * scale for bound in activation.bounds))
     constant = net.floats(scale)
-    codes = net.add("quantize", x, constant, trt.int8 if activation.is_integer else trt.fp8)
-    return net.dequantize(codes, constant, dtype)
+    element = trt.int8 if activation.is_integer else trt.fp8
+    return net.dequantize(
+        net.add("quantize", *_before_quantize(net, x, scale, constant), element), constant, dtype
+    )
+
+
+def _before_quantize(net: Net, x: ITensor, scale: float, constant: ITensor) -> tuple[ITensor, ITensor]:
+    """A quantize layer's input and scale. For a kernel that layers can share, the division comes first."""
+    if not net.shares_kernels or scale == 1 or x.shape[-1] == -1:
+        return x, constant
+    divisor = net.floats(torch.full((x.shape[-1],), scale), *[1] * (len(x.shape) - 1), x.shape[-1])
+    return net.binary("DIV", net.cast(x, trt.float32), divisor), net.floats(1.0)
 
 
 def _scale_for(net: Net, largest: ITensor, activation: ActivationQuant) -> ITensor:

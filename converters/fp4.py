@@ -39,6 +39,7 @@ class Fp4Dequantize(Lowering):
     """With other inputs, a kernel decodes the weight on every run."""
 
     name = "fp4_dequantize"
+    decodes = True
     has_block_dequantize = True
 
     def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:

@@ -23,7 +23,9 @@ class Fp8Matmul(Lowering):
             return reason
         if not weight.is_per_row or weight.padding:
             return "needs one scale, or one per row"
-        fuses = has_row_scales(use.inputs, "fp8") and use.reader != "other" and not use.rounded
+        fuses = (
+            has_row_scales(use.inputs, "fp8") and use.reader in ("linear", "convolution") and not use.rounded
+        )
         return None if fuses else "needs FP8 inputs with one scale, or one per token"
 
     def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
@@ -37,6 +39,7 @@ class Fp8Dequantize(Lowering):
     """
 
     name = "fp8_dequantize"
+    decodes = True
     has_block_dequantize = True
 
     def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:

@@ -30,9 +30,7 @@ def absorb_views(editor: Editor, node: Node) -> None:
         weight = _viewed(planned.layer, node, user, result)
         if weight is not None:
             layer, dtype = dataclasses.replace(planned.layer, weight=weight), result.meta["val"].dtype
-            absorb_views(
-                editor, editor.replace(result, editor.dequantize(result, layer, dtype, planned.target))
-            )
+            absorb_views(editor, editor.replace(result, editor.dequantize(result, layer, dtype, planned)))
 
 
 def join_products(editor: Editor, node: Node) -> None:
@@ -42,7 +40,7 @@ def join_products(editor: Editor, node: Node) -> None:
         return
     for product, x, bias in _products(node, transposed=False):
         if not editor.is_constant(x) and (bias is None or bias.meta["val"].ndim == 1):
-            editor.replace(product, editor.linear(product, x, planned.layer, bias, planned.target))
+            editor.replace(product, editor.linear(product, x, planned.layer, bias, planned))
 
 
 def absorb_input_quantizer(editor: Editor, node: Node) -> None:
@@ -57,7 +55,7 @@ def absorb_input_quantizer(editor: Editor, node: Node) -> None:
     source = skipping(quantizer.args[0], COPIES + RESHAPES)
     source = source if _has_columns(source, columns) else quantizer.args[0]
     layer = dataclasses.replace(planned.layer, activation=activation)
-    product = editor.linear(node, source, layer, node.args[2], planned.target)
+    product = editor.linear(node, source, layer, node.args[2], planned)
     shaped = skipping(x, (*COPIES, quantizer.target))
     if shaped is not source and shaped.target in RESHAPES:
         product = editor.call(

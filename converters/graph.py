@@ -13,7 +13,6 @@ from torch.fx.node import map_arg
 from trtquant import ops
 from trtquant.formats import QuantizedLayer
 from trtquant.planning import PlannedLayer
-from trtquant.target import Target
 
 aten = torch.ops.aten
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default, aten._reshape_copy.default)
@@ -100,18 +99,14 @@ class Editor:
         return PlannedLayer.assemble(args[-1], [self.value(tensor) for tensor in tensors])
 
     def dequantize(
-        self, before: Node, layer: QuantizedLayer, dtype: torch.dtype, target: Target | None = None
+        self, before: Node, layer: QuantizedLayer, dtype: torch.dtype, like: PlannedLayer | None = None
     ) -> Node:
-        return self.call(
-            before, ops.DEQUANTIZE, self._tensors(before, layer), dtype, PlannedLayer(layer, target).spec()
-        )
+        return self.call(before, ops.DEQUANTIZE, self._tensors(before, layer), dtype, _spec(layer, like))
 
     def linear(
-        self, before: Node, x: Node, layer: QuantizedLayer, bias: Any, target: Target | None = None
+        self, before: Node, x: Node, layer: QuantizedLayer, bias: Any, like: PlannedLayer | None = None
     ) -> Node:
-        return self.call(
-            before, ops.LINEAR, x, self._tensors(before, layer), bias, PlannedLayer(layer, target).spec()
-        )
+        return self.call(before, ops.LINEAR, x, self._tensors(before, layer), bias, _spec(layer, like))
 
     def cast(self, before: Node, x: Node, dtype: torch.dtype) -> Node:
         return x if x.meta["val"].dtype == dtype else self.call(before, aten._to_copy.default, x, dtype=dtype)
@@ -134,6 +129,10 @@ class Editor:
         is_pure = node.op == "get_attr" or (node.op == "call_function" and not is_random)
         if is_pure and self._constants.issuperset(node.all_input_nodes):
             self._constants.add(node)
+
+
+def _spec(layer: QuantizedLayer, like: PlannedLayer | None) -> str:
+    return (PlannedLayer(layer) if like is None else PlannedLayer(layer, like.target, like.prefer)).spec()
 
 
 def skipping(node: Any, targets: Sequence[object]) -> Any:

@@ -29,7 +29,7 @@ class Int4Matmul(Lowering):
         if (weight.decoded_scales() < 0).any():
             return "needs scales that are not negative"
         # Rounding the scales may change the weight no more than holding it in that type does.
-        fits = _rounding_error(weight, use.dtype) <= torch.finfo(use.dtype).eps / 2
+        fits = scale_error(weight, use.dtype) <= torch.finfo(use.dtype).eps / 2
         return (
             None
             if fits and not offsets.overflow(weight, use.dtype)
@@ -48,7 +48,7 @@ class Int4Matmul(Lowering):
         nbytes = (
             weight.codes.nbytes + _scales(weight).numel() * use.dtype.itemsize + offsets.nbytes(weight, use)
         )
-        return Cost(nbytes, _rounding_error(weight, use.dtype))
+        return Cost(nbytes, scale_error(weight, use.dtype))
 
 
 def _block(weight: QuantizedWeight) -> int:
@@ -61,7 +61,7 @@ def _scales(weight: QuantizedWeight) -> Tensor:
     return weight.decoded_scales().view(min(rows, weight.blocks), -1).expand(rows, across).clone()
 
 
-def _rounding_error(weight: QuantizedWeight, dtype: torch.dtype) -> float:
+def scale_error(weight: QuantizedWeight, dtype: torch.dtype) -> float:
     """The relative L2 change of the scales, and so about that of the weight."""
     exact = weight.decoded_scales().double()
     return float((exact.to(dtype).double() - exact).norm() / exact.norm()) if exact.any() else 0.0

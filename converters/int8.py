@@ -20,7 +20,7 @@ class Int8Matmul(Lowering):
     def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
         if reason := _refusal(weight, use):
             return reason
-        if not has_row_scales(use.inputs, "int8") or use.reader == "other":
+        if not has_row_scales(use.inputs, "int8") or use.reader not in ("linear", "convolution"):
             return "needs INT8 inputs with one scale, or one per token"
         if use.reader == "convolution" and not HAS_INT8_CONVOLUTION:
             return "needs INT8 convolutions, which TensorRT-RTX 1.6 lacks"

@@ -11,7 +11,7 @@ from trtquant.converters.int8 import Int8WeightMatmul
 from trtquant.converters.lowering import has_row_scales
 from trtquant.converters.lowerings import BY_NAME
 from trtquant.converters.net import TORCH_FLOATS, DataType, ITensor, Net
-from trtquant.formats import QuantizedLayer
+from trtquant.formats import QuantizedLayer, QuantizedWeight
 from trtquant.formats.layer import hadamard
 from trtquant.planning import PlannedLayer, kept, layer_tag
 
@@ -20,7 +20,7 @@ def emit_weight(net: Net, planned: PlannedLayer, dtype: DataType) -> ITensor:
     """The weight as the model's code sees it."""
     layer, weight = planned.layer, planned.layer.weight
     net.metadata = layer_tag(layer.name)
-    values = _decoded(net, planned, dtype)
+    values = _decoded(net, planned, weight, dtype)
     if not (weight.padding or layer.transforms_input):
         return values
     columns = weight.stored_shape[-1]
@@ -32,15 +32,17 @@ def emit_weight(net: Net, planned: PlannedLayer, dtype: DataType) -> ITensor:
 
 
 def emit_linear(net: Net, x: ITensor, planned: PlannedLayer, bias: ITensor | None) -> ITensor:
-    lowering, weight = BY_NAME[planned.lowering], planned.layer.weight
-    rows, factors = _left_operand(net, x, planned)
+    layer, lowering = planned.layer, BY_NAME[planned.lowering]
+    weight = layer.weight
+    # Q, K and V quantize their input once. The builder would otherwise rearrange its scales for each.
+    own = layer.name if layer.transforms_input or layer.weight_rounding else None
+    key = own, planned.lowering, planned.activation, weight.shape[-1], weight.padding
+    rows, factors = net.once(x, key, lambda: _left_operand(net, x, planned))
     if planned.lowering == Int8WeightMatmul.name and len(x.shape) > 2 and planned.activation is None:
         rows = net.barrier(rows)  # Moved to rank 3, the matmul would not fuse.
     ones, outputs = [1] * (len(rows.shape) - 2), weight.shape[0]
-    left, right = rows, net.reshape(_decoded(net, planned, rows.dtype), *ones, *weight.stored_shape)
-    if net.settings.use_fp32_acc and rows.dtype == trt.float16:
-        left, right = net.cast(left, trt.float32), net.cast(right, trt.float32)
-    y = net.times_transposed(left, right, metadata=layer_tag(planned.layer.name))
+    terms = lowering.terms(weight, TORCH_FLOATS[rows.dtype])
+    y = functools.reduce(net.plus, [_product(net, rows, planned, term) for term in terms])
     y = net.cast(functools.reduce(net.multiply, factors, y), x.dtype)
     if planned.lowering == Fp4Matmul.name:
         # With a later slice or transpose moved into it, TensorRT-RTX 1.6 decodes the weight or fails.
@@ -52,8 +54,20 @@ def emit_linear(net: Net, x: ITensor, planned: PlannedLayer, bias: ITensor | Non
     return y if ones else net.unflatten_rows(y, x, outputs)
 
 
-def _decoded(net: Net, planned: PlannedLayer, dtype: DataType) -> ITensor:
-    values = BY_NAME[planned.lowering].emit(net, planned.layer.weight, dtype)
+def _product(net: Net, rows: ITensor, planned: PlannedLayer, weight: QuantizedWeight) -> ITensor:
+    ones, tag = [1] * (len(rows.shape) - 2), layer_tag(planned.layer.name)
+    matrix = net.reshape(_decoded(net, planned, weight, rows.dtype), *ones, *weight.stored_shape)
+    if net.settings.use_fp32_acc and rows.dtype == trt.float16:
+        rows, matrix = net.cast(rows, trt.float32), net.cast(matrix, trt.float32)
+    if not BY_NAME[planned.lowering].decodes or planned.layer.weight_rounding:
+        return net.times_transposed(rows, matrix, metadata=tag)
+    # The builder joins products that have the same left operand, and would decode all their weights at once
+    # and copy them. With the weight on the left it leaves them apart, and picks the same kernel.
+    return net.add("shuffle", net.times_transposed(matrix, rows, metadata=tag), first_transpose=(1, 0))
+
+
+def _decoded(net: Net, planned: PlannedLayer, weight: QuantizedWeight, dtype: DataType) -> ITensor:
+    values = BY_NAME[planned.lowering].emit(net, weight, dtype)
     rounding = kept(planned.layer.weight_rounding, planned.target)
     return values if rounding is None else activations.standalone(net, values, rounding, None, None)
 

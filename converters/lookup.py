@@ -13,11 +13,14 @@ from trtquant.formats import Element, QuantizedWeight
 from trtquant.formats.packing import unpack
 from trtquant.planning import Cost, Use
 
+_VECTOR = 16
+
 
 class Lookup(Lowering):
     """The codes index a table. Exact and packed in the plan, but a kernel decodes the weight on every run."""
 
     name = "lookup"
+    decodes = True
 
     def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
         if weight.element.bits == 4 and not use.target.has_int4:
@@ -33,29 +36,47 @@ class Lookup(Lowering):
         widening = sum(4 * part.numel() - part.nbytes for part in floats)
         return Cost(weight.nbytes + (0 if _stays_narrow(weight, use.dtype) else widening))
 
+    def takes_codes_as_they_are(self, weight: QuantizedWeight) -> bool:
+        return weight.element is not Element.INT4 or weight.has_tensorrt_codes
+
     def _decode(self, net: Net, weight: QuantizedWeight, shape: tuple[int, ...], dtype: DataType) -> ITensor:
-        per_block = weight.scale_grid
+        grid, per_block = weight.grid, weight.scale_grid
+        if weight.blocks == 1:  # In rows, so that its one scale can go in as a vector.
+            grid = (weight.block // (width := math.gcd(weight.block, _VECTOR)), width)
+
+        def spread(values: Tensor) -> ITensor:
+            """A kernel that has a single number of its own is stored once for each layer."""
+            if values.numel() > 1 or not values.is_floating_point():
+                return net.spread(values, dtype, *per_block)
+            shape = min(
+                per_block, (*[1] * (len(grid) - 1), grid[-1]), key=lambda s: (max(s) == 1, math.prod(s))
+            )
+            return net.spread(values.expand(shape), dtype, *shape)
+
         if isinstance(weight.scales, Tensor):
-            scales = net.spread(weight.scales, dtype, *per_block)
+            scales = spread(weight.scales)
         else:
             scales = self._decode(net, weight.scales, per_block, dtype)
         values, filled = net.cast(self._values(net, weight), dtype), weight.blocks * weight.block
         if math.prod(values.shape) != filled:
             values = net.span(values, 0, filled)
-        values = net.reshape(values, *weight.grid)
+        values = net.reshape(values, *grid)
         if weight.zero_points is not None:
-            values = net.binary("SUB", values, net.spread(weight.zero_points, dtype, *per_block))
+            values = net.binary("SUB", values, spread(weight.zero_points))
         values = net.multiply(values, scales)
         if weight.offset is not None:
-            values = net.plus(values, net.spread(weight.offset, dtype, *per_block))
+            values = net.plus(values, spread(weight.offset))
         if filled != weight.count - weight.skip:
             values = net.span(values, weight.skip, weight.count - weight.skip)
         return net.reshape(values, *shape)
 
     def _values(self, net: Net, weight: QuantizedWeight) -> ITensor:
-        table = weight.code_values()
-        table = table.roll(8) if weight.element is Element.INT4 else table
-        return _look_up(net, _signed(net, weight, weight.tensorrt_codes(), weight.element.bits), table)
+        values = _look_up(net, _signed(net, weight, weight.codes, weight.element.bits), weight.code_values())
+        if not weight.high_first:
+            return values
+        # Swapping each pair here spares the build a swapped copy of every weight.
+        pairs = net.reshape(values, *values.shape[:-1], values.shape[-1] // 2, 2)
+        return net.add("slice", pairs, (0, 0, 1), pairs.shape, (1, 1, -1))
 
 
 class IntDequantize(Lookup):

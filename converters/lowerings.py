@@ -7,9 +7,11 @@ from trtquant.converters.int8 import Int8Matmul, Int8WeightMatmul
 from trtquant.converters.lookup import ByteLookup, IntDequantize, Lookup
 from trtquant.converters.lowering import Lowering
 from trtquant.converters.mx import MxDequantize
+from trtquant.converters.planes import Int4Planes
 
 LOWERINGS: tuple[Lowering, ...] = (
     Fp4Matmul(),
+    Int4Planes(),
     Fp4Dequantize(),
     MxDequantize(),
     Fp8Matmul(),

@@ -14,6 +14,7 @@ class MxDequantize(Lowering):
     """TensorRT-RTX has no MX matmul, so a kernel decodes the weight on every run, whatever the inputs are."""
 
     name = "mx_dequantize"
+    decodes = True
     has_block_dequantize = True
 
     def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:

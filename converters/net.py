@@ -2,19 +2,20 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
-from trtquant.backend.torch_trt import get_trt_tensor, keep_alive, trt
+from trtquant.backend.torch_trt import get_trt_tensor, keep_alive, shared, trt
 from trtquant.errors import InputError
 
 ITensor: TypeAlias = Any
 """A ``tensorrt.ITensor``."""
 DataType: TypeAlias = Any
 """A ``tensorrt.DataType``."""
+T = TypeVar("T")
 
 FLOAT_TYPES = {torch.float32: trt.float32, torch.float16: trt.float16, torch.bfloat16: trt.bfloat16}
 TORCH_FLOATS = {tensorrt: pytorch for pytorch, tensorrt in FLOAT_TYPES.items()}
@@ -37,6 +38,7 @@ class Net:
                 stacklevel=1,
             )
         self._ctx, self._name = ctx, name
+        self.shares_kernels = False
         self.last: Any = None
         """The layer added last."""
         self.metadata = ""
@@ -48,6 +50,14 @@ class Net:
         for attribute, value in {"metadata": self.metadata, **attributes}.items():
             setattr(self.last, attribute, value)
         return self.last.get_output(0)
+
+    def once(self, source: ITensor, key: Hashable, make: Callable[[], T]) -> T:
+        """What another node has made of the same tensor under the same key, if one has."""
+        made = shared(self._ctx)
+        if (id(source), key) not in made:
+            made[id(source), key] = source, make()
+        result: T = made[id(source), key][1]
+        return result
 
     def tensor(self, value: Tensor | ITensor) -> ITensor:
         """An operand that may have been folded to a constant."""
@@ -136,7 +146,30 @@ class Net:
             else self.resize_columns(row, count)
         )
 
+    def size(self, value: int | ITensor) -> ITensor:
+        """As a shape of one axis."""
+        if isinstance(value, int):
+            return self.constant(torch.tensor([value], dtype=torch.int64), trt.int64, (1,))
+        return self.reshape(self.cast(value, trt.int64), 1)
+
+    def narrow(self, x: ITensor, axis: int, start: ITensor, size: ITensor) -> ITensor:
+        rank = len(x.shape)
+        starts = self.add(
+            "concatenation", [start if i == axis else self.size(0) for i in range(rank)], axis=0
+        )
+        sizes = self.add(
+            "concatenation", [size if i == axis else self._size_of(x, i) for i in range(rank)], axis=0
+        )
+        result = self.add("slice", x, (0,) * rank, (1,) * rank, (1,) * rank)
+        self.last.set_input(1, starts)
+        self.last.set_input(2, sizes)
+        return result
+
+    def _size_of(self, x: ITensor, axis: int) -> ITensor:
+        if x.shape[axis] != -1:
+            return self.size(x.shape[axis])
+        return self.add("slice", self.add("shape", x), (axis,), (1,), (1,))
+
     def _with_last_size(self, x: ITensor, size: int) -> ITensor:
         leading = self.add("slice", self.add("shape", x), (0,), (len(x.shape) - 1,), (1,))
-        last = self.constant(torch.tensor([size], dtype=torch.int64), trt.int64, (1,))
-        return self.add("concatenation", [leading, last], axis=0)
+        return self.add("concatenation", [leading, self.size(size)], axis=0)

@@ -15,9 +15,10 @@ def leftover(weight: QuantizedWeight) -> Tensor | None:
     """float32 ``[rows, groups]``, or None if it is all zeros."""
     if weight.is_symmetric:
         return None
-    values = torch.zeros(weight.scale_count, device=weight.codes.device, dtype=torch.float32)
+    scales = weight.decoded_scales()
+    values = torch.zeros(weight.scale_count, device=scales.device, dtype=torch.float32)
     if weight.zero_points is not None:
-        values -= weight.zero_points * weight.decoded_scales()
+        values -= weight.zero_points * scales
     if weight.offset is not None:
         values += weight.offset
     return (

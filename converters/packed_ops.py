@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from trtquant import ops
 from trtquant.backend.torch_trt import claim, current_node, device_target, exclude_from_folding, marks, trt
-from trtquant.converters import activations
+from trtquant.converters import activations, sharing
 from trtquant.converters.linear import emit_linear, emit_weight
 from trtquant.converters.lowerings import BY_NAME, LOWERINGS
 from trtquant.converters.net import FLOAT_TYPES, TORCH_FLOATS, ITensor, Net
@@ -67,7 +67,7 @@ def _convert_dequantize(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
 def _convert_linear(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
     x, tensors, bias, spec = args
     net, planned = _planned(ctx, spec, tensors, name, "linear", TORCH_FLOATS.get(x.dtype, x.dtype))
-    x = net.tensor(x)
+    x, net.shares_kernels = net.tensor(x), sharing.is_marked(ctx)
     y = emit_linear(net, x, planned, None if bias is None else net.tensor(bias))
     marks(ctx).append((planned.layer.name, x, y))
     return y
@@ -97,6 +97,11 @@ def _planned(
         net = Net(ctx, name)
     if not planned.lowering:  # A graph that did not go through the lowering passes.
         planned, _ = plan(
-            planned.layer, planned.target or device_target(net.settings), reader, dtype, LOWERINGS
+            planned.layer,
+            planned.target or device_target(net.settings),
+            reader,
+            dtype,
+            LOWERINGS,
+            planned.prefer,
         )
     return net, planned

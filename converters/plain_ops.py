@@ -1,17 +1,19 @@
-"""Two ordinary ops whose stock converters do not serve. Only graphs that hold packed weights get ours.
+"""Three ordinary ops whose stock converters do not serve. Only graphs that hold packed weights get ours.
 
 Torch-TensorRT makes a loop of ``cumsum``, and a Hugging Face attention mask has one. Given a loop, the
 builder decodes every packed weight ahead of it, so scratch memory grows to the size of the dense model.
-Its ``gather``, which BERT's embeddings use, declines dynamic shapes.
+Its ``gather``, which BERT's embeddings use, declines dynamic shapes, and its ``split``, which FLUX's
+attention uses, fails on them.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from trtquant.backend.torch_trt import claim, current_node, trt
+from trtquant.converters.graph import aten
 from trtquant.converters.net import FLOAT_TYPES, ITensor, Net
 
 _TYPES = {**FLOAT_TYPES, torch.int32: trt.int32, torch.int64: trt.int64}
@@ -31,7 +33,26 @@ def _gather(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
     return net.add("gather_v2", data, index, trt.GatherMode.ELEMENT, axis=args[1] % len(data.shape))
 
 
-_CONVERTERS = {torch.ops.aten.cumsum.default: _cumsum, torch.ops.aten.gather.default: _gather}
+def _split(ctx: Any, args: Sequence[Any], name: str) -> list[ITensor]:
+    net, x = Net(ctx, name), args[0]
+    axis = _split_axis(current_node(ctx))
+    start, parts = net.size(0), []
+    for size in map(net.size, args[1]):
+        parts.append(net.narrow(x, axis, start, size))
+        start = net.plus(start, size)
+    return parts
+
+
+def _split_axis(node: Node) -> int:
+    args: Any = (*node.args, node.kwargs.get("dim", 0))
+    return int(args[2] % args[0].meta["val"].ndim)
+
+
+_CONVERTERS = {
+    aten.cumsum.default: _cumsum,
+    aten.gather.default: _gather,
+    aten.split_with_sizes.default: _split,
+}
 
 
 def register() -> None:
@@ -41,5 +62,12 @@ def register() -> None:
 
 def mark(graph: Graph) -> None:
     for node in graph.nodes:
-        if node.target in _CONVERTERS and node.meta["val"].ndim and node.meta["val"].dtype in _TYPES:
+        if node.target in _CONVERTERS and _is_ours(node):
             node.meta[_MARK] = True
+
+
+def _is_ours(node: Node) -> bool:
+    value = node.meta["val"]
+    if node.target is aten.split_with_sizes.default:
+        return not all(isinstance(part.shape[_split_axis(node)], int) for part in value)
+    return bool(value.ndim) and value.dtype in _TYPES

@@ -5,7 +5,9 @@ It runs ahead of constant folding, which would execute those nodes and leave the
 
 import dataclasses
 import json
+import math
 import warnings
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,18 +16,20 @@ from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from trtquant import ops
+from trtquant.backend.boundary import size_range
 from trtquant.backend.torch_trt import device_target, run_first
-from trtquant.converters import bitsandbytes_graph, fusion, modelopt_graph, modelopt_nodes, plain_ops
+from trtquant.converters import bitsandbytes_graph, fusion, modelopt_graph, modelopt_nodes, plain_ops, sharing
 from trtquant.converters.graph import Editor, aten
 from trtquant.converters.lowerings import LOWERINGS
 from trtquant.errors import InputError, about
 from trtquant.formats import ActivationQuant
+from trtquant.options import Prefer
 from trtquant.planning import PlannedActivation, PlannedLayer, Reader, plan
 from trtquant.readers.modelopt_quantizer import SOURCE
 from trtquant.report import LayerReport, some
 from trtquant.target import Target
 
-_META_KEY = "trtquant"
+_PACKED = "trtquant_packed"
 _OURS = (ops.LINEAR, ops.DEQUANTIZE, ops.QUANTIZE)
 _ON_A_CONSTANT = "It quantizes a constant, which the engine holds as floats. Quantize that weight beforehand."
 
@@ -35,10 +39,14 @@ class Record:
     """Lets ``lower`` name the target, where the stock entry point takes the GPU, and read the result."""
 
     target: Target
+    prefer: Prefer = "size"
     layers: dict[str, LayerReport] = field(default_factory=dict)
 
-    def attach(self, module: GraphModule) -> None:
-        module.meta[_META_KEY] = self
+    def pack(self, module: GraphModule, settings: Any) -> None:
+        """Runs our pass ahead of Torch-TensorRT's list, which would trace again each node that it changes."""
+        if is_quantized(module):
+            _pack(module, settings, self, replan=True)
+        module.meta[_PACKED] = True
 
 
 def register() -> None:
@@ -52,31 +60,32 @@ def is_quantized(module: GraphModule) -> bool:
     )
 
 
-def packed_layers(module: GraphModule) -> set[str]:
-    """The names of the layers whose weights are in the graph."""
+def packed_layers(module: GraphModule) -> Counter[str]:
+    """How often the graph reads each layer's weight."""
     specs = (node.args[-1] for node in module.graph.nodes if node.target in (ops.LINEAR, ops.DEQUANTIZE))
-    return {json.loads(spec)["name"] for spec in specs}
+    return Counter(json.loads(spec)["name"] for spec in specs)
 
 
 def pack_quantized_weights(module: GraphModule, settings: Any) -> GraphModule:
-    attached = module.meta.pop(_META_KEY, None)
-    if not is_quantized(module):
+    if module.meta.pop(_PACKED, False) or not is_quantized(module):
         return module
+    record = Record(device_target(settings))
+    _pack(module, settings, record, replan=False)
+    if inexact := [layer for layer in record.layers.values() if not layer.exact]:  # There is no report here.
+        warnings.warn(f"{some([layer.name for layer in inexact])}: {inexact[0].note}", stacklevel=1)
+    return module
+
+
+def _pack(module: GraphModule, settings: Any, record: Record, *, replan: bool) -> None:
     if settings.enable_autocast:
         raise InputError(
             "enable_autocast would round the quantized layers' scales. Use model.half() instead."
         )
-    record = attached or Record(device_target(settings))
     with torch.no_grad(), torch.utils._python_dispatch._disable_current_modes():
-        editor = _normalized(module)
-        _Planner(editor, record, replan=attached is not None).run()
+        _Planner(_normalized(module), record, replan=replan).run()
     module.graph.eliminate_dead_code()
     module.recompile()
     plain_ops.mark(module.graph)
-    inexact = [layer for layer in record.layers.values() if not layer.exact]
-    if inexact and attached is None:  # The stock entry point returns no report.
-        warnings.warn(f"{some([layer.name for layer in inexact])}: {inexact[0].note}", stacklevel=1)
-    return module
 
 
 def _normalized(module: GraphModule) -> Editor:
@@ -113,6 +122,7 @@ class _Planner:
     def __init__(self, editor: Editor, record: Record, *, replan: bool) -> None:
         self.editor, self.record, self.replan = editor, record, replan
         self.codes: dict[str, int] = {}
+        self.prefers_size = True
 
     def run(self) -> None:
         for node in self.editor.nodes(ops.LINEAR, ops.DEQUANTIZE):
@@ -120,6 +130,8 @@ class _Planner:
                 self._weight(node, planned)
         for node in self.editor.nodes(ops.QUANTIZE, *modelopt_nodes.OPS):
             self._activation(node)
+        if self.prefers_size:
+            sharing.mark(self.editor, sum(row.nbytes for row in self.record.layers.values()))
 
     def _target(self, prepared_for: Target | None) -> Target:
         return self.record.target if self.replan or prepared_for is None else prepared_for
@@ -132,8 +144,11 @@ class _Planner:
             layer = dataclasses.replace(layer, activation=inputs)
         dtype, name, uses = node.meta["val"].dtype, layer.name, 1
         codes = layer.weight.codes.data_ptr()
+        prefer = self.record.prefer if self.replan else planned.prefer
+        self.prefers_size &= prefer == "size"
+        rows = _least_rows(node) if prefer == "speed" and node.target is ops.LINEAR else 1
         while True:
-            chosen, row = plan(layer, self._target(planned.target), reader, dtype, LOWERINGS)  # type: ignore[arg-type]
+            chosen, row = plan(layer, self._target(planned.target), reader, dtype, LOWERINGS, prefer, rows)  # type: ignore[arg-type]
             is_same = self.codes.setdefault(layer.name, codes) == codes
             if self.record.layers.setdefault(layer.name, row) == row and is_same:
                 node.update_arg(len(node.args) - 1, chosen.spec())
@@ -144,6 +159,8 @@ class _Planner:
     def _reader(self, weight: Node) -> tuple[Reader, ActivationQuant | None]:
         """Where one convolution reads the weight, also its input's quantizer, which lets the two fuse."""
         user, *others = weight.users
+        if all(reader.target is aten.embedding.default for reader in weight.users):
+            return "embedding", None
         if others or user.target is not aten.convolution.default or user.args[1] is not weight:
             return "other", None
         inputs = fusion.activation_of(self.editor, user.args[0])
@@ -169,6 +186,10 @@ class _Planner:
             self.editor.replace(node, node.all_input_nodes[0])
         elif node.target is ops.QUANTIZE:
             node.update_arg(2, planned.spec())
+
+
+def _least_rows(node: Node) -> int:
+    return math.prod(size_range(size)[0] for size in node.meta["val"].shape[:-1])
 
 
 def refuse_packed_constants(state: dict[str, Any]) -> None:

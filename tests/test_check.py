@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from bitsandbytes.functional import has_avx512bf16
 from faults import FAULTS
 from models import Function, eager, error, exported, mlp, quantize, tiny_llama
 from torch import nn
@@ -23,6 +24,8 @@ from trtquant.target import Target
 from trtquant.testing import assert_matches_eager
 
 X = torch.randn(2, 8, 64, generator=torch.Generator().manual_seed(0)).half()
+# On such a CPU, bitsandbytes repacks a weight in its first forward. On another, it could not read the result.
+REPACKS = has_avx512bf16()
 QUICK = ("ModelOpt NVFP4", "bitsandbytes LLM.int8", "quanto int4", "comfy-kitchen FP8, from_float")
 
 
@@ -52,7 +55,7 @@ def test_every_format_passes_against_both_references_and_stays_as_it_was(name):
     x = torch.randn(2, 8, 256).to(ZOO[name].dtype)
     model = ZOO[name].quantize(mlp(256, x.dtype), x)
     for layer in model[0], model[2]:
-        layer.support_avx512bf16_for_cpu = True  # bitsandbytes then repacks a weight in its first forward.
+        layer.support_avx512bf16_for_cpu = REPACKS
     before = snapshot(model), x.clone(), torch.get_rng_state()
     for target, kind in (("sm120", "eager"), ("sm80", "eager"), ("sm120", "dequantized")):
         result = assert_matches_eager(model, (x,), target=target, reference=kind)
@@ -232,7 +235,7 @@ def test_the_second_reference_takes_over_from_a_kernel_that_raises_or_errs(kerne
 @pytest.mark.parametrize("kind", ["eager", "dequantized"])
 def test_a_model_that_its_library_has_already_run(kind):
     model = nn.Sequential(ZOO["bitsandbytes LLM.int8"].quantize(mlp(), X), quantize(mlp(), "nf4-nested"))
-    model[1][0].support_avx512bf16_for_cpu = True
+    model[1][0].support_avx512bf16_for_cpu = REPACKS
     eager(model, X)
     assert_matches_eager(model, (X,), target="sm120", reference=kind)
 

@@ -125,16 +125,22 @@ def test_inspect_reports_without_guessing_the_builders_figures():
         None,
         None,
     ]
+    moves_more = "Decoded on every run, it moves more bytes than fp16 would. To fuse it, see requantize."
     fields = ("name", "source", "format", "lowering", "exact", "fused", "weight_error", "note")
     assert [[layer[field] for field in fields] for layer in data["layers"][1:3]] == [
         ["0.2", "modelopt", "fp8", "fp8_matmul", True, None, 0, ""],
-        ["1.0", "bitsandbytes", "nf4", "lookup", True, None, 0, ""],
+        ["1.0", "bitsandbytes", "nf4", "lookup", True, None, 0, moves_more],
     ]
     assert str(report).splitlines()[2:] == [
         "format  source        layers  lowering    bits/weight  exact  fused",
         "fp8     modelopt      2       fp8_matmul  8.01         2/2    -",
         "nf4     bitsandbytes  2       lookup      4.62         2/2    -",
         "",
+        "These layers' weights, per forward pass: 0.0 MB read and 0.0 MB written, against 0.0 MB read in fp16. "
+        "That is a count, not a timing.",
+        "A build will need about 300.1 MB of memory and 0.1 MB of disk.",
+        "",
+        f"1.0, 1.2: {moves_more}",
         "2: not quantized in the source, and left so.",
     ]
 
@@ -209,7 +215,7 @@ def test_a_quantized_tensor_that_no_reader_knows():
     [
         ({"target": "sm999"}, "unknown target 'sm999'"),
         ({"target": "sm120", "prefer": "both"}, "prefer is 'both'"),
-        ({"target": "sm120", "requantize": "int3"}, "requantize='int3'"),
+        ({"target": "sm120", "requantize": "int3"}, "requantize is 'int3'"),
         ({"target": "sm120", "inputs": {"input": X}}, "inputs is a dict"),
         ({"target": "sm120", "inputs": (X[:, :32],)}, "0 takes 64 features, not 32"),
         ({"target": "sm120", "inputs": (X.double(),)}, "input .* is torch.float64"),

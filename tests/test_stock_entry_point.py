@@ -5,6 +5,7 @@ is built by the real builder and run by the simulator.
 """
 
 import ctypes
+import io
 import subprocess
 import sys
 import warnings
@@ -33,7 +34,8 @@ class Partition(nn.Module):
         super().__init__()
         self.ops = [node.target for node in module.graph.nodes if node.op == "call_function"]
         defined = definition.define(module, inputs, settings)
-        self.plan, self.log = builder.build_plan(defined, Target.present())
+        file = io.BytesIO()
+        self.log, self.plan = builder.build_plan(defined, Target.present(), file), file.getvalue()
         self.network = read_network(trt, defined.network, defined)
 
     def forward(self, *inputs):

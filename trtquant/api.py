@@ -1,10 +1,11 @@
 """The public functions. docs/reference.md describes the arguments that they share."""
 
 import dataclasses
+import functools
 import os
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
-from trtquant import preparation, writing
+from trtquant import preparation, resources, writing
 from trtquant.backend import builder, export
 from trtquant.backend.driverless import answering_device_queries
 from trtquant.backend.torch_trt import SETTINGS, torch_tensorrt
@@ -21,12 +22,12 @@ from trtquant.converters.rewrite import is_quantized, refuse_packed_constants
 from trtquant.engine.engine import Engine
 from trtquant.errors import InputError
 from trtquant.lowered import Lowered, lower_program, progress
+from trtquant.options import Keywords, Options
 from trtquant.report import Report
 from trtquant.target import Target
 
 Model = nn.Module | ExportedProgram
 Inputs = Sequence[Any] | Tensor
-Prefer = Literal["size", "speed"]
 
 
 def settings() -> dict[str, Any]:
@@ -34,23 +35,20 @@ def settings() -> dict[str, Any]:
     return dict(SETTINGS)
 
 
-def inspect(
-    model: Model, *, target: str | None = None, prefer: Prefer = "size", requantize: None = None
-) -> Report:
+def inspect(model: Model, *, target: str | None = None, **options: Unpack[Keywords]) -> Report:
     """How each layer would be lowered, and why. A module is neither run nor exported."""
-    gpu = _target(target, prefer, requantize)
     if isinstance(model, ExportedProgram):
         args, kwargs = model.example_inputs
-        return lower(model, args, kwargs=kwargs, target=target).report
-    prepared = _prepare(model, gpu)
-    return Report(str(gpu), prepared.layers, notes=prepared.notes)
+        lowered = lower(model, args, kwargs=kwargs, target=target, **options)
+        return lowered._needs.stated_in(lowered.report)
+    gpu, chosen = _setup(target, options)
+    prepared = _prepare(model, gpu, chosen)
+    return prepared.needs.stated_in(Report(str(gpu), prepared.layers, notes=prepared.notes))
 
 
-def prepare(
-    model: nn.Module, *, target: str | None = None, prefer: Prefer = "size", requantize: None = None
-) -> nn.Module:
+def prepare(model: nn.Module, *, target: str | None = None, **options: Unpack[Keywords]) -> nn.Module:
     """A new module for ``torch_tensorrt.compile``. It shares storage and leaves ``model`` as it was."""
-    return _prepare(model, _target(target, prefer, requantize)).module
+    return _prepare(model, *_setup(target, options)).module
 
 
 def lower(
@@ -60,34 +58,34 @@ def lower(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     target: str | None = None,
-    prefer: Prefer = "size",
-    requantize: None = None,
+    **options: Unpack[Keywords],
 ) -> Lowered:
     """Defines the TensorRT network. With TensorRT-RTX it needs no GPU, and takes any target."""
-    options = {"dynamic_shapes": dynamic_shapes, "target": target, "prefer": prefer, "requantize": requantize}
-    return lower_and_keep(model, inputs, kwargs=kwargs, **options)[0]
+    return lower_and_keep(model, inputs, kwargs, dynamic_shapes, target, options)[0]
 
 
 def lower_and_keep(
     model: Model,
     inputs: Inputs,
-    *,
     kwargs: Mapping[str, Any] | None,
     dynamic_shapes: Any,
     target: str | None,
-    prefer: Prefer,
-    requantize: None,
+    options: Keywords,
+    before_export: Callable[[resources.Needs], object] = lambda needs: None,
 ) -> tuple[Lowered, nn.Module | None]:
     """Private. Also gives the prepared module, if there is one."""
-    gpu = _target(target, prefer, requantize)
+    gpu, chosen = _setup(target, options)
     builder.check_can_define()
     if isinstance(model, ExportedProgram):
+        _refuse_changes(chosen)
         call = export.Call.of_program(model, dynamic_shapes)
-        return lower_program(_checked(model), call.parameters, call.leaves, gpu, (), ()), None
-    prepared = _prepare(model, gpu, will_export=True)
+        return lower_program(_checked(model), call, gpu, chosen.prefer, (), ()), None
+    prepared = _prepare(model, gpu, chosen, will_export=True)
+    before_export(prepared.needs)
     call = export.Call.of_module(prepared.module, arguments(inputs), keywords(kwargs), dynamic_shapes)
-    program = _export(call, prepared)
-    lowered = lower_program(program, call.parameters, call.leaves, gpu, prepared.layers, prepared.notes)
+    lowered = lower_program(
+        _export(call, prepared), call, gpu, chosen.prefer, prepared.layers, prepared.notes
+    )
     return lowered, prepared.module
 
 
@@ -98,14 +96,12 @@ def build(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     target: str | None = None,
-    prefer: Prefer = "size",
-    requantize: None = None,
+    **options: Unpack[Keywords],
 ) -> Engine:
-    """``lower`` and ``Lowered.build`` in one."""
-    builder.check_can_build(_target(target, prefer, requantize))
-    return lower(
-        model, inputs, kwargs=kwargs, dynamic_shapes=dynamic_shapes, target=target, prefer=prefer
-    ).build()
+    """``lower`` and ``Lowered.build`` in one. It stops before both if the memory or the disk is not there."""
+    builder.check_can_build(_setup(target, options)[0])
+    require = functools.partial(resources.Needs.require, directory=resources.temporary_directory())
+    return lower_and_keep(model, inputs, kwargs, dynamic_shapes, target, options, require)[0].build()
 
 
 def export_onnx(
@@ -116,13 +112,11 @@ def export_onnx(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     target: str | None = None,
-    prefer: Prefer = "size",
-    requantize: None = None,
+    **options: Unpack[Keywords],
 ) -> Report:
     """Writes the lowered network as an ONNX file whose weights stay packed."""
     file = writing.destination(path)
-    options = {"target": target, "prefer": prefer, "requantize": requantize}
-    lowered = lower(model, inputs, kwargs=kwargs, dynamic_shapes=dynamic_shapes, **options)  # type: ignore[arg-type]
+    lowered = lower(model, inputs, kwargs=kwargs, dynamic_shapes=dynamic_shapes, target=target, **options)
     lowered._write_onnx(file)
     return lowered.report
 
@@ -134,24 +128,28 @@ def compile(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     target: str | None = None,
-    prefer: Prefer = "size",
-    requantize: None = None,
     **options: Any,
 ) -> nn.Module:
-    """``prepare``, then ``torch_tensorrt.compile`` with ``settings()`` and these options. Needs a GPU."""
+    """``prepare``, then ``torch_tensorrt.compile`` with ``settings()`` and the other options. Needs a GPU."""
     if Target.present() is None and not options.get("dryrun"):
         raise InputError("trtquant.compile needs a GPU. Without one, use trtquant.build with a target.")
-    gpu = _target(target, prefer, requantize)
+    gpu, chosen = _setup(
+        target, {name: options.pop(name) for name in Keywords.__annotations__ if name in options}
+    )
     present = Target.present() or gpu
     if gpu.has_fp4 > present.has_fp4 or gpu.has_fp8 > present.has_fp8:
         raise InputError(
             f"the GPU is {present}, which lacks the types of {gpu}. Use trtquant.build for that."
         )
     args, kwargs = arguments(inputs), keywords(kwargs)
+    if isinstance(model, ExportedProgram):
+        _refuse_changes(chosen)
+        if chosen.prefer != "size":
+            raise InputError('compile takes prefer="speed" only with a module. Prepare that, and export it.')
     if isinstance(model, nn.Module):
         # Torch-TensorRT exports by itself from its own Input specs.
         has_specs = any(isinstance(leaf, torch_tensorrt.Input) for leaf in pytree.tree_leaves((args, kwargs)))
-        prepared = _prepare(model, gpu, will_export=not has_specs)
+        prepared = _prepare(model, gpu, chosen, will_export=not has_specs)
         model = prepared.module
         if not has_specs:
             model = _export(export.Call.of_module(model, args, kwargs, dynamic_shapes), prepared)
@@ -167,15 +165,18 @@ def compile(
     return compiled
 
 
-def _target(target: str | None, prefer: str, requantize: object) -> Target:
-    """Also checks the options that go with it. No format yet has a faster exact form for ``prefer``."""
-    if prefer not in ("size", "speed"):
-        raise InputError(f'prefer is {prefer!r}. Use "size" or "speed".')
-    if requantize is not None:
+def _setup(target: str | None, options: Mapping[str, Any]) -> tuple[Target, Options]:
+    chosen, gpu = Options(**options), Target.resolve(target)
+    chosen.check_target(gpu)
+    return gpu, chosen
+
+
+def _refuse_changes(options: Options) -> None:
+    if options.changes_weights:
         raise InputError(
-            f"requantize={requantize!r} is not offered: weights keep their format. Leave it out."
+            "an exported program's weights cannot be given another format. Pass the module itself, or pass "
+            "these options to trtquant.prepare and export that."
         )
-    return Target.resolve(target)
 
 
 def arguments(inputs: Inputs) -> tuple[Any, ...]:
@@ -194,11 +195,13 @@ def keywords(kwargs: object) -> dict[str, Any]:
     return dict(kwargs or {})
 
 
-def _prepare(model: nn.Module, target: Target, *, will_export: bool = False) -> preparation.Prepared:
+def _prepare(
+    model: nn.Module, target: Target, options: Options, *, will_export: bool = False
+) -> preparation.Prepared:
     if not isinstance(model, nn.Module):
         raise InputError(f"the model is a {type(model).__name__}. Pass a torch.nn.Module.")
     progress.info("Reading the quantized layers")
-    prepared = preparation.prepare(model, target)
+    prepared = preparation.prepare(model, target, options)
     graphs = (module for module in model.modules() if isinstance(module, GraphModule))
     if prepared.layers or any(map(is_quantized, graphs)):
         return prepared

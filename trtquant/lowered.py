@@ -1,10 +1,10 @@
 """A model as a TensorRT network, ready to be simulated or built."""
 
 import dataclasses
-import hashlib
 import json
 import logging
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from trtquant import structure
-from trtquant.backend import boundary, builder, definition
+from trtquant import mapping, resources, structure
+from trtquant.backend import boundary, builder, definition, overheads
 from trtquant.backend.builder_log import BuilderLog, capture_log
 from trtquant.backend.driverless import answering_device_queries
+from trtquant.backend.export import Call
 from trtquant.backend.torch_trt import FLAVOUR, VERSION, trt
 from trtquant.converters.rewrite import Record, packed_layers
 from trtquant.engine.engine import Engine
@@ -25,8 +26,9 @@ from trtquant.network import onnx
 from trtquant.network.layers import Network
 from trtquant.network.reading import read_network
 from trtquant.network.simulator import simulate
+from trtquant.options import Prefer
 from trtquant.planning import layer_tag
-from trtquant.report import LayerReport, Report, some
+from trtquant.report import TRAFFIC, LayerReport, Report, decoded_each_run, held_dense, some
 from trtquant.signature import Signature
 from trtquant.target import Target
 
@@ -60,13 +62,24 @@ class Lowered:
         return structure.restore(self._signature.returns, outputs)
 
     def build(self) -> Engine:
-        """Runs TensorRT's builder in this process."""
+        """Runs TensorRT's builder in this process. The plan goes to a temporary file, and is mapped."""
+        return self._build(resources.temporary_directory())
+
+    def _build(self, directory: Path) -> Engine:
         progress.info("Building the engine")
         target = Target.parse(self._report.target)
-        plan, log = builder.build_plan(self._definition, target)
+        builder.check_can_build(target)
+        self._needs.require(directory)
+        try:
+            with tempfile.TemporaryFile(dir=directory) as file:
+                log = builder.build_plan(self._definition, target, file)
+                plan, checksum = mapping.MappedBytes.of(file), mapping.checksum(file)
+        except OSError as error:
+            raise BuildError(
+                f"{directory}: could not write the plan ({error.strerror}). {resources.MORE_DISK}"
+            ) from error
         report = self._measured(len(plan), log)
         self._check_size(report)
-        checksum = hashlib.sha256(plan).hexdigest()
         return Engine(
             Manifest(str(target), TensorRT(FLAVOUR, VERSION), checksum, self._signature, report), plan
         )
@@ -79,6 +92,10 @@ class Lowered:
         }
         properties = {"target": self._report.target, "input_shapes": json.dumps(ranges)}
         onnx.write(self._layers, path, properties)
+
+    @property
+    def _needs(self) -> resources.Needs:
+        return resources.Needs(self._definition.constant_bytes, 0)
 
     @cached_property
     def _layers(self) -> Network:
@@ -106,54 +123,61 @@ class Lowered:
             )
 
 
+def _as_called(row: LayerReport, calls: int, why_not: str) -> LayerReport:
+    counts: dict[str, Any] = {name: getattr(row, name) and getattr(row, name) * calls for name in TRAFFIC}
+    row = dataclasses.replace(row, **counts)
+    return row if calls else dataclasses.replace(row, lowering="unused", note=why_not)
+
+
 def _as_built(row: LayerReport, log: BuilderLog) -> LayerReport:
     tag = layer_tag(row.name)
     fused, note = log.fused(tag, row.weights), ""
     if log.folded(tag, row.weights):
         note = "TensorRT decoded this weight while building, so the plan holds it dense."
-    elif fused is False and row.lowering.endswith("_matmul"):
+        row = held_dense(row)
+    elif fused is False and row.lowering.endswith("_matmul") and row.bytes_read is not None:
         note = "TensorRT did not fuse this layer, so its weight is decoded on every run."
+        row = decoded_each_run(row, row.fp16_bytes or 0)
     return dataclasses.replace(row, fused=fused, note=f"{row.note} {note}".strip())
 
 
 def lower_program(
     program: ExportedProgram,
-    parameters: Sequence[str],
-    leaves: Mapping[str, Any],
+    call: Call,
     target: Target,
+    prefer: Prefer,
     expected: Sequence[LayerReport],
     notes: Sequence[str],
 ) -> Lowered:
     """``expected`` is what ``prepare`` found, which the graph may not all reach."""
-    record = Record(target)
+    record = Record(target, prefer)
     # Torch-TensorRT draws random example tensors, which must not move the caller's generator.
-    with answering_device_queries(target), torch.random.fork_rng(devices=[]):
+    with answering_device_queries(target), torch.random.fork_rng(devices=[]), overheads.trimmed():
         progress.info("Lowering the graph")
         settings = definition.default_settings()
         module = definition.decompose(program, settings)
         boundary.check_boundary(module)
         builder.check_types(module, target)
-        record.attach(module)
+        record.pack(module, settings)
         module = definition.run_passes(module, settings)
         if not record.layers:
             raise InputError(
                 "nothing quantized takes part in this call, so the engine would be an ordinary dense one. "
                 "Quantize the model first, or use torch_tensorrt.compile."
             )
-        signature = boundary.flatten_boundary(module, program.call_spec.out_spec, parameters, leaves)
+        signature = boundary.flatten_boundary(
+            module, program.call_spec.out_spec, call.parameters, call.leaves
+        )
         progress.info("Defining the network")
         names = [binding.name for binding in signature.outputs]
         network = definition.define(module, definition.input_specs(module), settings, names)
     signature = dataclasses.replace(signature, data_dependent=network.is_data_dependent)
     packed = packed_layers(module)
     rows = [
-        dataclasses.replace(row, lowering="unused", note=_FOLDED)
-        if row.weights and name not in packed
-        else row
-        for name, row in record.layers.items()
+        _as_called(row, packed[name], _FOLDED) if row.weights else row for name, row in record.layers.items()
     ]
     unused = [
-        dataclasses.replace(row, lowering="unused", note=_UNUSED)
+        _as_called(row, 0, _UNUSED)
         for row in expected
         if row.weights and not {row.name, f"{row.name}.weight"} & record.layers.keys()
     ]
@@ -163,4 +187,5 @@ def lower_program(
         for binding in signature.inputs
         if binding.name in unbounded
     ]
-    return Lowered(network, signature, Report(str(target), (*rows, *unused), notes=(*notes, *limits)))
+    report = Report(str(target), (*rows, *unused), notes=(*notes, *limits))
+    return Lowered(network, signature, report)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from trtquant import ops
 from trtquant.errors import InputError
+from trtquant.options import Prefer
 from trtquant.planning import PlannedActivation, PlannedLayer
 from trtquant.readers.found import Around, Packed
 from trtquant.stand_in import stand_in
@@ -27,10 +28,10 @@ ORIGIN = "_trtquant_origin"
 class PackedWeight(nn.Module):
     """Holds a weight as integer buffers, and calls our ops on them."""
 
-    def __init__(self, packed: Packed, target: Target | None) -> None:
+    def __init__(self, packed: Packed, target: Target | None, prefer: Prefer = "size") -> None:
         super().__init__()
-        self._spec = PlannedLayer(packed.layer, target).spec()
-        self._outside_spec = packed.outside and PlannedLayer(packed.outside, target).spec()
+        self._spec = PlannedLayer(packed.layer, target, prefer).spec()
+        self._outside_spec = packed.outside and PlannedLayer(packed.outside, target, prefer).spec()
         self._dtype, self._transposed = packed.dtype, packed.transposed
         self._shape = packed.layer.weight.shape[:: -1 if packed.transposed else 1]
         # Behind a function, so that export does not take the source's tensor for part of the model.

@@ -1,5 +1,6 @@
 """Chooses how each layer is lowered for a target."""
 
+import dataclasses
 import hashlib
 import json
 import math
@@ -12,10 +13,11 @@ from torch import Tensor
 
 from trtquant.errors import InputError
 from trtquant.formats import ActivationQuant, QuantizedLayer, QuantizedWeight
-from trtquant.report import LayerReport
+from trtquant.options import Prefer
+from trtquant.report import LayerReport, decoded_each_run
 from trtquant.target import Target
 
-Reader = Literal["linear", "convolution", "other"]
+Reader = Literal["linear", "convolution", "embedding", "other"]
 """What reads a weight. "convolution" stands for one of a shape that TensorRT can fuse."""
 
 
@@ -30,6 +32,9 @@ class Use:
     """How the engine quantizes the other operand."""
     rounded: bool
     """Whether the decoded weight is quantized again."""
+    prefer: Prefer = "size"
+    least_rows: int = 1
+    """Of the other operand."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class Candidate(Protocol):
     """The half of a lowering that planning sees."""
 
     name: str
+    decodes: bool
 
     def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
         """Why this lowering does not apply, or None. Pure."""
@@ -60,6 +66,7 @@ class PlannedLayer:
 
     layer: QuantizedLayer
     target: Target | None = None
+    prefer: Prefer = "size"
     lowering: str = ""
     declined: dict[str, str] = field(default_factory=dict)
 
@@ -74,13 +81,14 @@ class PlannedLayer:
         return values if rounding is None else rounding.apply(values)
 
     def spec(self) -> str:
-        choice = {"sm": self.target and self.target.sm, "lowering": self.lowering, "declined": self.declined}
-        return json.dumps(self.layer.layout() | choice)
+        choice = {"prefer": self.prefer, "lowering": self.lowering, "declined": self.declined}
+        return json.dumps(self.layer.layout() | choice | {"sm": self.target and self.target.sm})
 
     @classmethod
     def assemble(cls, spec: str, tensors: Sequence[Tensor]) -> "PlannedLayer":
         data = json.loads(spec)
-        return cls(QuantizedLayer.assemble(data, tensors), _target(data), data["lowering"], data["declined"])
+        choice = data.get("prefer", "size"), data["lowering"], data["declined"]
+        return cls(QuantizedLayer.assemble(data, tensors), _target(data), *choice)
 
 
 @dataclass(frozen=True)
@@ -111,41 +119,52 @@ class PlannedActivation:
 
 
 def plan(
-    layer: QuantizedLayer, target: Target, reader: Reader, dtype: torch.dtype, lowerings: Sequence[Candidate]
+    layer: QuantizedLayer,
+    target: Target,
+    reader: Reader,
+    dtype: torch.dtype,
+    lowerings: Sequence[Candidate],
+    prefer: Prefer = "size",
+    least_rows: int = 1,
 ) -> tuple[PlannedLayer, LayerReport]:
     """Takes the first lowering that does not refuse, and keeps the reasons of those before it."""
     rounded = kept(layer.weight_rounding, target) is not None
-    use = Use(target, reader, dtype, kept(layer.activation, target), rounded)
+    use = Use(target, reader, dtype, kept(layer.activation, target), rounded, prefer, least_rows)
     declined: dict[str, str] = {}
     for lowering in lowerings:
         reason = lowering.refusal(layer.weight, use)
         if reason is None:
-            planned = PlannedLayer(layer, target, lowering.name, declined)
-            return planned, _report(planned, use, lowering.cost(layer.weight, use))
+            planned = PlannedLayer(layer, target, prefer, lowering.name, declined)
+            return planned, _report(planned, use, lowering.cost(layer.weight, use), decodes=lowering.decodes)
         declined[lowering.name] = reason
     reasons = "; ".join(f"{name} {reason}" for name, reason in declined.items())
     raise InputError(f"{layer.name}: no lowering fits on {target} ({reasons}). Leave this layer unquantized.")
 
 
-def _report(planned: PlannedLayer, use: Use, cost: Cost) -> LayerReport:
+def _report(planned: PlannedLayer, use: Use, cost: Cost, *, decodes: bool) -> LayerReport:
     layer, weights = planned.layer, math.prod(planned.layer.weight.shape)
     dropped = [activation_refusal(layer.activation, use.target)]
     if layer.weight_rounding is not None and not use.rounded:
         dropped.append("The weight's second rounding, to FP8, is left out.")
     vectors = sum(vector.nbytes for vector in (layer.multiplier, layer.order) if vector is not None)
-    return LayerReport(
+    row = LayerReport(
         name=layer.name,
         source=layer.source,
         format=layer.weight.format,
         lowering=planned.lowering,
         exact=layer.exact and not any(dropped),
         bits_per_weight=8 * (cost.nbytes + vectors) / weights,
-        weight_error=cost.error,
+        weight_error=math.hypot(layer.weight_error, cost.error),
         note=" ".join(filter(None, (*dropped, layer.note, cost.note))),
         weights=weights,
         input_format=use.inputs.format if use.inputs else None,
         declined=planned.declined,
+        requantized_from=layer.requantized_from,
     )
+    if use.reader == "embedding":  # It reads only the rows that are asked for.
+        return row
+    row = dataclasses.replace(row, bytes_read=cost.nbytes + vectors, bytes_written=0, fp16_bytes=2 * weights)
+    return decoded_each_run(row, weights * (1 if use.rounded else use.dtype.itemsize)) if decodes else row
 
 
 def activation_refusal(activation: ActivationQuant | None, target: Target | None) -> str | None:

@@ -14,13 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from trtquant import comfy_inputs, copying, modules, readers
-from trtquant.converters.lowerings import LOWERINGS
+from trtquant.converters.lowerings import BY_NAME, LOWERINGS
 from trtquant.errors import InputError
 from trtquant.modules import PackedLinear, PackedWeight, Quantize
+from trtquant.options import Options
 from trtquant.planning import Reader, plan
 from trtquant.readers.comfy_kitchen import is_comfy
 from trtquant.readers.found import Bypassed, InGraph, Linear, Packed, Tensors
 from trtquant.report import LayerReport, some
+from trtquant.requantizer import SOURCE, Requantizer
+from trtquant.resources import Needs
 from trtquant.target import Target
 
 PENDING = "pending"
@@ -40,29 +43,40 @@ class Prepared:
     module: nn.Module
     layers: tuple[LayerReport, ...]
     notes: tuple[str, ...]
+    needs: Needs
 
 
-def prepare(model: nn.Module, target: Target) -> Prepared:
-    survey = _Survey(model, target)
+def prepare(model: nn.Module, target: Target, options: Options) -> Prepared:
+    survey = _Survey(model, target, options)
     for path, module in model.named_modules():
         if module not in survey.absorbed:
             survey.visit(path, module)
     names = [name for module, name in survey.dense.items() if survey.quantizers.isdisjoint(module.children())]
     notes = [f"{some(names)}: not quantized in the source, and left so."] if names else []
     notes += [note for module in model.modules() for note in vars(module).get(modules.NOTES, ())]
+    notes += survey.requantizer.notes()
     copies = survey.copies
     notes += [_NO_CACHE] if copying.switch_off_caches(model, copies) else []
     prepared = copying.copied(model, copies, survey.classes)
     for module, edit in survey.edits:
         edit(copies[id(module)])
-    return Prepared(prepared, tuple(survey.rows), tuple(dict.fromkeys(notes)))
+    needs = Needs(survey.packed_bytes + _dense_bytes(prepared), survey.copied_bytes)
+    return Prepared(prepared, tuple(survey.rows), tuple(dict.fromkeys(notes)), needs)
+
+
+def _dense_bytes(model: nn.Module) -> int:
+    owners = (module for module in model.modules() if not isinstance(module, PackedWeight))
+    tensors = {id(t): t for m in owners for t in (*m.parameters(recurse=False), *m.buffers(recurse=False))}
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
 
 
 class _Survey:
     """Reads the model, and gathers what its copy is to have instead."""
 
-    def __init__(self, model: nn.Module, target: Target) -> None:
-        self.model, self.target = model, target
+    def __init__(self, model: nn.Module, target: Target, options: Options) -> None:
+        self.model, self.target, self.prefer = model, target, options.prefer
+        self.requantizer = Requantizer(model, target, options)
+        self.packed_bytes = self.copied_bytes = 0
         self.copies: dict[int, Any] = {}
         self.classes: dict[int, type] = {}
         self.edits: list[tuple[nn.Module, Callable[[nn.Module], object]]] = []
@@ -78,6 +92,8 @@ class _Survey:
             return
         is_ours = any(isinstance(child, PackedWeight) for child in module.children())
         found = None if is_ours else readers.read(name, module)
+        if not is_ours and (found is None or isinstance(found, Bypassed)):
+            found = self.requantizer.embedding(name, module) or found
         if isinstance(found, Linear):
             self._linear(name, module, found)
         elif isinstance(found, Tensors):
@@ -132,15 +148,21 @@ class _Survey:
     def _holder(self, owner: nn.Module, owner_name: str, packed: Packed) -> PackedWeight:
         """Its row is a forecast: only the exported graph shows what reads the weight."""
         is_matrix = len(packed.layer.weight.shape) == 2 and packed.dtype.is_floating_point
-        reader: Reader = "linear" if is_matrix and not isinstance(owner, nn.Embedding) else "other"
+        reader: Reader = (
+            "embedding" if isinstance(owner, nn.Embedding) else "linear" if is_matrix else "other"
+        )
+        if reader == "linear" and packed.layer.source != SOURCE:
+            packed = self.requantizer.linear(packed)
         layer = packed.layer if reader == "linear" else dataclasses.replace(packed.layer, activation=None)
-        self.rows.append(plan(layer, self.target, reader, packed.dtype, LOWERINGS)[1])
+        self.rows.append(row := plan(layer, self.target, reader, packed.dtype, LOWERINGS, self.prefer)[1])
+        self.packed_bytes += row.nbytes
+        self.copied_bytes += BY_NAME[row.lowering].copied_bytes(layer.weight, row.nbytes)
         if is_comfy(packed.original):
             for module, name in ((self.model, "model"), (owner, owner_name)):
                 self.edits.append(
                     (module, functools.partial(comfy_inputs.intercept, name=name, target=self.target))
                 )
-        return PackedWeight(packed, self.target)
+        return PackedWeight(packed, self.target, self.prefer)
 
 
 def holds_bytes(model: nn.Module) -> bool:

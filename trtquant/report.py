@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+_MOVES_MORE = "Decoded on every run, it moves more bytes than fp16 would. To fuse it, see requantize."
+TRAFFIC = ("bytes_read", "bytes_written", "fp16_bytes")
+
 
 @dataclass(frozen=True)
 class LayerReport:
@@ -23,6 +26,28 @@ class LayerReport:
     weights: int = 0
     input_format: str | None = None
     declined: dict[str, str] = field(default_factory=dict)
+    requantized_from: str | None = None
+    bytes_read: int | None = None
+    bytes_written: int | None = None
+    fp16_bytes: int | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return round(self.weights * (self.bits_per_weight or 0) / 8)
+
+
+def decoded_each_run(row: LayerReport, dense_bytes: int) -> LayerReport:
+    """A kernel writes the dense weight, and the next one reads it."""
+    assert row.bytes_read is not None
+    assert row.fp16_bytes is not None
+    read = row.bytes_read + dense_bytes
+    note = f"{row.note} {_MOVES_MORE}".strip() if read + dense_bytes > row.fp16_bytes else row.note
+    return dataclasses.replace(row, bytes_read=read, bytes_written=dense_bytes, note=note)
+
+
+def held_dense(row: LayerReport) -> LayerReport:
+    note = row.note.replace(_MOVES_MORE, "").strip()
+    return dataclasses.replace(row, bytes_read=row.fp16_bytes, bytes_written=0, note=note)
 
 
 @dataclass(frozen=True)
@@ -36,10 +61,28 @@ class Report:
     scratch_bytes: int | None = None
     kernels: int | None = None
     notes: tuple[str, ...] = ()
+    build_memory_bytes: int | None = None
+    build_disk_bytes: int | None = None
+
+    @property
+    def code_bytes(self) -> int | None:
+        """The rest of the plan, which is nearly all kernel code."""
+        return (
+            None
+            if self.plan_bytes is None or self.weight_bytes is None
+            else self.plan_bytes - self.weight_bytes
+        )
+
+    @property
+    def traffic(self) -> dict[str, int] | None:
+        """The layers' counts of bytes, summed."""
+        counted = [layer for layer in self.layers if layer.bytes_read is not None]
+        return {name: sum(getattr(layer, name) for layer in counted) for name in TRAFFIC} if counted else None
 
     def to_dict(self) -> dict[str, Any]:
         data = dataclasses.asdict(self)
-        return data | {"layers": list(data["layers"]), "notes": list(self.notes)}
+        derived = {"code_bytes": self.code_bytes, "traffic": self.traffic}
+        return data | derived | {"layers": list(data["layers"]), "notes": list(self.notes)}
 
     def __str__(self) -> str:
         groups = defaultdict(list)
@@ -56,11 +99,26 @@ class Report:
         return "\n".join(printable(line) for line in lines)
 
     def _figures(self) -> list[str]:
-        sizes = {"plan": self.plan_bytes, "weights in it": self.weight_bytes, "scratch": self.scratch_bytes}
-        figures = [f"{label} {size / 1e6:.1f} MB" for label, size in sizes.items() if size is not None]
-        if self.kernels is not None:
-            figures.append(f"{self.kernels} kernels")
-        return [", ".join(figures).replace("plan", "Plan")] if figures else []
+        sizes = {"Plan": self.plan_bytes, "weights in it": self.weight_bytes, "kernel code": self.code_bytes}
+        figures = [
+            f"{label} {size(n)}"
+            for label, n in (sizes | {"scratch": self.scratch_bytes}).items()
+            if n is not None
+        ]
+        lines = [", ".join([*figures, *([] if self.kernels is None else [f"{self.kernels} kernels"])])]
+        if traffic := self.traffic:
+            read, written, fp16 = map(size, traffic.values())
+            lines.append(
+                f"These layers' weights, per forward pass: {read} read and {written} written, against "
+                f"{fp16} read in fp16. That is a count, not a timing."
+            )
+        if changed := [layer for layer in self.layers if layer.requantized_from]:
+            worst = max(changed, key=lambda layer: layer.weight_error or 0)
+            lines.append(f"The largest weight error is {worst.weight_error:.2%}, in {worst.name}.")
+        if self.plan_bytes is None and self.build_memory_bytes and self.build_disk_bytes:
+            needs = f"{size(self.build_memory_bytes)} of memory and {size(self.build_disk_bytes)} of disk"
+            lines.append(f"A build will need about {needs}.")
+        return list(filter(None, lines))
 
     def _remarks(self) -> list[str]:
         names = defaultdict(list)
@@ -68,6 +126,10 @@ class Report:
             if layer.note:
                 names[layer.note].append(layer.name)
         return [*(f"{some(layers)}: {note}" for note, layers in names.items()), *self.notes]
+
+
+def size(nbytes: float) -> str:
+    return f"{nbytes / 1e9:.1f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.1f} MB"
 
 
 def some(names: Sequence[str], shown: int = 2) -> str:
@@ -82,8 +144,7 @@ def printable(text: str) -> str:
 
 def _bits(layers: Sequence[LayerReport]) -> str:
     weights = sum(layer.weights for layer in layers)
-    bits = sum(layer.weights * (layer.bits_per_weight or 0) for layer in layers)
-    return f"{bits / weights:.2f}" if weights else "-"
+    return f"{8 * sum(layer.nbytes for layer in layers) / weights:.2f}" if weights else "-"
 
 
 def _share(flags: Sequence[bool | None]) -> str:

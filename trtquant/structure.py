@@ -7,7 +7,7 @@ A node is ``{"output": name}``, ``{"value": constant}``, ``{"tuple": [nodes]}``,
 
 import dataclasses
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,6 +76,16 @@ def pick(node: Mapping[str, Any], result: Any) -> dict[str, Any]:
         items = node.get("tuple", node.get("list", ()))
         pairs = list(zip(items, result, strict=False)) if isinstance(result, tuple | list) else []
     return {name: tensor for item, part in pairs for name, tensor in pick(item, part).items()}
+
+
+def keys(node: Mapping[str, Any], key: str = "") -> Iterator[tuple[str, str]]:
+    """Each output's name, and the key that it stands directly under, if any."""
+    if "output" in node:
+        yield node["output"], key
+    for name, item in node.get("dict", ()):
+        yield from keys(item, str(name))
+    for item in node.get("tuple", node.get("list", ())):
+        yield from keys(item)
 
 
 def _is_record(kind: type) -> bool:

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 from torch import Tensor, nn
 from torch.export import ExportedProgram
@@ -22,6 +22,7 @@ from trtquant.backend.runtime import check_can_run
 from trtquant.engine.engine import Engine
 from trtquant.errors import InputError
 from trtquant.lowered import Lowered
+from trtquant.options import Keywords
 from trtquant.paths import expanded
 from trtquant.report import some
 from trtquant.signature import Signature
@@ -37,14 +38,13 @@ def check(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     target: str | None = None,
-    prefer: api.Prefer = "size",
-    requantize: None = None,
     samples: Iterable[Mapping[str, Tensor]] | str | os.PathLike[str] | None = None,
     limits: Mapping[str, float] | None = None,
     reference: Literal["auto", "eager", "dequantized", "reader"] = "auto",
     logits: bool = False,
     engine: Engine | str | os.PathLike[str] | None = None,
     baseline: str | os.PathLike[str] | None = None,
+    **options: Unpack[Keywords],
 ) -> CheckResult:
     """Compares the engine, or with no GPU the simulated network, with the model. See docs/accuracy.md."""
     overrides, saved = bounds.checked(limits), None if baseline is None else baselines.read(baseline)
@@ -64,8 +64,9 @@ def check(
         baselines.refuse_other_setup(saved, str(gpu), ran_on)
 
     example = _example(model, inputs, kwargs)
-    options = {"dynamic_shapes": dynamic_shapes, "target": target, "prefer": prefer, "requantize": requantize}
-    lowered, prepared = api.lower_and_keep(model, example.args, kwargs=example.kwargs, **options)
+    lowered, prepared = api.lower_and_keep(
+        model, example.args, example.kwargs, dynamic_shapes, target, options
+    )
     signature = lowered._signature if engine is None else engine._manifest.signature
     maker = Maker(example, signature)
     calls = maker.all(samples)

@@ -108,7 +108,7 @@ class LayerChecks:
                 LayerCheck(
                     name=path or "model",
                     format=", ".join(dict.fromkeys(row.format for row in rows)),
-                    bytes=round(sum(row.weights * (row.bits_per_weight or 0) for row in rows) / 8),
+                    bytes=sum(row.nbytes for row in rows),
                     limit=allowed,
                     passed=not limits.breaches(worst, {"relative_l2": allowed}),
                     note=f"It stands for {some(others)}, which cannot be compared alone." if others else "",

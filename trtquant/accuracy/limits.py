@@ -21,6 +21,8 @@ _ONE_LAYER = {16: 0.006, 8: 0.015, 4: 0.05}
 _ONE_LAYER_BFLOAT16 = {16: 0.015, 8: 0.022, 4: 0.05}
 _IN_FLOAT32 = (("modelopt", "nvfp4"), ("modelopt", "mxfp8"))
 _MOST_GROWTH = 4.0
+# What rounding normal values to each format loses, and how much more a layer's output may show of a loss.
+_INPUT_LOSS, _MARGIN = {"fp8": 0.027, "nvfp4": 0.095}, 1.25
 
 
 def checked(limits: object) -> dict[str, float]:
@@ -46,7 +48,7 @@ def for_outputs(rows: Sequence[LayerReport]) -> float:
 
 def loose(rows: Sequence[LayerReport]) -> float:
     """Where the two sides quantize activations that may already differ in their last bits."""
-    return _TWO_LAYERS[_activation_bits(rows)]
+    return _TWO_LAYERS[_activation_bits(rows)] + math.sqrt(2) * _asked_for(rows)
 
 
 def tight(rows: Sequence[LayerReport], dtype: str) -> float:
@@ -56,7 +58,9 @@ def tight(rows: Sequence[LayerReport], dtype: str) -> float:
         for row in rows
         if row.input_format != "int8" and (row.source, row.input_format) not in _IN_FLOAT32
     ]
-    return (_ONE_LAYER_BFLOAT16 if dtype == "bfloat16" else _ONE_LAYER)[_activation_bits(coarse)]
+    return (_ONE_LAYER_BFLOAT16 if dtype == "bfloat16" else _ONE_LAYER)[
+        _activation_bits(coarse)
+    ] + _asked_for(rows)
 
 
 def breaches(figures: Figures, limits: Mapping[str, float]) -> list[str]:
@@ -68,6 +72,15 @@ def breaches(figures: Figures, limits: Mapping[str, float]) -> list[str]:
         if (value := getattr(figures, name, None)) is not None
         and (value < limit if name in FLOORS else value > limit)
     ]
+
+
+def _asked_for(rows: Sequence[LayerReport]) -> float:
+    """What the worst layer may lose by a new format that the user chose, which the reference lacks."""
+    changed = [row for row in rows if row.requantized_from]
+    losses = (
+        math.hypot(row.weight_error or 0, _INPUT_LOSS.get(row.input_format or "", 0)) for row in changed
+    )
+    return _MARGIN * max(losses, default=0.0)
 
 
 def _activation_bits(rows: Sequence[LayerReport]) -> int:

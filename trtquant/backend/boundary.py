@@ -47,7 +47,7 @@ def unbounded_inputs(module: GraphModule) -> list[str]:
     return [
         str(node.target)
         for node in module.graph.find_nodes(op="placeholder")
-        if any(_size_range(size)[2] == -1 for size in node.meta["val"].shape)
+        if any(size_range(size)[2] == -1 for size in node.meta["val"].shape)
     ]
 
 
@@ -72,12 +72,13 @@ def _keep_tensor_results(
     """A result is named after its field, such as ``logits``, where it has one."""
     output = module.graph.output_node()
     leaves = pytree.tree_leaves(output.args[0])
-    keyed = pytree.tree_flatten_with_path(pytree.tree_unflatten(leaves, out_spec))[0]
+    numbered = [structure.Output(str(i)) if isinstance(leaf, Node) else leaf for i, leaf in enumerate(leaves)]
+    # Not by pytree's key paths, which diffusers' results lack.
+    fields = dict(structure.keys(structure.describe(pytree.tree_unflatten(numbered, out_spec))))
     names: dict[Node, str] = {}
-    for keys, leaf in keyed:
+    for i, leaf in enumerate(leaves):
         if isinstance(leaf, Node) and leaf not in names:
-            name = str(getattr(keys[-1], "key", getattr(keys[-1], "name", ""))) if keys else ""
-            names[leaf] = _free_name(name, f"output{len(names)}", taken)
+            names[leaf] = _free_name(fields.get(str(i), ""), f"output{len(names)}", taken)
     if not names:
         raise InputError("the model returns no tensor, so there is nothing for an engine to compute.")
     output.args = (tuple(names),)
@@ -100,11 +101,11 @@ def _input_binding(name: str, spec: Any) -> Binding:
 
 
 def _output_binding(name: str, value: Tensor) -> Binding:
-    ranges = [_size_range(size) for size in value.shape]
+    ranges = [size_range(size) for size in value.shape]
     return Binding(name, dtype_name(value.dtype), *([sizes[i] for sizes in ranges] for i in range(3)))
 
 
-def _size_range(size: int | torch.SymInt) -> tuple[int, int, int]:
+def size_range(size: int | torch.SymInt) -> tuple[int, int, int]:
     """The least, usual and greatest size, each -1 where it has no known bound."""
     if isinstance(size, int):
         return size, size, size

@@ -1,5 +1,7 @@
 """Runs TensorRT's builder."""
 
+from typing import IO
+
 import torch
 from torch.fx import GraphModule
 
@@ -38,16 +40,37 @@ def check_types(module: GraphModule, target: Target) -> None:
         raise InputError(f"{target} has no bfloat16. Use model.half(), or --dtype float16.")
 
 
-def build_plan(definition: Definition, target: Target) -> tuple[bytes, BuilderLog]:
+def build_plan(definition: Definition, target: Target, file: IO[bytes]) -> BuilderLog:
+    """Streams the plan into the file, which saves the builder a whole copy of it."""
     check_can_build(target)
     config = definition.interpreter._populate_trt_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # Lists each kernel in the log.
     if IS_RTX:
         config.num_compute_capabilities = 1
         config.set_compute_capability(getattr(trt.ComputeCapability, str(target).upper()), 0)
+    writer = _Writer(file)
     with capture_log() as log:
-        plan = definition.interpreter.builder.build_serialized_network(definition.network, config)
-    if plan is None:
+        done = definition.interpreter.builder.build_serialized_network_to_stream(
+            definition.network, config, writer
+        )
+    if writer.failure is not None:
+        raise writer.failure
+    if not done:
         reason = log.errors[0] if log.errors else "it gave no reason"
         raise BuildError(f"TensorRT could not build the network for {target}: {reason}")
-    return bytes(plan), log
+    file.flush()
+    return log
+
+
+class _Writer(trt.IStreamWriter):  # type: ignore[misc]
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__()
+        self._file = file
+        self.failure: BaseException | None = None
+
+    def write(self, data: bytes) -> int:
+        try:
+            return self._file.write(data)
+        except BaseException as error:  # It must not unwind through TensorRT.
+            self.failure = error
+            return -1

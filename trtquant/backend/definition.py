@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Node
 
+from trtquant.backend import decomposition
 from trtquant.backend.builder_log import capture_log
 from trtquant.backend.torch_trt import SETTINGS, marks, torch_tensorrt
 from trtquant.errors import BuildError, InputError, TrtQuantError, summary
@@ -61,7 +62,10 @@ def _stock_failures() -> Iterator[None]:
 @_stock_failures()
 def decompose(program: ExportedProgram, settings: Any) -> GraphModule:
     program = dynamo.lowering.pre_export_lowering(program, settings)
-    program = program.run_decompositions(dynamo.lowering.get_decompositions())
+    table = dynamo.lowering.get_decompositions()
+    if (quick := decomposition.by_distinct_calls(program, table)) is not None:
+        return quick
+    program = program.run_decompositions(table)
     outputs = program.graph_signature.output_specs
     if mutated := [str(spec.target) for spec in outputs if spec.kind is not OutputKind.USER_OUTPUT]:
         raise InputError(

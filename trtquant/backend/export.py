@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
+from trtquant.backend import overheads
 from trtquant.errors import InputError, blaming_input
 from trtquant.signature import flatten_arguments
 
@@ -106,5 +107,9 @@ class Call:
         if isinstance(shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
             shapes = self.dynamic_shapes.dynamic_shapes(module, self.args, self.kwargs)
         advice = "Check their shapes and types, and give each dynamic axis an example size of 2 or more."
-        with blaming_input("torch.export cannot trace the model with these inputs", advice), torch.no_grad():
+        with (
+            blaming_input("torch.export cannot trace the model with these inputs", advice),
+            torch.no_grad(),
+            overheads.trimmed(),
+        ):
             return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)

@@ -77,6 +77,12 @@ def marks(ctx: Any) -> list[tuple[str, Any, Any]]:
     return noted
 
 
+def shared(ctx: Any) -> dict[Any, Any]:
+    """Where converters leave tensors for each other."""
+    made: dict[Any, Any] = vars(ctx).setdefault("_trtquant_shared", {})
+    return made
+
+
 def current_node(ctx: Any) -> Node:
     node: Node = ctx.current_node
     return node

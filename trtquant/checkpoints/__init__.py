@@ -14,7 +14,7 @@ from trtquant.checkpoints.cache import CacheScales
 from trtquant.checkpoints.contents import Contents
 from trtquant.checkpoints.description import Given
 from trtquant.checkpoints.entry import keys_in
-from trtquant.checkpoints.files import open_checkpoint
+from trtquant.checkpoints.files import SKIMMED, open_checkpoint, skimmed
 from trtquant.checkpoints.filling import Filling
 from trtquant.checkpoints.naming import Split
 from trtquant.checkpoints.skeleton import Skeleton
@@ -32,6 +32,7 @@ def load(
     split: Split | None = None,
     dtype: torch.dtype | None = None,
     trust: bool = False,
+    _skim: bool = False,
 ) -> nn.Module:
     """A Hugging Face directory or id as a model, or any checkpoint into ``into``, which is returned.
 
@@ -42,6 +43,7 @@ def load(
     is_remote = isinstance(source, str) and not os.path.lexists(path) and huggingface.is_hub_id(source)
     with torch.device("cpu"):  # The caller may be making modules on the meta device.
         checkpoint = open_checkpoint(huggingface.download(str(source)) if is_remote else path)
+        checkpoint = skimmed(checkpoint) if _skim else checkpoint
         if into is not None:
             skeleton = Skeleton(into, dtype)
             with about(checkpoint.path):
@@ -81,7 +83,12 @@ def _fill(
         edit()
     for key, buffer in computed.items():
         skeleton.owner(key)._buffers[key.rpartition(".")[2]] = buffer
-    vars(model)[modules.NOTES] = tuple(dict.fromkeys((*filling.notes, *cache.apply(model, rename))))
+    notes = (
+        *filling.notes,
+        *cache.apply(model, rename),
+        *([SKIMMED] if contents.checkpoint.is_skimmed else []),
+    )
+    vars(model)[modules.NOTES] = tuple(dict.fromkeys(notes))
     return model
 
 

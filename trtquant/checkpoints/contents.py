@@ -14,6 +14,7 @@ from trtquant.checkpoints.files import Checkpoint
 from trtquant.checkpoints.naming import is_other_model
 from trtquant.errors import InputError, about
 from trtquant.formats.assembly import dims
+from trtquant.mapping import release
 
 FOR_THIS_MODEL = "Check that the checkpoint is for this model."
 
@@ -44,6 +45,7 @@ class Contents:
 
     def read(self, entry: Entry) -> Stored:
         """Checks every scale, and takes from the entry what it has used."""
+        sources = list(entry.tensors.values())
         with torch.no_grad():
             stored = self.readers[entry.name](entry)
             if stored.layer is None:
@@ -54,9 +56,12 @@ class Contents:
                     f"its weight has the shape {dims(weight.shape)} in the file, and {dims(entry.shape)} in "
                     f"the module. {FOR_THIS_MODEL}"
                 )
-            return dataclasses.replace(
-                stored, layer=dataclasses.replace(stored.layer, weight=weight.checked())
-            )
+            layer = dataclasses.replace(stored.layer, weight=weight.checked())
+        kept = {tensor.data_ptr() for tensor in layer.tensors()}
+        for tensor in sources:
+            if tensor.data_ptr() not in kept:
+                release(tensor)
+        return dataclasses.replace(stored, layer=layer)
 
 
 @contextmanager

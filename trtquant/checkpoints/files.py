@@ -1,5 +1,6 @@
 """Opens safetensors files, alone or as a directory's shards. Every tensor is a view of the mapped file."""
 
+import dataclasses
 import json
 import os
 import struct
@@ -16,6 +17,8 @@ from trtquant.report import some
 HEADER_LIMIT = 100_000_000
 """The format's own."""
 TENSOR_LIMIT, SHARD_LIMIT = 1_000_000, 10_000
+SKIM_FROM = 256 << 20
+SKIMMED = "The checkpoint is large, so its codes were not read. A build checks them."
 STEMS = ("model", "diffusion_pytorch_model")
 
 _AGAIN = "Fetch the file again."
@@ -41,6 +44,8 @@ class Checkpoint:
     """The file that holds each tensor."""
     header: dict[str, str] = field(default_factory=dict)
     """The files' free-form metadata."""
+
+    is_skimmed: bool = False
 
     @property
     def directory(self) -> Path:
@@ -72,6 +77,23 @@ def open_checkpoint(path: Path) -> Checkpoint:
             "Fetch all the files from the same revision."
         )
     return checkpoint
+
+
+def skimmed(checkpoint: Checkpoint) -> Checkpoint:
+    """A large one with its codes on the meta device, so that reading its layers reads none of those."""
+    if sum(tensor.nbytes for tensor in checkpoint.tensors.values()) < SKIM_FROM:
+        return checkpoint
+    tensors = {
+        key: tensor.to("meta") if _is_codes(key, tensor) else tensor
+        for key, tensor in checkpoint.tensors.items()
+    }
+    return dataclasses.replace(checkpoint, tensors=tensors, is_skimmed=True)
+
+
+def _is_codes(key: str, tensor: Tensor) -> bool:
+    """A block's scale may be a code too. Zero points decide a lowering, and text is never a matrix."""
+    is_narrow = tensor.element_size() == 1 or key.endswith(("qweight", "weight_packed"))
+    return is_narrow and tensor.ndim > 1 and not key.endswith(("zero_point", "_shift"))
 
 
 def _main_file(directory: Path) -> Path:

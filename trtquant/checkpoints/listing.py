@@ -7,24 +7,26 @@ import torch
 
 from trtquant.checkpoints.cache import CacheScales
 from trtquant.checkpoints.contents import Contents, naming_file_and_layer, unknown_key
-from trtquant.checkpoints.files import open_checkpoint
-from trtquant.converters.lowerings import LOWERINGS
+from trtquant.checkpoints.files import SKIMMED, open_checkpoint, skimmed
+from trtquant.converters.lowerings import BY_NAME, LOWERINGS
 from trtquant.errors import InputError
+from trtquant.options import Prefer
 from trtquant.planning import plan
 from trtquant.report import Report, some
+from trtquant.resources import Needs
 from trtquant.target import Target
 
 _NO_MODULE = "With no module, each matrix is taken for a linear layer's weight, in its stored size."
 
 
-def report_of(path: Path, target: Target, dtype: torch.dtype | None) -> Report:
-    contents = Contents.of(open_checkpoint(path), None)
+def report_of(path: Path, target: Target, dtype: torch.dtype | None, prefer: Prefer = "size") -> Report:
+    contents = Contents.of(skimmed(open_checkpoint(path)), None)
     CacheScales(contents)
     floats = [
         t for t in contents.checkpoint.tensors.values() if t.is_floating_point() and t.element_size() == 2
     ]
     dtype = dtype or (max(floats, key=torch.numel).dtype if floats else torch.float16)
-    rows, dense = [], []
+    rows, dense, copies = [], [], 0
     for name, entry in contents.entries.items():
         if name not in contents.readers:
             dense += [name or "model"] if any(tensor.ndim > 1 for tensor in entry.tensors.values()) else []
@@ -39,8 +41,12 @@ def report_of(path: Path, target: Target, dtype: torch.dtype | None) -> Report:
             layer = dataclasses.replace(
                 layer, name=name or "model", activation=layer.activation if is_matrix else None
             )
-            rows.append(plan(layer, target, "linear" if is_matrix else "other", dtype, LOWERINGS)[1])
+            rows.append(plan(layer, target, "linear" if is_matrix else "other", dtype, LOWERINGS, prefer)[1])
+            copies += BY_NAME[rows[-1].lowering].copied_bytes(layer.weight, rows[-1].nbytes)
     if not rows:
         raise InputError(f"{path} has no quantized layer that trtquant reads. Give a quantized checkpoint.")
     notes = [f"{some(dense)}: not quantized in the source, and left so."] if dense else []
-    return Report(str(target), tuple(rows), notes=(*notes, _NO_MODULE))
+    notes += [SKIMMED] if contents.checkpoint.is_skimmed else []
+    rest = sum(tensor.nbytes for entry in contents.entries.values() for tensor in entry.tensors.values())
+    needs = Needs(sum(row.nbytes for row in rows) + rest, copies)
+    return needs.stated_in(Report(str(target), tuple(rows), notes=(*notes, _NO_MODULE)))

@@ -66,7 +66,8 @@ class Skeleton:
                 layer, self._dtype or (slot.dtype if slot.element_size() > 1 else self._usual_dtype())
             )
             packed = packed.for_own_forward() if type(owner) is nn.Linear else packed
-            holders = {attribute: modules.PackedWeight(packed, None).to(_device(slot))}
+            holder = modules.PackedWeight(packed, None)
+            holders = {attribute: holder if layer.weight.codes.is_meta else holder.to(_device(slot))}
             yield functools.partial(modules.install, owner, holders, nn.Linear if _is_conv1d(owner) else None)
         if inputs is not None or stored.output is not None:
             around = Around(layer.source if layer else "quanto", inputs, stored.output)

@@ -9,6 +9,7 @@ from trtquant.accuracy.result import REFERENCES
 from trtquant.cli.job import DTYPES
 from trtquant.cli.recipe_table import RECIPES
 from trtquant.errors import InputError
+from trtquant.options import EMBEDDING_FORMATS, FUSED_FORMATS, PREFERENCES
 from trtquant.version import __version__
 
 
@@ -50,6 +51,7 @@ def parser() -> argparse.ArgumentParser:
         help="an input as [NAME=]SHAPE[:DTYPE], such as input_ids=1..4x1..512:int64; repeat for more",
     )
     add("--dtype", choices=DTYPES, help="the type of the model's floats (default: the model's own)")
+    _trade_options(shared)
     add("--trust", action="store_true", help="allow .pt2 files, pickled weights and a model's remote code")
     add("--json", action="store_true", help="print the result as JSON, and nothing else on standard output")
     add("-v", "--verbose", action="store_true", help="show the libraries' output and TensorRT's log")
@@ -69,6 +71,49 @@ def parser() -> argparse.ArgumentParser:
     onnx = command("onnx", "write an ONNX file whose weights stay packed")
     onnx.add_argument("-o", "--output", required=True, metavar="FILE", help="such as model.onnx")
     return top
+
+
+def _trade_options(shared: argparse.ArgumentParser) -> None:
+    add = shared.add_argument_group("size, speed and accuracy").add_argument
+    add(
+        "--prefer",
+        type=str.lower,
+        choices=PREFERENCES,
+        default="size",
+        help="speed spends memory on fused forms, and keeps the weights' values",
+    )
+    add(
+        "--requantize",
+        type=str.lower,
+        choices=FUSED_FORMATS,
+        help="round layers that would not be fused to this format, which is",
+    )
+    add(
+        "--quantize-embeddings",
+        type=str.lower,
+        choices=EMBEDDING_FORMATS,
+        help="round a dense embedding and head to this format",
+    )
+    add(
+        "--max-weight-error",
+        type=_fraction,
+        metavar="ERROR",
+        help="keep a layer as it is if those two would change it by more, such as 0.01 or 1%%",
+    )
+    for name, verb in (("include", "only"), ("exclude", "never")):
+        add(
+            f"--{name}",
+            action="append",
+            metavar="PATTERN",
+            help=f"those two {verb} change layers with such a name, as in '*.mlp.*'; repeat for more",
+        )
+
+
+def _fraction(text: str) -> float:
+    try:
+        return float(text.strip().removesuffix("%")) / (100 if "%" in text else 1)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 0.01 or 1%") from None
 
 
 def _check_options(check: argparse.ArgumentParser) -> None:

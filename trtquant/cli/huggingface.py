@@ -27,13 +27,13 @@ def load_model(job: Job, dtype: torch.dtype | None) -> nn.Module:
         checkpoint = open_checkpoint(expanded(job.weights))
         with about(job.source):
             model = huggingface.empty_model(directory, checkpoint, _location(job), dtype, trust=job.trust)
-        return load(job.weights, into=model, prefix=job.prefix)
+        return load(job.weights, into=model, prefix=job.prefix, _skim=job.needs_no_codes)
     if config_in(directory) or any((directory / name).is_file() for name in MAP_FILES):
         if job.quantize is not None:
             raise InputError(f"{job.source}: it is quantized already. Leave out --quantize.")
-        return load(_location(job), dtype=dtype, trust=job.trust)
+        return load(_location(job), dtype=dtype, trust=job.trust, _skim=job.needs_no_codes)
     if job.path.is_dir() and any(directory.glob("*.safetensors")) and _has_quantized_layers(directory):
-        return load(directory, dtype=dtype, trust=job.trust)
+        return load(directory, dtype=dtype, trust=job.trust, _skim=job.needs_no_codes)
     with about(job.source):
         return _float_model(job, huggingface.configuration(directory, _location(job), trust=job.trust), dtype)
 

@@ -11,6 +11,7 @@ from trtquant.cli.input_spec import InputSpec
 from trtquant.cli.recipe_table import CALIBRATING
 from trtquant.engine import storage
 from trtquant.errors import InputError
+from trtquant.options import Keywords, Options
 from trtquant.paths import expanded
 from trtquant.target import Target
 
@@ -45,6 +46,7 @@ class Job:
     limits: dict[str, float] = field(default_factory=dict)
     reference: Literal["auto", "eager", "dequantized", "reader"] = "auto"
     logits: bool = False
+    options: Keywords = field(default_factory=Keywords)
 
     @property
     def path(self) -> Path:
@@ -84,11 +86,18 @@ class Job:
             raise InputError(f"{self.source or 'an empty name'} does not exist. {_SOURCES}")
         return "huggingface"
 
+    @property
+    def needs_no_codes(self) -> bool:
+        """Whether the layers' shapes and scales are enough, so that a large file can be skimmed."""
+        return self.command == "inspect" and not Options(**self.options).changes_weights
+
     def check(self) -> None:
+        options = Options(**self.options)
         if self.target is not None:
-            Target.parse(self.target)
+            options.check_target(Target.parse(self.target))
         kind, specs = self.kind, self.specs
         given = {"--quantize": self.quantize, "--weights": self.weights, "--input": specs}
+        given |= {"--requantize": options.requantize, "--quantize-embeddings": options.quantize_embeddings}
         if kind != "weights":
             given["--dtype"] = self.dtype
         elif self.command != "inspect":
@@ -97,7 +106,10 @@ class Job:
                 "and this file with --weights."
             )
         if kind == "engine":
-            given["--target"] = self.target
+            given |= {
+                "--target": self.target,
+                "--prefer": None if options.prefer == "size" else options.prefer,
+            }
             if self.command != "inspect":
                 rest = ", and this directory with --engine" if self.command == "check" else ""
                 raise InputError(f"{self.path} is a built engine. Give the model that it came from{rest}.")

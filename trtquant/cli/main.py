@@ -17,6 +17,7 @@ from trtquant.cli import arguments, calibration, child
 from trtquant.cli.job import Job
 from trtquant.engine import storage
 from trtquant.errors import InputError, TrtQuantError
+from trtquant.options import Keywords
 from trtquant.paths import expanded
 from trtquant.report import Report, printable
 from trtquant.signature import Binding
@@ -39,6 +40,7 @@ def _job(args: argparse.Namespace) -> Job:
     given: dict[str, Any] = vars(args) | {
         "calibration": args.calibration and calibration.read_text(expanded(args.calibration)),
         "inputs": tuple(args.input),
+        "options": {name: vars(args)[name] for name in Keywords.__annotations__},
         "limits": limits.checked(dict(vars(args).get("limit", ()))),
     }
     if given.get("output") == "" and args.command == "build":

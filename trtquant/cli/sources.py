@@ -44,7 +44,7 @@ def load(job: Job) -> Source:
         source = _from_function(job.source, dtype)
     if job.weights is not None:
         assert isinstance(source.model, nn.Module)
-        checkpoints.load(Path(job.weights), into=source.model, prefix=job.prefix)
+        checkpoints.load(Path(job.weights), into=source.model, prefix=job.prefix, _skim=job.needs_no_codes)
     return source
 
 

@@ -13,7 +13,9 @@ from typing import Any
 import trtquant
 from trtquant import writing
 from trtquant.cli.job import Job
+from trtquant.engine import storage
 from trtquant.errors import InputError, TrtQuantError, summary
+from trtquant.paths import expanded
 from trtquant.target import Target
 
 progress = logging.getLogger("trtquant.progress")
@@ -64,6 +66,7 @@ def _work(job: Job) -> dict[str, Any]:
     engine = None if job.engine is None else trtquant.Engine.load(job.engine)
     target = Target.resolve(job.target or (engine.report.target if engine else None))
 
+    from trtquant import api
     from trtquant.accuracy.check import check, target_of
     from trtquant.backend.builder import check_can_build
     from trtquant.checkpoints import listing
@@ -78,7 +81,9 @@ def _work(job: Job) -> dict[str, Any]:
     given = samples.read(job)
     progress.info("Loading the model")
     if job.kind == "weights":
-        return listing.report_of(job.path, target, sources.dtype_of(job)).to_dict()
+        return listing.report_of(
+            job.path, target, sources.dtype_of(job), job.options.get("prefer", "size")
+        ).to_dict()
     source = sources.load(job)
     specs = job.specs or samples.implied_specs(source, engine, given)
     fill = samples.filler(job, source) if job.command == "check" and given is None else None
@@ -87,22 +92,32 @@ def _work(job: Job) -> dict[str, Any]:
         progress.info("Quantizing to %s", job.quantize)
         source.model = recipes.quantize(source, job)
     if call is None:
-        return trtquant.inspect(source.model, target=str(target)).to_dict()
-    options: dict[str, Any] = {
-        "kwargs": call.kwargs,
-        "dynamic_shapes": call.dynamic_shapes,
-        "target": str(target),
-    }
+        return trtquant.inspect(source.model, target=str(target), **job.options).to_dict()
     if job.command == "check":
-        options |= {"limits": job.limits, "reference": job.reference, "logits": job.logits}
+        options: dict[str, Any] = {
+            "kwargs": call.kwargs,
+            "dynamic_shapes": call.dynamic_shapes,
+            "target": str(target),
+        }
+        options |= {"limits": job.limits, "reference": job.reference, "logits": job.logits, **job.options}
         return check(source.model, call.args, samples=given, engine=engine, **options).to_dict()
-    lowered = trtquant.lower(source.model, call.args, **options)
-    examples.check_ranges(call, lowered._signature)
     assert job.output is not None
+    # The plan is streamed to the disk that it is meant for. A temporary directory may be held in memory.
+    disk = storage.nearest_existing(expanded(job.output))
+    lowered, _ = api.lower_and_keep(
+        source.model,
+        call.args,
+        call.kwargs,
+        call.dynamic_shapes,
+        str(target),
+        job.options,
+        lambda needs: needs.require(disk, saves=True) if job.command == "build" else None,
+    )
+    examples.check_ranges(call, lowered._signature)
     if job.command == "onnx":
         lowered._write_onnx(writing.destination(job.output))
         return lowered.report.to_dict() | {"inputs": list(map(vars, lowered._signature.inputs))}
-    built = lowered.build()
+    built = lowered._build(disk)
     progress.info("Saving")
     built.save(job.output)
     return built.report.to_dict()

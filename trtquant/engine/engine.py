@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from trtquant import structure
 from trtquant.engine import storage
 from trtquant.engine.manifest import Manifest
+from trtquant.mapping import Plan
 from trtquant.paths import expanded
 from trtquant.report import Report
 
@@ -17,12 +18,12 @@ if TYPE_CHECKING:
 class Engine:
     """A TensorRT plan with its report. It comes from ``trtquant.build`` or ``Engine.load``."""
 
-    def __init__(self, _manifest: Manifest, _plan: bytes) -> None:
+    def __init__(self, _manifest: Manifest, _plan: Plan) -> None:
         self._manifest, self._plan = _manifest, _plan
 
     @property
-    def plan(self) -> bytes:
-        """The serialized engine. Rely only on its being bytes-like."""
+    def plan(self) -> Plan:
+        """The serialized engine, mapped from its file. Rely only on its being bytes-like."""
         return self._plan
 
     @property
@@ -50,5 +51,5 @@ class Engine:
 
         built = self._manifest
         return Runtime(
-            self._plan, built.signature, built.target, built.tensorrt.flavour, built.tensorrt.version
+            bytes(self._plan), built.signature, built.target, built.tensorrt.flavour, built.tensorrt.version
         )

@@ -36,8 +36,9 @@ class Manifest:
         fields = dataclasses.asdict(self)
         signature = fields.pop("signature")
         tensors = {key: signature.pop(key) for key in ("inputs", "outputs")}
-        report = fields.pop("report")
-        data = {"format_version": FORMAT_VERSION, **fields, **tensors, "call": signature, "report": report}
+        del fields["report"]
+        data = {"format_version": FORMAT_VERSION, **fields, **tensors, "call": signature}
+        data["report"] = self.report.to_dict()
         return json.dumps(data, indent=2) + "\n"
 
     @classmethod

@@ -6,7 +6,6 @@ Replacing ``engine.json`` then commits it, and a reader finds it under either na
 """
 
 import fcntl
-import hashlib
 import os
 import shutil
 from collections.abc import Iterator
@@ -16,15 +15,20 @@ from threading import get_ident
 
 from trtquant.engine.manifest import Manifest
 from trtquant.errors import BuildError, InputError, about
+from trtquant.mapping import MappedBytes, Plan, checksum
 
 PLAN, MANIFEST = "model.plan", "engine.json"
 MANIFEST_LIMIT = 64 << 20
 _PARTIAL = ".trtquant-partial"
 
 
+def nearest_existing(directory: Path) -> Path:
+    return next(path for path in (directory, *directory.absolute().parents) if os.path.lexists(path))
+
+
 def check_destination(directory: Path) -> None:
     """Lets a long build fail before it starts."""
-    existing = next(path for path in (directory, *directory.absolute().parents) if os.path.lexists(path))
+    existing = nearest_existing(directory)
     if not existing.is_dir():
         raise InputError(f"{existing} is not a directory. Choose another place for the engine.")
     if not os.access(existing, os.W_OK | os.X_OK):
@@ -34,7 +38,7 @@ def check_destination(directory: Path) -> None:
             raise InputError(f"{directory / name} is a directory. Choose another place for the engine.")
 
 
-def save(directory: Path, manifest: Manifest, plan: bytes) -> None:
+def save(directory: Path, manifest: Manifest, plan: Plan) -> None:
     check_destination(directory)
     try:
         if directory.exists():
@@ -47,17 +51,18 @@ def save(directory: Path, manifest: Manifest, plan: bytes) -> None:
         ) from error
 
 
-def load(directory: Path) -> tuple[Manifest, bytes]:
+def load(directory: Path) -> tuple[Manifest, Plan]:
     if not (directory / MANIFEST).is_file():
         raise InputError(f"{directory} holds no {MANIFEST}. Give the directory that an engine was saved to.")
     try:
         with _locked(directory, fcntl.LOCK_SH):
             manifest = _read_manifest(directory)
             committed = _partial_plan(directory, manifest)
-            plan = (committed if committed.exists() else directory / PLAN).read_bytes()
+            with (committed if committed.exists() else directory / PLAN).open("rb") as file:
+                plan, found = MappedBytes.of(file), checksum(file)
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}. Copy or build the engine again.") from error
-    if hashlib.sha256(plan).hexdigest() != manifest.plan_sha256:
+    if found != manifest.plan_sha256:
         raise InputError(
             f"{directory / PLAN} does not match the checksum in {MANIFEST}: it is damaged, or from another "
             "build. Copy or build the engine again."
@@ -73,7 +78,7 @@ def tidy(directory: Path, pid: int) -> None:
         _settle(directory)
 
 
-def _create(directory: Path, manifest: Manifest, plan: bytes) -> None:
+def _create(directory: Path, manifest: Manifest, plan: Plan) -> None:
     staging = directory.absolute().parent / f"{_PARTIAL}-{os.getpid()}-{get_ident()}"
     staging.mkdir(parents=True, exist_ok=True)
     try:
@@ -87,7 +92,7 @@ def _create(directory: Path, manifest: Manifest, plan: bytes) -> None:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _replace(directory: Path, manifest: Manifest, plan: bytes) -> None:
+def _replace(directory: Path, manifest: Manifest, plan: Plan) -> None:
     with _locked(directory, fcntl.LOCK_EX):
         _settle(directory)
         try:
@@ -105,7 +110,7 @@ def _settle(directory: Path) -> None:
         leftover.unlink()
 
 
-def _write(path: Path, data: bytes) -> None:
+def _write(path: Path, data: Plan) -> None:
     temporary = path.with_name(f"{_PARTIAL}.tmp")
     with temporary.open("wb") as file:
         file.write(data)

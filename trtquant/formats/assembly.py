@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from trtquant.errors import InputError
 from trtquant.formats.elements import Element, byte_values
-from trtquant.formats.packing import as_bytes, pack, unpack
+from trtquant.formats.packing import as_bytes, chunks, pack, unpack
 from trtquant.formats.weight import SAME_CHECKPOINT, QuantizedWeight
 
 Shape = tuple[int, ...]
@@ -51,10 +51,12 @@ def e8m0_scales(codes: Tensor) -> QuantizedWeight:
 def integers(codes: Tensor, bits: int) -> tuple[Element, Tensor]:
     """Signed integers of this width, packed flat as the narrowest element that holds them."""
     element = Element.INT2 if bits <= 2 else Element.INT4 if bits <= 4 else Element.INT8
-    codes = codes.to(torch.int8)
     if element is Element.INT8:
-        return element, as_bytes(codes)
-    return element, pack(as_bytes(codes + 2 ** (element.bits - 1)), element.bits)
+        return element, as_bytes(codes.to(torch.int8))
+    bias = 2 ** (element.bits - 1)
+    return element, torch.cat(
+        [pack(as_bytes(part.to(torch.int8) + bias), element.bits) for part in chunks(codes)]
+    )
 
 
 def zero_points(values: Tensor | None) -> Tensor | None:
@@ -209,7 +211,7 @@ def compacted(weight: QuantizedWeight) -> QuantizedWeight:
     if not (whole and 0 < weight.padding < weight.block and isinstance(weight.scales, Tensor)):
         return weight
     codes = weight.unpacked().view(-1, stored)[:, :columns]
-    parts = {name: getattr(weight, name) for name in ("table", "zero_points", "offset")}
+    parts = {name: getattr(weight, name) for name in ("table", "zero_points", "offset", "twos_complement")}
     data, block = pack(codes.flatten(), weight.element.bits), (weight.tile[0], weight.block)
     matrix = in_blocks(weight.format, weight.element, tuple(codes.shape), data, weight.scales, block, **parts)
     return dataclasses.replace(matrix, shape=weight.shape)

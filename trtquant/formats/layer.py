@@ -12,7 +12,7 @@ from trtquant.errors import InputError
 from trtquant.formats.activation import ActivationQuant
 from trtquant.formats.weight import SAME_CHECKPOINT, QuantizedWeight, carried, restored, type_name
 
-_PLAIN = ("name", "source", "note", "exact", "rotation")
+_PLAIN = ("name", "source", "note", "exact", "rotation", "weight_error", "requantized_from")
 _VECTORS = ("multiplier", "order")
 _QUANTIZERS = ("activation", "weight_rounding")
 MAX_ROTATION = 4096
@@ -40,6 +40,9 @@ class QuantizedLayer:
     """The size of the Hadamard matrix that each run of columns was multiplied by, or 0."""
     weight_rounding: ActivationQuant | None = None
     """A second quantization of the decoded weight, as W4A8's to FP8."""
+    weight_error: float = 0.0
+    requantized_from: str | None = None
+    """The source's own format, where the user has asked for another, which cost ``weight_error``."""
 
     def __post_init__(self) -> None:
         columns, size = self.weight.shape[-1], self.rotation
@@ -90,7 +93,7 @@ class QuantizedLayer:
     def assemble(cls, layout: Mapping[str, Any], tensors: Sequence[Tensor]) -> "QuantizedLayer":
         parts = iter(tensors)
         fields: dict[str, Any] = {"weight": QuantizedWeight.assemble(layout["weight"], parts)}
-        fields |= {name: layout[name] for name in _PLAIN}
+        fields |= {name: layout[name] for name in _PLAIN if name in layout}
         fields |= {name: restored(layout[name], parts) for name in _VECTORS}
         fields |= {name: ActivationQuant.assemble(layout[name]) for name in _QUANTIZERS}
         return cls(**fields)

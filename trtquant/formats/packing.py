@@ -1,8 +1,31 @@
 """Several codes to a byte, along the last axis."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+CHUNK = 1 << 22
+"""Values that are worked on at a time, so that no step's temporaries grow with the layer."""
+
+
+def chunks(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Whole rows, and a multiple of 8 of them, so that each chunk's codes fill whole bytes."""
+    rows = len(tensor) if tensor.is_meta else CHUNK * len(tensor) // max(tensor.numel(), 1) // 8 * 8
+    return torch.split(tensor, max(rows, 8))
+
+
+def in_chunks(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """For a function that treats each row by itself."""
+    result, start = None, 0
+    for part in chunks(tensor):
+        if len(done := function(part)) == len(tensor):
+            return done
+        result = done.new_empty((len(tensor), *done.shape[1:])) if result is None else result
+        result[start : start + len(done)], start = done, start + len(done)
+    assert result is not None
+    return result
 
 
 def unpack(packed: Tensor, bits: int, *, high_first: bool = False) -> Tensor:

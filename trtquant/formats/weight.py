@@ -12,12 +12,13 @@ from torch.nn.functional import pad
 
 from trtquant.errors import InputError
 from trtquant.formats.elements import Element
-from trtquant.formats.packing import swap_nibbles, unpack
+from trtquant.formats.packing import chunks, in_chunks, swap_nibbles, unpack
+from trtquant.mapping import release
 
 SAME_CHECKPOINT = "Load the weight and its quantization state from the same checkpoint."
 _UNDAMAGED = "Quantize again from finite weights, or load an undamaged checkpoint."
 _PARTS = ("table", "zero_points", "offset", "scales")
-_SIZES = ("block", "padding", "skip", "high_first")
+_SIZES = ("block", "padding", "skip", "high_first", "twos_complement")
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +51,8 @@ class QuantizedWeight:
     """Codes stored ahead of the first, where rows were cut from another weight inside a block."""
     high_first: bool = False
     """Whether a byte's first code is its high nibble. Kept as found, so that storage can be shared."""
+    twos_complement: bool = False
+    """Whether INT4 codes are as TensorRT reads them, and not stored plus 8."""
     tile: tuple[int, int] = (1, 1)
     """For 2-D blocks: how many rows share their scales, and how many blocks a row has."""
 
@@ -73,15 +76,22 @@ class QuantizedWeight:
     def checked(self) -> "QuantizedWeight":
         """Reads the values, so a reader calls it once; the constructor also runs on traced tensors.
 
-        Several libraries leave NaN codes in a block of zeros, having divided by its scale of 0.
+        Several libraries leave NaN codes in a block of zeros, having divided by its scale of 0. INT4 codes,
+        which most readers have just repacked, take TensorRT's form now, so that no second copy is kept.
         """
+        if self.codes.is_meta:
+            return self
         scales = self.decoded_scales()
         for part, values in (("scale", scales), ("table entry", self.table), ("offset", self.offset)):
             if values is not None and not values.isfinite().all():
                 raise InputError(f"a {part} of this {self.format} weight is NaN or infinite. {_UNDAMAGED}")
         if self.element is Element.FP4 and (scales < 0).any():
             raise InputError(f"a scale of this {self.format} weight is negative. {_UNDAMAGED}")
-        if self.element is not Element.FP8 or (self.codes & 0x7F).max() != 0x7F:
+        if self.element is Element.INT4:
+            return dataclasses.replace(
+                self, codes=self.tensorrt_codes(), high_first=False, twos_complement=True
+            )
+        if self.element is not Element.FP8 or all((part & 0x7F).max() != 0x7F for part in chunks(self.codes)):
             return self
         is_nan = (self.codes & 0x7F) == 0x7F
         self.refuse_scaled(is_nan)
@@ -89,7 +99,10 @@ class QuantizedWeight:
 
     def refuse_scaled(self, is_nan: Tensor) -> None:
         """Raises if any of the flagged codes has a scale other than 0."""
-        if (self._in_blocks(is_nan) & (self.decoded_scales().view(self.scale_grid) != 0)).any():
+        if (
+            not is_nan.is_meta
+            and (self._in_blocks(is_nan) & (self.decoded_scales().view(self.scale_grid) != 0)).any()
+        ):
             raise InputError(f"a code of this {self.format} weight is NaN or infinite. {_UNDAMAGED}")
 
     @property
@@ -140,15 +153,23 @@ class QuantizedWeight:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors())
 
+    @property
+    def has_tensorrt_codes(self) -> bool:
+        return not self.high_first and (self.twos_complement or self.element is not Element.INT4)
+
     def code_values(self) -> Tensor:
         values = self.element.values() if self.table is None else self.table
         assert values is not None
-        return values.to(self.codes.device)
+        return (values.roll(8) if self.twos_complement else values).to(self.codes.device)
 
     def tensorrt_codes(self) -> Tensor:
         """The bytes with the first code lowest, and INT4 in two's complement."""
-        codes = swap_nibbles(self.codes) if self.high_first else self.codes
-        return codes ^ 0x88 if self.element is Element.INT4 else codes
+        if self.has_tensorrt_codes:
+            return self.codes
+        flip = 0x88 if self.element is Element.INT4 and not self.twos_complement else 0
+        codes = in_chunks(lambda part: (swap_nibbles(part) if self.high_first else part) ^ flip, self.codes)
+        release(self.codes)
+        return codes
 
     def unpacked(self) -> Tensor:
         """A byte for each stored code, flat."""
@@ -205,7 +226,7 @@ class QuantizedWeight:
             shape=tuple(layout["shape"]),
             tile=tuple(layout["tile"]),
             codes=next(tensors),
-            **{name: layout[name] for name in _SIZES},
+            **{name: layout[name] for name in _SIZES if name in layout},
             **{name: part(layout[name]) for name in _PARTS},
         )
 

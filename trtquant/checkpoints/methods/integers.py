@@ -6,7 +6,7 @@ from torch import Tensor
 from trtquant.errors import InputError
 from trtquant.formats import QuantizedLayer, QuantizedWeight, assembly
 from trtquant.formats.assembly import dims
-from trtquant.formats.packing import as_bytes, unpack_stream
+from trtquant.formats.packing import as_bytes, in_chunks, unpack_stream
 from trtquant.formats.weight import SAME_CHECKPOINT
 
 
@@ -18,11 +18,11 @@ def unpack_words(what: str, words: Tensor, bits: int, count: int) -> Tensor:
             f"{what} needs {needed} int32 words for each {count} codes of {bits} bits, "
             f"but is {dims(words.shape)} {words.dtype}. {SAME_CHECKPOINT}"
         )
-    return unpack_stream(as_bytes(words).view(len(words), -1), bits)[:, :count]
+    return in_chunks(lambda rows: unpack_stream(as_bytes(rows).view(len(rows), -1), bits)[:, :count], words)
 
 
 def signed(unsigned: Tensor, bits: int) -> Tensor:
-    return unsigned.short() - (1 << bits - 1)
+    return (unsigned - (1 << bits - 1)).view(torch.int8)
 
 
 def grouped(

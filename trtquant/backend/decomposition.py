@@ -1,0 +1,152 @@
+"""What ``run_decompositions`` gives, in a fraction of its time on a model whose layers repeat.
+
+It traces every op twice, which with dynamic shapes is most of a build. Here each distinct call of an op is
+traced once, by the same machinery, and the result is copied to the others. That holds only where no op
+changes a tensor, so any other graph is declined.
+"""
+
+import operator
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._export.utils import _compiling_state_context, _detect_fake_mode_from_gm
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.export import ExportedProgram, exported_program
+from torch.export._trace import _ignore_backend_decomps
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_aggregate, map_arg
+from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
+
+Table = Mapping[Any, Callable[..., Any]]
+_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_INPUTS = (InputKind.USER_INPUT, InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_ORIGINS = ("nn_module_stack", "stack_trace", "torch_fn", "custom")
+
+
+def by_distinct_calls(program: ExportedProgram, table: Table) -> GraphModule | None:
+    """``program.run_decompositions(table).module()``, or None for a graph that needs just that."""
+    fake_mode = _detect_fake_mode_from_gm(program.graph_module)
+    if fake_mode is None or not _is_plain(program):
+        return None
+    module: GraphModule = program.module()
+    composite, others = exported_program._split_decomp_table_to_cia_and_python_decomp(dict(table))
+    traces: dict[Hashable, GraphModule] = {}
+    with _as_export_traces(fake_mode, composite):
+        for node in list(module.graph.nodes):
+            if _may_decompose(node):
+                if (key := _call_key(node)) not in traces:
+                    traces[key] = _trace(node, others)
+                if not _splice(module, node, traces[key]):
+                    return None
+    module.graph.eliminate_dead_code()
+    if fake_mode.shape_env is not None:  # It also computes each size once, from the inputs.
+        insert_deferred_runtime_asserts(module, fake_mode.shape_env, "trtquant", export=True)
+    return module
+
+
+def _is_plain(program: ExportedProgram) -> bool:
+    signature = program.graph_signature
+    return (
+        all(spec.kind in _INPUTS for spec in signature.input_specs)
+        and all(spec.kind is OutputKind.USER_OUTPUT for spec in signature.output_specs)
+        and all(map(_is_pure, program.graph.nodes))
+    )
+
+
+def _is_pure(node: Node) -> bool:
+    """Also that it holds no other graph, and that no size depends on a tensor's values."""
+    value = node.meta.get("val")
+    if node.meta.get("unbacked_bindings") or (isinstance(value, Tensor) and type(value) is not FakeTensor):
+        return False
+    if isinstance(node.target, OpOverload):
+        is_random = torch.Tag.nondeterministic_seeded in node.target.tags and not node.users
+        return not node.target._schema.is_mutable and not is_random
+    return node.op in ("placeholder", "output") or node.target is operator.getitem or _is_size(node)
+
+
+def _may_decompose(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.namespace != "trtquant" and not _is_size(node)
+
+
+def _is_size(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), _NUMBERS)
+
+
+@contextmanager
+def _as_export_traces(fake_mode: Any, composite: Any) -> Iterator[None]:
+    with (
+        fake_mode,
+        exported_program._override_composite_implicit_decomp(composite),
+        _ignore_backend_decomps(),
+        _compiling_state_context(),
+        enable_python_dispatcher(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def _call_key(node: Node) -> Hashable:
+    """All that a decomposition can see of a call."""
+    places = {source: place for place, source in enumerate(node.all_input_nodes)}
+    arguments = map_aggregate((node.args, node.kwargs), lambda a: (places[a],) if isinstance(a, Node) else a)
+    return node.target, repr(arguments), tuple(_value_key(source.meta["val"]) for source in places)
+
+
+def _value_key(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        sizes = (*value.shape, *value.stride(), value.storage_offset())
+        # A tensor made from a literal carries its value, which a trace may fold.
+        known = getattr(value, "constant", None)
+        return value.dtype, value.device, None if known is None else id(known), *map(_value_key, sizes)
+    return value.node.expr if isinstance(value, _NUMBERS) else repr(value)
+
+
+def _trace(node: Node, table: Table) -> GraphModule:
+    sources = node.all_input_nodes
+
+    def call(*values: Any) -> Any:
+        args, kwargs = map_arg((node.args, node.kwargs), dict(zip(sources, values, strict=True)).__getitem__)
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+
+    values = [source.meta["val"] for source in sources]
+    functional = dispatch_functionalize(call, FunctionalTensorMode(export=True))
+    # A trace tells its inputs apart by identity, and copies of one trace share their values.
+    traced: GraphModule = make_fx(functional, decomposition_table=table)(
+        *(value.detach() if isinstance(value, Tensor) else value for value in values)
+    )
+    traced.graph.eliminate_dead_code()
+    return traced
+
+
+def _splice(module: GraphModule, node: Node, traced: GraphModule) -> bool:
+    """Puts the trace in the node's place. False if it holds what a copy cannot."""
+    graph: Graph = module.graph
+    copies = dict(zip(traced.graph.find_nodes(op="placeholder"), node.all_input_nodes, strict=True))
+    origin = {key: node.meta[key] for key in _ORIGINS if key in node.meta}
+    with graph.inserting_before(node):
+        for step in traced.graph.nodes:
+            if step.op == "get_attr" or step.meta.get("unbacked_bindings"):
+                return False
+            if step.op == "call_function":
+                args, kwargs = map_arg((step.args, step.kwargs), copies.__getitem__)
+                copies[step] = graph.call_function(step.target, args, kwargs)
+                copies[step].meta = step.meta | origin
+    result = map_arg(traced.graph.output_node().args[0], copies.__getitem__)
+    for user in list(node.users):
+        if isinstance(result, Node):
+            user.replace_input_with(node, result)
+        elif user.target is operator.getitem and isinstance(part := result[user.args[1]], Node):  # type: ignore[index]
+            user.replace_all_uses_with(part)
+            graph.erase_node(user)
+        else:
+            return False
+    graph.erase_node(node)
+    return True
