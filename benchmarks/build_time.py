@@ -10,12 +10,10 @@ from measuring import header, in_new_process, row, timed
 DEPTHS = (12, 120)
 
 
-def stock_seconds(recipe):
-    import smollm
+def stock_seconds(fp8):
     import stock
 
-    model, call = smollm.load(recipe)
-    return timed(stock.build, model, **call, modelopt=recipe is not None)[1]
+    return timed(stock.smollm_build(fp8=fp8))[1]
 
 
 def our_seconds(recipe, layers=None):
@@ -24,13 +22,13 @@ def our_seconds(recipe, layers=None):
 
     from trtquant import lower
 
-    model, call = smollm.load(recipe, layers=layers)
+    model, call = smollm.quantized(recipe, layers=layers)
     lowered, lowering = timed(lower, model, **call, target="sm120")
     return lowering, timed(lowered.build)[1]
 
 
 def main(recipes):
-    fp16, fp8 = (in_new_process(stock_seconds, recipe) for recipe in (None, "fp8"))
+    fp16, fp8 = (in_new_process(stock_seconds, is_fp8) for is_fp8 in (False, True))
     header("Build", "Lowering", "Builder", "In all", "Stock fp16 over it", "Stock FP8 over it")
     row("Stock, fp16", "", "", f"{fp16:.0f} s", "", "")
     row("Stock, ModelOpt FP8", "", "", f"{fp8:.0f} s", "", "")

@@ -1,4 +1,4 @@
-"""FLUX.1's transformer from diffusers, with random NF4 weights that go to disk one layer at a time."""
+"""FLUX.1's transformer from diffusers, with random weights. As NF4 they go to disk one layer at a time."""
 
 import json
 from pathlib import Path
@@ -14,6 +14,24 @@ import trtquant
 
 FULL = {"num_layers": 19, "num_single_layers": 38, "guidance_embeds": True}
 """With diffusers' other defaults, 11.9 billion weights."""
+BLOCKS = {"num_layers": 1, "num_single_layers": 1}
+"""One block of each kind, at full width."""
+TINY = BLOCKS | {"num_attention_heads": 2, "joint_attention_dim": 256, "pooled_projection_dim": 256, "in_channels": 256}
+
+
+def dense(config, dtype=torch.bfloat16):
+    model = skeleton(config, dtype).to_empty(device="cpu")
+    for weight in model.parameters():
+        weight.data.normal_(0, weight.shape[-1] ** -0.5)
+    return model, call(model)
+
+
+def quantized(recipe, config, dtype=torch.bfloat16):
+    from trtquant.cli import job, recipes, sources
+
+    model, example = dense(config, dtype)
+    source = sources.Source(model, kwargs=example["kwargs"])
+    return recipes.quantize(source, job.Job("flux:dense", quantize=recipe)), example
 
 
 def skeleton(config, dtype=torch.bfloat16):

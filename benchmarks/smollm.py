@@ -3,32 +3,39 @@
 import copy
 
 import torch
+import transformers
+from torch.export import Dim
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from trtquant.cli import examples, recipes, sources
-from trtquant.cli.job import Job
 from trtquant.cli.recipe_table import RECIPES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def load(recipe=None, dtype="float16", layers=None):
+def dense(dtype=torch.float16, layers=None):
     """The model and its call. A deeper one repeats the layers, each with weights of its own."""
-    job = Job(MODEL, "build", quantize=recipe, dtype=dtype)
-    source = sources.load(job)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, use_cache=False).eval()
     if layers is not None:
-        _set_depth(source.model, layers)
-    example = examples.call_for(source, [])
-    model = source.model if recipe is None else recipes.quantize(source, job)
-    model.config.use_cache = False
-    return model, {"inputs": tuple(example.args), "dynamic_shapes": example.dynamic_shapes}
+        _set_depth(model, layers)
+    sizes = {0: Dim.DYNAMIC(min=1, max=4), 1: Dim.DYNAMIC(min=1, max=512)}
+    ids = torch.randint(1000, (2, 128), generator=torch.Generator().manual_seed(0))
+    return model, {"inputs": (ids,), "dynamic_shapes": (sizes,)}
+
+
+def quantized(recipe, dtype=torch.float16, layers=None):
+    """It calibrates on the call's tokens. The imports register trtquant's converters, so a peer must not."""
+    from trtquant.cli import job, recipes, sources
+
+    model, call = dense(dtype, layers)
+    return recipes.quantize(sources.Source(model, call["inputs"]), job.Job(MODEL, quantize=recipe)), call
 
 
 def checkpoint_bytes(model, recipe):
-    """The tensors that the source library saves, a tied one once. ModelOpt packs a copy first."""
-    if recipe is not None and RECIPES[recipe].library == "modelopt":
-        model = copy.deepcopy(model)
-        recipes.library_of(recipe).compress(model)
+    """The tensors that the source library saves, a tied one once. A ModelOpt model is packed in place first."""
+    if RECIPES[recipe].library == "modelopt":
+        import modelopt.torch.quantization as mtq
+
+        mtq.compress(model)
     state = {key: value for key, value in model.state_dict().items() if not key.endswith("._amax")}
     parts = (part for value in state.values() if torch.is_tensor(value) for part in _plain(value))
     return sum({part.data_ptr(): part.nbytes for part in parts}.values())

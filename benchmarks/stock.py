@@ -3,11 +3,14 @@
 That function itself goes on to load the plan, which needs a GPU. Its partitioner is left out, in its favour.
 """
 
-import contextlib
+import functools
 import sys
 from dataclasses import dataclass
 
+import modelopt.torch.quantization as mtq
+import smollm
 import torch
+from modelopt.torch.quantization.utils import export_torch_mode
 
 from trtquant.backend.builder_log import capture_log
 from trtquant.backend.driverless import answering_device_queries
@@ -27,11 +30,11 @@ class Figures:
     kernels: int
 
 
-def build(model, inputs=(), kwargs=None, dynamic_shapes=None, *, modelopt=False):
+def build(model, inputs=(), kwargs=None, dynamic_shapes=None):
     assert "trtquant.converters" not in sys.modules
     with answering_device_queries(Target(120)):
         settings = dynamo.CompilationSettings(**SETTINGS)
-        with torch.no_grad(), _export_mode() if modelopt else contextlib.nullcontext():
+        with torch.no_grad(), export_torch_mode():
             program = torch.export.export(model, inputs, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
         program = dynamo.lowering.pre_export_lowering(program, settings)
         module = program.run_decompositions(dynamo.lowering.get_decompositions()).module()
@@ -51,7 +54,10 @@ def build(model, inputs=(), kwargs=None, dynamic_shapes=None, *, modelopt=False)
     return Figures(plan.nbytes, log.totals["Weights"], log.totals["Activation"], len(log.kernels))
 
 
-def _export_mode():
-    from modelopt.torch.quantization.utils import export_torch_mode
-
-    return export_torch_mode()
+def smollm_build(*, fp8):
+    """A call that builds SmolLM2, in fp16 or as ModelOpt FP8."""
+    model, call = smollm.dense()
+    if fp8:
+        with torch.no_grad():
+            mtq.quantize(model, mtq.FP8_DEFAULT_CFG, lambda m: m(*call["inputs"]))
+    return functools.partial(build, model, **call)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
@@ -60,7 +61,8 @@ class Editor:
         with self.graph.inserting_before(before):
             node = self.graph.call_function(op, args, kwargs)
         values, named = map_arg((args, kwargs), lambda argument: argument.meta["val"])
-        with self._fake_mode or nullcontext():
+        # Without the Python dispatcher, some ops would fix a dynamic size at its example.
+        with self._fake_mode or nullcontext(), enable_python_dispatcher():
             node.meta["val"] = op(*values, **named)
         node.meta["nn_module_stack"] = before.meta.get("nn_module_stack", {})
         self._classify(node)

@@ -120,7 +120,7 @@ class Net:
         leading = tuple(like.shape)[:-1]
         if leading.count(-1) <= 1:
             return self.reshape(rows, *leading, columns)
-        shape = self._with_last_size(like, columns)
+        shape = self.once(like, ("shape", columns), lambda: self._with_last_size(like, columns))
         result = self.add("shuffle", rows)
         self.last.set_input(1, shape)
         return result

@@ -1,9 +1,10 @@
-"""Three ordinary ops whose stock converters do not serve. Only graphs that hold packed weights get ours.
+"""Ordinary ops whose stock converters do not serve. Only graphs that hold packed weights get ours.
 
 Torch-TensorRT makes a loop of ``cumsum``, and a Hugging Face attention mask has one. Given a loop, the
 builder decodes every packed weight ahead of it, so scratch memory grows to the size of the dense model.
 Its ``gather``, which BERT's embeddings use, declines dynamic shapes, and its ``split``, which FLUX's
-attention uses, fails on them.
+attention uses, fails on them. With dynamic shapes its ``slice`` and ``expand`` take dozens of layers each,
+and the builder's time grows faster than their number.
 """
 
 from collections.abc import Sequence
@@ -48,21 +49,49 @@ def _split_axis(node: Node) -> int:
     return int(args[2] % args[0].meta["val"].ndim)
 
 
+def _window(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
+    net, spans = Net(ctx, name), _static_spans(current_node(ctx))
+    x = net.tensor(args[0])
+    if not spans:
+        return x
+    return net.add("slice", x, *zip(*spans.values(), strict=True), axes=tuple(spans))
+
+
+def _static_spans(node: Node) -> dict[int, tuple[int, int, int]] | None:
+    """The start, size and stride along each axis that a slice or an expand changes, if all are known."""
+    source, *args = node.args
+    before, after = source.meta["val"].shape, node.meta["val"].shape  # type: ignore[union-attr]
+    if len(before) != len(after) or node.kwargs:
+        return None
+    changed = [axis for axis, size in enumerate(after) if str(size) != str(before[axis])]
+    if node.target is aten.expand.default or not changed:
+        is_static = all(isinstance(after[axis], int) and after[axis] for axis in changed)
+        return {axis: (0, after[axis], 0) for axis in changed} if is_static else None
+    axis, *bounds = (*args, None, None, None, None)[:4]
+    axis = (axis or 0) % len(before)  # type: ignore[operator]
+    if not isinstance(before[axis], int) or any(isinstance(bound, Node) for bound in bounds):
+        return None
+    taken = range(before[axis])[slice(*bounds)]
+    return {axis: (taken.start, len(taken), taken.step)} if taken else None
+
+
 _CONVERTERS = {
     aten.cumsum.default: _cumsum,
     aten.gather.default: _gather,
     aten.split_with_sizes.default: _split,
+    aten.slice.Tensor: _window,
+    aten.expand.default: _window,
 }
 
 
 def register() -> None:
     for op, convert in _CONVERTERS.items():
-        claim(op, convert, only=lambda node: _MARK in node.meta)
+        claim(op, convert, only=lambda node: _MARK in node.meta and _is_ours(node))
 
 
 def mark(graph: Graph) -> None:
     for node in graph.nodes:
-        if node.target in _CONVERTERS and _is_ours(node):
+        if node.target in _CONVERTERS:
             node.meta[_MARK] = True
 
 
@@ -70,4 +99,6 @@ def _is_ours(node: Node) -> bool:
     value = node.meta["val"]
     if node.target is aten.split_with_sizes.default:
         return not all(isinstance(part.shape[_split_axis(node)], int) for part in value)
+    if _CONVERTERS[node.target] is _window:
+        return not all(isinstance(size, int) for size in value.shape) and _static_spans(node) is not None
     return bool(value.ndim) and value.dtype in _TYPES

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from trtquant import ops
 from trtquant.backend.boundary import size_range
 from trtquant.backend.torch_trt import device_target, run_first
-from trtquant.converters import bitsandbytes_graph, fusion, modelopt_graph, modelopt_nodes, plain_ops, sharing
+from trtquant.converters import attention, bitsandbytes_graph, fusion, modelopt_graph, modelopt_nodes, plain_ops, sharing
 from trtquant.converters.graph import Editor, aten
 from trtquant.converters.lowerings import LOWERINGS
 from trtquant.errors import InputError, about
@@ -93,6 +93,7 @@ def _normalized(module: GraphModule) -> Editor:
     editor = Editor(module)
     bitsandbytes_graph.rewrite(editor)
     modelopt_graph.rewrite(editor)
+    attention.rewrite(editor)
     for node in editor.nodes(ops.QUANTIZE):
         _inline_scale(editor, node)
     for op, step in (
@@ -181,6 +182,8 @@ class _Planner:
         row = planned.report()
         if self.editor.is_constant(node) and row.exact:
             row = dataclasses.replace(row, lowering="unused", note=_ON_A_CONSTANT)
+        elif row.exact:
+            row = dataclasses.replace(row, note=attention.note_on(node))
         self.record.layers[planned.name] = row
         if not row.exact:
             self.editor.replace(node, node.all_input_nodes[0])

@@ -36,6 +36,7 @@ CASES = [
     ("int8_matmul", "comfy-kitchen INT8, rotated", "sm120"),
     ("int8_weight_matmul", "bitsandbytes LLM.int8", "sm120"),
     ("int4_matmul", "GPTQ, 4 bits, act-order", "sm120"),
+    ("int4_planes_matmul", "quanto int2", "sm120"),
     ("int_dequantize", "ModelOpt W4A8 AWQ", "sm120"),
     ("lookup", "bitsandbytes NF4, nested", "sm120"),
     ("lookup", "ModelOpt NVFP4", "sm89"),
@@ -49,6 +50,11 @@ def refereed(*inputs):
     """ONNX Runtime has no FP4 kernels for CPUs."""
     has_fp4 = any(t.data_type == TensorProto.FLOAT4E2M1 for t in onnx.load(PATH).graph.initializer)
     return (run_by_reference_evaluator if has_fp4 else run_by_onnx_runtime)(PATH, *inputs)
+
+
+def options_for(lowering, target):
+    prefer = "speed" if lowering == "int4_planes_matmul" else "size"
+    return {"target": target, "prefer": prefer, "dynamic_shapes": ({1: Dim("n", min=1, max=64)},)}
 
 
 def written(model, *inputs, target="sm120", **options):
@@ -67,7 +73,7 @@ def test_the_referee_agrees_with_the_simulator(lowering, name, target, tmp_path)
     """In float32, where the two round alike, so that any difference in meaning shows."""
     x = torch.randn(2, 8, 256).to(FORMATS[name].dtype)
     model = nn.Sequential(trtquant.prepare(made(name, tmp_path, x)[0], target=target)[0]).float()
-    lowered = written(model, x.float(), target=target, dynamic_shapes=({1: Dim("n", min=1, max=64)},))
+    lowered = written(model, x.float(), **options_for(lowering, target))
     assert lowered.report.layers[0].lowering == lowering
     for given in (x.float(), torch.randn(2, 3, 256)):
         assert error(refereed(given)[0], lowered.simulate(given)) < 1e-5
@@ -79,14 +85,15 @@ def test_the_referee_agrees_with_the_simulator(lowering, name, target, tmp_path)
 def test_it_stays_packed_and_the_parser_builds_it_at_the_same_size(lowering, name, target, tmp_path):
     x = torch.randn(2, 8, 1024).to(FORMATS[name].dtype)
     lowered = written(
-        made(name, tmp_path, x)[0], x, target=target, dynamic_shapes=({1: Dim("n", min=1, max=64)},)
+        made(name, tmp_path, x)[0], x, **options_for(lowering, target)
     )
     report, (size, log) = lowered.build().report, built_by_parser(PATH, target)
     largest = max(onnx.load(PATH).graph.initializer, key=lambda tensor: len(tensor.raw_data))
 
     assert report.layers[0].lowering == lowering
     assert largest.data_type in NARROW
-    assert (tmp_path / PATH).stat().st_size < 1.1 * 2**18 * FORMATS[name].bits + 300_000 * ("rotated" in name)
+    bits = FORMATS[name].bits + 2 * (lowering == "int4_planes_matmul")
+    assert (tmp_path / PATH).stat().st_size < 1.1 * 2**18 * bits + 300_000 * ("rotated" in name)
     # The parser has no E8M0 type: each such scale takes two bytes, and MXFP4 inputs take plain layers.
     wider = 2 * 1024 * 1024 // 32 * (lowering == "mx_dequantize")
     assert log.totals["Weights"] == pytest.approx(report.weight_bytes + wider, rel=0.01)

@@ -120,7 +120,7 @@ def _unsigned(
 ) -> QuantizedWeight:
     """``scale * code - shift``, or ``scale * (code - shift)`` if the shifts are integers."""
     half, shifts = 2 ** (bits - 1), shifts.detach().reshape(-1)
-    zeros = torch.zeros(1, device=codes.device) if shifts.is_floating_point() else shifts.to(torch.int8)
+    zeros = torch.zeros(1, device=shifts.device) if shifts.is_floating_point() else shifts.to(torch.int8)
     return QuantizedWeight(
         format=f"int{bits}",
         element=Element(f"int{bits}"),

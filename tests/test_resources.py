@@ -1,0 +1,123 @@
+"""The plan goes through a file, a build knows what it needs, and ``inspect`` reads little."""
+
+import errno
+import json
+import mmap
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import flux
+import pytest
+import torch
+from measuring import Memory
+from models import mlp, quantize
+from saved import ONLY_IN_FILES, state_of
+from zoo import ZOO
+
+import trtquant
+from trtquant import resources
+from trtquant.backend import export
+from trtquant.checkpoints import files, listing
+from trtquant.target import Target
+
+X = torch.ones(4, 256).half()
+pytestmark = pytest.mark.usefixtures("workplace")
+
+
+@pytest.fixture(scope="module")
+def model():
+    return quantize(mlp(256), "nf4")
+
+
+def test_the_plan_is_mapped_from_a_file_that_has_no_name(model, tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    engine = trtquant.build(model, (X,), target="sm120")
+    engine.save("engine")
+    saved = Path("engine/model.plan").read_bytes()
+    assert not list(scratch.iterdir())
+    for plan in (engine.plan, trtquant.Engine.load("engine").plan):
+        assert isinstance(plan, mmap.mmap)
+        assert plan == bytes(plan) == pickle.loads(pickle.dumps(plan)) == saved
+
+
+def test_a_loaded_engine_outlives_its_directory(model):
+    trtquant.build(model, (X,), target="sm120").save("engine")
+    engine, saved = trtquant.Engine.load("engine"), Path("engine/model.plan").read_bytes()
+    engine.save("engine")
+    shutil.rmtree("engine")
+    assert engine.plan == saved
+
+
+def test_a_disk_that_fills_while_the_builder_writes(model, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: Path("/dev/full").open("r+b"))  # noqa: SIM115
+    with pytest.raises(trtquant.TrtQuantError, match=r"could not write the plan.*TMPDIR") as raised:
+        trtquant.build(model, (X,), target="sm120")
+    assert raised.value.__cause__.errno == errno.ENOSPC
+
+
+@pytest.mark.parametrize("lacking", ["memory", "disk"])
+def test_a_build_stops_before_export_with_the_figure_that_inspect_gives(lacking, run, monkeypatch):
+    line = "sources.py:dense --quantize nf4 --target sm120"
+    needed = json.loads(run(f"inspect {line} --json")[1])[f"build_{lacking}_bytes"]
+    monkeypatch.setattr(export.Call, "export", lambda *_: pytest.fail("it went on"))
+    if lacking == "memory":
+        monkeypatch.setattr(resources, "free_memory", lambda: needed // 2)
+    else:
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=needed - 1))
+    status, _, err = run(f"build {line} -o engine")
+    assert (status, Path("engine").exists()) == (1, False)
+    assert f"needs about {needed / 1e6:.1f} MB of {lacking}" in err
+
+
+def test_a_container_s_limit_counts_and_its_file_cache_is_free(tmp_path, monkeypatch):
+    for name, text in (("max", "1000\n"), ("current", "700\n"), ("stat", "active_file 50\ninactive_file 100\n")):
+        (tmp_path / f"memory.{name}").write_text(text)
+    monkeypatch.setattr(resources, "_CGROUPS", [(tmp_path, *resources._CGROUPS[0][1:])])
+    monkeypatch.setattr(resources.psutil, "swap_memory", lambda: SimpleNamespace(free=0))
+    assert resources.free_memory() == 450
+    (tmp_path / "memory.max").write_text("max\n")
+    assert resources.free_memory() > 1e6
+
+
+LIVE = ["bitsandbytes NF4, nested", "bitsandbytes LLM.int8", "quanto int4", "quanto int8", "quanto float8"]
+WRITERS = {name: format.quantize for name, format in ONLY_IN_FILES.items()}
+WRITERS |= {name: state_of(ZOO[name].quantize) for name in LIVE}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_skimmed_checkpoint_gives_the_same_rows(name, tmp_path, monkeypatch):
+    WRITERS[name](mlp(256), X, tmp_path)
+
+    def reports(**options):
+        loaded = trtquant.load(tmp_path, into=mlp(256).to("meta"), **options)
+        return listing.report_of(tmp_path, Target(120), None), trtquant.inspect(loaded, target="sm120")
+
+    whole = reports()
+    monkeypatch.setattr(files, "SKIM_FROM", 0)
+    for skimmed, expected in zip(reports(_skim=True), whole, strict=True):
+        assert (skimmed.layers, skimmed.build_memory_bytes) == (expected.layers, expected.build_memory_bytes)
+        assert files.SKIMMED in skimmed.notes
+
+
+@pytest.mark.slow
+def test_inspect_leaves_the_codes_of_a_large_checkpoint_unread(tmp_path):
+    weights = flux.write_nf4({"num_layers": 1, "num_single_layers": 1}, tmp_path)
+    memory = Memory()
+    report = listing.report_of(tmp_path, Target(120), None)
+    assert sum(row.weights for row in report.layers) == weights
+    assert memory.peak < 0.3 * weights / 2
+
+
+def test_help_imports_nothing_heavy():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "trtquant", "--help"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "trtquant.cli.arguments" in imported
+    assert not imported & {"torch", "numpy", "tensorrt", "transformers"}

@@ -1,0 +1,165 @@
+"""Fusion, kernel code and scratch memory in whole models, from the real builder."""
+
+import copy
+import re
+
+import flux
+import modelopt.torch.quantization as mtq
+import pytest
+import torch
+import transformers
+from models import LIMITS, Function, eager, error, quantize, quantizer
+from torch import nn
+from torch.export import Dim
+
+import trtquant
+from trtquant.backend import builder_log
+from trtquant.cli import recipes
+from trtquant.cli.job import Job
+from trtquant.cli.sources import Source
+from trtquant.converters import sharing
+from trtquant.planning import layer_tag
+
+pytestmark = pytest.mark.slow
+
+IDS = torch.arange(24).view(2, 12) * 7
+CALL = {"inputs": (IDS,), "dynamic_shapes": ({0: Dim("b", min=1, max=4), 1: Dim("s", min=1, max=64)},)}
+# The lowering, and how many of its matmul's operands must be of the narrow type.
+FUSED = {
+    "nvfp4": ("fp4_matmul", "FP4E2M1", 2),
+    "fp8": ("fp8_matmul", "FP8", 2),
+    "int8": ("int8_matmul", "Int8", 2),
+    "int4": ("int4_matmul", "Int4", 1),
+    "quanto-int4": ("int4_matmul", "Int4", 1),
+}
+TYPES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """The builder's line for each."""
+    lines, parse = [], builder_log._kernel
+    monkeypatch.setattr(builder_log, "_kernel", lambda line: lines.append(line) or parse(line))
+    return lines
+
+
+def operands(kernel):
+    return re.findall(r"Datatype: (\w+)", kernel.partition("Outputs:")[0])
+
+
+def attention_kernels(kernels):
+    return [operands(kernel) for kernel in kernels if kernel.startswith("_gemm_mha")]
+
+
+def llama(layers, dtype=torch.float16):
+    sizes = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=300, num_hidden_layers=layers, **sizes)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def by_recipe(model, recipe):
+    return recipes.quantize(Source(model, (IDS,)), Job("org/model", quantize=recipe))
+
+
+def assert_fused(report, kernels, recipe, attentions):
+    lowering, packed, count = FUSED[recipe]
+    rows = [row for row in report.layers if row.weights]
+    assert {(row.lowering, row.fused) for row in rows} == {(lowering, True)}
+    for row in rows:
+        assert max(operands(k).count(packed) for k in kernels if layer_tag(row.name) in k) >= count
+    assert len(attention_kernels(kernels)) == attentions
+
+
+@TYPES
+@pytest.mark.parametrize("recipe", FUSED)
+def test_every_layer_of_a_language_model_fuses(recipe, dtype, kernels):
+    """Three blocks, so that it has enough layers to share their kernels."""
+    lowered = trtquant.lower(by_recipe(llama(3, dtype), recipe), **CALL, target="sm120")
+    assert_fused(lowered.build().report, kernels, recipe, attentions=3)
+    quantizers = [layer for layer in lowered._layers.layers if layer.kind in ("QUANTIZE", "DYNAMIC_QUANTIZE")]
+    # One for Q, K and V, one for gate and up, and two more.
+    assert len(quantizers) == (0 if "int4" in recipe else 3 * 4)
+
+
+@TYPES
+@pytest.mark.parametrize("recipe", FUSED)
+def test_every_layer_of_flux_fuses(recipe, dtype, kernels):
+    model, call = flux.quantized(recipe, flux.TINY, dtype)
+    assert_fused(trtquant.build(model, **call, target="sm120").report, kernels, recipe, attentions=2)
+
+
+def with_fp8_attention(model, run):
+    config = copy.deepcopy(mtq.FP8_DEFAULT_CFG)
+    config["quant_cfg"].append({"quantizer_name": "*[qkv]_bmm_quantizer", "cfg": {"num_bits": (4, 3)}})
+    with torch.no_grad():
+        return mtq.quantize(model, config, run)
+
+
+@TYPES
+def test_a_language_model_s_quantized_attention_is_one_fp8_kernel(dtype, kernels):
+    model = with_fp8_attention(llama(1, dtype), lambda m: m(IDS))
+    lowered = trtquant.lower(model, **CALL, target="sm120")
+    lowered.build()
+    assert [types.count("FP8") for types in attention_kernels(kernels)] == [3]
+    assert trtquant.check(model, **CALL, target="sm120").passed
+
+
+@TYPES
+def test_flux_s_quantized_attention_is_one_fp8_kernel(dtype, kernels):
+    model, call = flux.dense(flux.TINY, dtype)
+    trtquant.build(with_fp8_attention(model, lambda m: m(**call["kwargs"])), **call, target="sm120")
+    assert [types.count("FP8") for types in attention_kernels(kernels)] == [3, 3]
+
+
+@pytest.mark.parametrize(
+    ("mask", "least", "width", "reason"),
+    [
+        ("none", 1, 64, None),
+        ("bool", 1, 64, None),
+        ("float", 1, 64, None),
+        ("causal", 32, 256, None),
+        ("causal", 31, 64, "32 keys"),
+        ("none", 32, 264, "up to 256"),
+    ],
+)
+def test_quantized_attention_builds_at_any_length_or_says_why_it_is_not_fp8(mask, least, width, reason, kernels):
+    def attend(m, x, bias):
+        given = {"bool": bias > 0, "float": bias}.get(mask)
+        parts = (m.q(x), m.q(x.flip(1)), m.q(-x))
+        return nn.functional.scaled_dot_product_attention(*parts, attn_mask=given, is_causal=mask == "causal")
+
+    def inputs(length):
+        return torch.randn(2, 4, length, width).half() / 2, torch.randn(2, 1, length, length).half()
+
+    model, length = Function(attend, q=quantizer("fp8", 4.0)), Dim("length", min=least, max=64)
+    shapes = (({2: length}, {2: length, 3: length}),)
+    lowered = trtquant.lower(model, inputs(40), dynamic_shapes=shapes, target="sm120")
+    (row,) = lowered.build().report.layers
+    assert (reason or "in FP8, and") in row.note
+    assert any(types.count("FP8") == 3 for types in attention_kernels(kernels)) == (reason is None)
+    given = inputs(least + 2)
+    assert error(lowered.simulate(*given), eager(model, *given)) < LIMITS["fp8"]
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4", "fp8", "nf4"])
+def test_shared_kernels_shrink_the_plan_and_change_no_result(recipe, monkeypatch):
+    model = by_recipe(llama(8), recipe)
+    shared = trtquant.lower(model, **CALL, target="sm120")
+    monkeypatch.setattr(sharing, "mark", lambda *_: None)
+    plain = trtquant.lower(model, **CALL, target="sm120")
+    assert shared.build().report.code_bytes < 0.8 * plain.build().report.code_bytes
+    assert torch.equal(shared.simulate(IDS).logits, plain.simulate(IDS).logits)
+
+
+@pytest.mark.parametrize("depth", [1, 12])
+def test_scratch_holds_at_most_two_decoded_layers_though_three_share_an_input(depth):
+    def forward(m, x):
+        for q, k, v in m.blocks:
+            x = x + q(x) * k(x).sigmoid() + v(x)
+        return x
+
+    blocks = [nn.ModuleList(nn.Linear(1024, 1024) for _ in range(3)) for _ in range(depth)]
+    x, model = torch.randn(4, 1024).half(), Function(forward, blocks=nn.ModuleList(blocks)).half()
+    lowered = trtquant.lower(quantize(model, "nf4-nested"), (x,), target="sm120")
+    assert 2 * 1024**2 <= lowered.build().report.scratch_bytes <= 2 * 2 * 1024**2
+    assert error(lowered.simulate(x), eager(model, x)) < LIMITS["nf4"]
