@@ -16,7 +16,12 @@ FULL = {"num_layers": 19, "num_single_layers": 38, "guidance_embeds": True}
 """With diffusers' other defaults, 11.9 billion weights."""
 BLOCKS = {"num_layers": 1, "num_single_layers": 1}
 """One block of each kind, at full width."""
-TINY = BLOCKS | {"num_attention_heads": 2, "joint_attention_dim": 256, "pooled_projection_dim": 256, "in_channels": 256}
+TINY = BLOCKS | {
+    "num_attention_heads": 2,
+    "joint_attention_dim": 256,
+    "pooled_projection_dim": 256,
+    "in_channels": 256,
+}
 
 
 def dense(config, dtype=torch.bfloat16):

@@ -31,7 +31,7 @@ def quantized(recipe, dtype=torch.float16, layers=None):
 
 
 def checkpoint_bytes(model, recipe):
-    """The tensors that the source library saves, a tied one once. A ModelOpt model is packed in place first."""
+    """The tensors that the source library saves, a tied one once. ModelOpt's are packed in place first."""
     if RECIPES[recipe].library == "modelopt":
         import modelopt.torch.quantization as mtq
 

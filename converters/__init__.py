@@ -3,7 +3,7 @@
 That import is the public interface; the modules in the package are private.
 """
 
-from trtquant.converters import modelopt_nodes, packed_ops, plain_ops, rewrite, sharing
+from trtquant.converters import modelopt_nodes, packed_ops, plain_ops, rewrite, sharing, tied
 
 __all__: list[str] = []
 
@@ -11,4 +11,5 @@ packed_ops.register()
 modelopt_nodes.register()
 plain_ops.register()
 sharing.register()
+tied.register()
 rewrite.register()

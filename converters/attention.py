@@ -46,7 +46,9 @@ def rewrite(editor: Editor) -> None:
         if len(operands) < 3 or not all(_is_fp8(editor, quantizer) for quantizer in quantizers):
             continue
         if reason := _refusal(node):
-            _hide(editor, quantizers, f"Attention reads the rounded values as floats, since in FP8 it {reason}.")
+            _hide(
+                editor, quantizers, f"Attention reads the rounded values as floats, since in FP8 it {reason}."
+            )
             continue
         values = [_unquantized(editor, node, operand) for operand in operands]
         if _lacks_keys(node):
@@ -133,5 +135,5 @@ def _unquantized(editor: Editor, before: Node, node: Any) -> Any:
 
 def _again(editor: Editor, before: Node, node: Node, x: Node) -> Node:
     copy = editor.call(before, node.target, x, *node.args[1:], **node.kwargs)
-    copy.meta["nn_module_stack"] = node.meta.get("nn_module_stack", {})
+    copy.meta["nn_module_stack"] = dict(node.meta.get("nn_module_stack", {}))
     return copy

@@ -9,10 +9,11 @@ import operator
 from typing import Any
 
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from trtquant import ops
 from trtquant.converters import modelopt_nodes
-from trtquant.converters.graph import COPIES, RESHAPES, Editor, aten, skipping
+from trtquant.converters.graph import COPIES, RESHAPES, Editor, aten, is_random, skipping
 from trtquant.formats import ActivationQuant, QuantizedLayer, QuantizedWeight, assembly, cutting
 from trtquant.planning import PlannedActivation
 
@@ -62,6 +63,22 @@ def absorb_input_quantizer(editor: Editor, node: Node) -> None:
             node, aten.reshape.default, product, [*shaped.args[1][:-1], layer.weight.shape[0]]
         )
     editor.replace(node, product)
+
+
+def share_inputs(editor: Editor) -> None:
+    """Layers whose inputs are computed in the same way read one node, as the builder will have them do."""
+    first: dict[str, Node] = {}
+    same: dict[Node, Node] = {}
+    for node in editor.graph.nodes:
+        if node.target in COPIES:
+            same[node] = same[node.args[0]]
+        elif node.target is ops.LINEAR or is_random(node):
+            same[node] = node
+        else:
+            call = node.op, node.target, map_arg((node.args, node.kwargs), same.__getitem__)
+            same[node] = first.setdefault(repr(call), node)
+    for node in editor.nodes(ops.LINEAR):
+        node.update_arg(0, same[node.all_input_nodes[0]])
 
 
 def activation_of(editor: Editor, node: Any) -> ActivationQuant | None:

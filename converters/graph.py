@@ -64,7 +64,7 @@ class Editor:
         # Without the Python dispatcher, some ops would fix a dynamic size at its example.
         with self._fake_mode or nullcontext(), enable_python_dispatcher():
             node.meta["val"] = op(*values, **named)
-        node.meta["nn_module_stack"] = before.meta.get("nn_module_stack", {})
+        node.meta["nn_module_stack"] = dict(before.meta.get("nn_module_stack", {}))
         self._classify(node)
         return node
 
@@ -127,14 +127,17 @@ class Editor:
         return [self.constant(before, tensor) for tensor in layer.tensors()]
 
     def _classify(self, node: Node) -> None:
-        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        is_pure = node.op == "get_attr" or (node.op == "call_function" and not is_random)
+        is_pure = node.op == "get_attr" or (node.op == "call_function" and not is_random(node))
         if is_pure and self._constants.issuperset(node.all_input_nodes):
             self._constants.add(node)
 
 
 def _spec(layer: QuantizedLayer, like: PlannedLayer | None) -> str:
     return (PlannedLayer(layer) if like is None else PlannedLayer(layer, like.target, like.prefer)).spec()
+
+
+def is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def skipping(node: Any, targets: Sequence[object]) -> Any:

@@ -33,7 +33,7 @@ def emit_weight(net: Net, planned: PlannedLayer, dtype: DataType) -> ITensor:
 
 def emit_linear(net: Net, x: ITensor, planned: PlannedLayer, bias: ITensor | None) -> ITensor:
     layer, lowering = planned.layer, BY_NAME[planned.lowering]
-    weight = layer.weight
+    weight, x = layer.weight, _own_copy(net, x) if lowering.decodes else x
     # Q, K and V quantize their input once. The builder would otherwise rearrange its scales for each.
     own = layer.name if layer.transforms_input or layer.weight_rounding else None
     key = own, planned.lowering, planned.activation, weight.shape[-1], weight.padding
@@ -59,11 +59,14 @@ def _product(net: Net, rows: ITensor, planned: PlannedLayer, weight: QuantizedWe
     matrix = net.reshape(_decoded(net, planned, weight, rows.dtype), *ones, *weight.stored_shape)
     if net.settings.use_fp32_acc and rows.dtype == trt.float16:
         rows, matrix = net.cast(rows, trt.float32), net.cast(matrix, trt.float32)
-    if not BY_NAME[planned.lowering].decodes or planned.layer.weight_rounding:
-        return net.times_transposed(rows, matrix, metadata=tag)
-    # The builder joins products that have the same left operand, and would decode all their weights at once
-    # and copy them. With the weight on the left it leaves them apart, and picks the same kernel.
-    return net.add("shuffle", net.times_transposed(matrix, rows, metadata=tag), first_transpose=(1, 0))
+    return net.times_transposed(rows, matrix, metadata=tag)
+
+
+def _own_copy(net: Net, x: ITensor) -> ITensor:
+    """The builder joins products that read one tensor, and would decode all their weights at once."""
+    copies: list[ITensor] = net.once(x, "copies", list)
+    copies.append(net.barrier(copies[-1]) if copies else x)
+    return copies[-1]
 
 
 def _decoded(net: Net, planned: PlannedLayer, weight: QuantizedWeight, dtype: DataType) -> ITensor:

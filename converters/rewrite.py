@@ -18,7 +18,16 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from trtquant import ops
 from trtquant.backend.boundary import size_range
 from trtquant.backend.torch_trt import device_target, run_first
-from trtquant.converters import attention, bitsandbytes_graph, fusion, modelopt_graph, modelopt_nodes, plain_ops, sharing
+from trtquant.converters import (
+    attention,
+    bitsandbytes_graph,
+    fusion,
+    modelopt_graph,
+    modelopt_nodes,
+    plain_ops,
+    sharing,
+    tied,
+)
 from trtquant.converters.graph import Editor, aten
 from trtquant.converters.lowerings import LOWERINGS
 from trtquant.errors import InputError, about
@@ -104,6 +113,7 @@ def _normalized(module: GraphModule) -> Editor:
         for node in editor.nodes(op):
             step(editor, node)
         module.graph.eliminate_dead_code()
+    fusion.share_inputs(editor)
     return editor
 
 
@@ -131,6 +141,7 @@ class _Planner:
                 self._weight(node, planned)
         for node in self.editor.nodes(ops.QUANTIZE, *modelopt_nodes.OPS):
             self._activation(node)
+        tied.mark(self.editor)
         if self.prefers_size:
             sharing.mark(self.editor, sum(row.nbytes for row in self.record.layers.values()))
 

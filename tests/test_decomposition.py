@@ -3,7 +3,7 @@
 import flux
 import pytest
 import torch
-from models import Function, exported, quantize, tiny_llama
+from models import Function, exported, mlp, quantize, tiny_llama
 from test_architectures import MODELS
 from torch import nn
 from torch.export import Dim
@@ -17,12 +17,6 @@ from trtquant.converters.rewrite import Record
 from trtquant.target import Target
 
 SIZES = {0: Dim("batch", min=1, max=4), 1: Dim("length", min=1, max=32)}
-
-
-@pytest.fixture(autouse=True)
-def gpu():
-    with answering_device_queries(Target(120)):
-        yield
 
 
 def outline(module):
@@ -40,14 +34,16 @@ def outline(module):
     return sorted(map(str, seen.values()))
 
 
+@answering_device_queries(Target(120))
 def both_ways(export):
     """After the lowering passes, which is what the converters see."""
     settings, table = definition.default_settings(), definition.dynamo.lowering.get_decompositions()
     quick = decomposition.by_distinct_calls(export(), table)
     assert quick is not None
-    for module in (quick, export().run_decompositions(table).module()):
+    modules = quick, export().run_decompositions(table).module()
+    for module in modules:
         Record(Target(120), "size").pack(module, settings)
-        yield outline(definition.run_passes(module, settings))
+    return [outline(definition.run_passes(module, settings)) for module in modules]
 
 
 def prepared(model, format, *inputs):
@@ -72,11 +68,26 @@ def test_flux():
     assert quick == stock
 
 
+def test_a_program_can_be_lowered_again():
+    x = torch.randn(4, 64).half()
+    program = exported(quantize(mlp(), "fp8", x), x)
+    for _ in range(3):
+        assert [row.name for row in trtquant.lower(program, target="sm120").report.layers] == ["0", "2"]
+    assert [row.name for row in trtquant.check(program, target="sm120").layers if row.name == "model"] == []
+
+
 def test_calls_that_differ_only_in_an_argument_a_stride_or_an_alias_get_traces_of_their_own():
     def forward(m, x, y):
         x = m.fc(x)
         gelu = nn.functional.gelu
-        parts = (gelu(x), gelu(x, approximate="tanh"), x.reshape(8, 4, 16), x.mT.reshape(8, 4, 16), x @ x, x @ y)
+        parts = (
+            gelu(x),
+            gelu(x, approximate="tanh"),
+            x.reshape(8, 4, 16),
+            x.mT.reshape(8, 4, 16),
+            x @ x,
+            x @ y,
+        )
         return *parts, x * 2, x * 2.0, x.softmax(1), x.softmax(2), *x.chunk(2, 1), x.float(), x.half()
 
     x, y = torch.randn(2, 2, 16, 16).half()

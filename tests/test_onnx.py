@@ -1,5 +1,6 @@
 """The ONNX file: valid, packed, built by TensorRT's parser, and run by referees that no one here wrote."""
 
+import io
 import json
 import shlex
 from pathlib import Path
@@ -17,8 +18,10 @@ from torch.nn import functional
 from zoo import ZOO
 
 import trtquant
+from trtquant.backend.builder import build_plan
 from trtquant.converters.lowerings import BY_NAME
 from trtquant.network import onnx as writer
+from trtquant.target import Target
 
 pytestmark = pytest.mark.usefixtures("workplace")
 
@@ -84,9 +87,7 @@ def test_the_referee_agrees_with_the_simulator(lowering, name, target, tmp_path)
 @pytest.mark.parametrize(("lowering", "name", "target"), CASES)
 def test_it_stays_packed_and_the_parser_builds_it_at_the_same_size(lowering, name, target, tmp_path):
     x = torch.randn(2, 8, 1024).to(FORMATS[name].dtype)
-    lowered = written(
-        made(name, tmp_path, x)[0], x, **options_for(lowering, target)
-    )
+    lowered = written(made(name, tmp_path, x)[0], x, **options_for(lowering, target))
     report, (size, log) = lowered.build().report, built_by_parser(PATH, target)
     largest = max(onnx.load(PATH).graph.initializer, key=lambda tensor: len(tensor.raw_data))
 
@@ -110,9 +111,12 @@ def test_a_language_model_in_float16(format):
     assert error(refereed(given)[0], lowered.simulate(given).logits) < (0.045 if format == "fp8" else 0.012)
     sizes = [len(tensor.raw_data) for tensor in onnx.load(PATH).graph.initializer]
     assert sizes.count(300 * 64 * 2) == 1  # The tied embedding.
-    report, (size, log) = lowered.build().report, built_by_parser(PATH, "sm120")
-    assert (log.totals["Weights"], len(log.kernels)) == (report.weight_bytes, report.kernels)
-    assert size < 1.01 * report.plan_bytes
+    (size, log), plan = built_by_parser(PATH, "sm120"), io.BytesIO()
+    direct = build_plan(lowered._definition, Target(120), plan)
+    assert sorted(sorted(k.constants) for k in log.kernels) == sorted(
+        sorted(k.constants) for k in direct.kernels
+    )
+    assert size < 1.01 * plan.tell()
 
 
 @pytest.mark.slow

@@ -76,7 +76,11 @@ def test_a_build_stops_before_export_with_the_figure_that_inspect_gives(lacking,
 
 
 def test_a_container_s_limit_counts_and_its_file_cache_is_free(tmp_path, monkeypatch):
-    for name, text in (("max", "1000\n"), ("current", "700\n"), ("stat", "active_file 50\ninactive_file 100\n")):
+    for name, text in (
+        ("max", "1000\n"),
+        ("current", "700\n"),
+        ("stat", "active_file 50\ninactive_file 100\n"),
+    ):
         (tmp_path / f"memory.{name}").write_text(text)
     monkeypatch.setattr(resources, "_CGROUPS", [(tmp_path, *resources._CGROUPS[0][1:])])
     monkeypatch.setattr(resources.psutil, "swap_memory", lambda: SimpleNamespace(free=0))

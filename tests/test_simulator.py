@@ -38,7 +38,9 @@ OPS = {
     ),
     "an empty slice": lambda x: torch.cat([x[..., 64:], x[..., :3]], 2),
     "split": lambda x: torch.cat(torch.cat([x, x[:, :2]], 1).split([2, x.shape[1]], 1)[::-1], 1),
-    "repeated heads": lambda x: x[:, None].expand(2, 3, -1, 64) + x[:1, :, :1].expand(2, -1, 64).expand(2, -1, -1)[:, None],
+    "repeated heads": lambda x: (
+        x[:, None].expand(2, 3, -1, 64) + x[:1, :, :1].expand(2, -1, 64).expand(2, -1, -1)[:, None]
+    ),
     "pad": lambda x: functional.pad(x, (2, 3), value=1.5) + functional.pad(x, (3, 2), mode="replicate"),
     "expand": lambda x: x[:, :1].expand(-1, 3, -1) * torch.arange(2, 8, 2).view(3, 1),
     "arange": lambda x: x + torch.arange(x.shape[1]).view(-1, 1),

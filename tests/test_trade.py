@@ -13,6 +13,8 @@ from torchao import quantization as ao
 from zoo import WEIGHT_ONLY, ZOO, reference
 
 import trtquant
+from trtquant.formats.requantizing import requantized
+from trtquant.modules import PackedWeight
 from trtquant.options import FUSED_FORMATS
 
 WEIGHTS = 256 * 256
@@ -58,8 +60,13 @@ def test_three_planes_are_as_close_to_nf4_as_float16_rounding_is():
 
 
 def test_speed_still_decodes_for_many_rows_and_says_why():
-    (row, _) = trtquant.lower(nf4(), (torch.randn(512, 256).half(),), target="sm120", prefer="speed").report.layers
-    assert (row.lowering, row.declined["int4_planes_matmul"]) == ("lookup", "needs inputs of 128 rows or fewer")
+    (row, _) = trtquant.lower(
+        nf4(), (torch.randn(512, 256).half(),), target="sm120", prefer="speed"
+    ).report.layers
+    assert (row.lowering, row.declined["int4_planes_matmul"]) == (
+        "lookup",
+        "needs inputs of 128 rows or fewer",
+    )
 
 
 @pytest.mark.parametrize("format", FUSED_FORMATS)
@@ -71,8 +78,8 @@ def test_requantized_layers_fuse(format):
     for row in report.layers:
         assert (row.format, row.requantized_from, row.lowering) == (format, "nf4", LOWERED[format])
         assert (row.fused, row.exact) == (True, False)
-    # Two weights and at most two inputs are rounded, each by about as much.
-    assert error(lowered.simulate(x), eager(model, x)) < 2.5 * report.layers[0].weight_error
+    prepared = trtquant.prepare(model, target="sm120", requantize=format)
+    assert error(lowered.simulate(x), eager(prepared, x)) < LIMITS.get(format, WEIGHT_ONLY)
     assert f"The largest weight error is {max(row.weight_error for row in report.layers):.2%}" in str(report)
 
 
@@ -91,21 +98,42 @@ def by_a_library(format, weight):
 
 
 @pytest.mark.parametrize("format", FUSED_FORMATS)
-def test_it_rounds_as_a_library_does_and_reports_that_error(format):
-    layer = linear4bit(nn.Linear(128, 256, bias=False))
-    source = bnb_weight(layer)
-    expected = by_a_library(format, source.clone())
+def test_floats_are_rounded_as_a_library_rounds_them(format):
+    source = torch.randn(64, 128)
+    expected, (weight, lost) = (
+        by_a_library(format, source.clone()),
+        requantized(source, format, torch.float32),
+    )
+    assert lost == pytest.approx(error(expected, source), rel=0.001)
+    assert error(weight.decode(), expected) < 0.01 * lost
+
+
+@pytest.mark.parametrize("format", FUSED_FORMATS)
+@pytest.mark.parametrize(
+    "draw", [torch.randn, lambda *shape: torch.rand(shape) - 0.5], ids=["normal", "uniform"]
+)
+def test_the_errors_of_a_second_rounding_are_reported_and_do_not_add_up(format, draw):
+    dense = nn.Linear(4096, 128, bias=False)
+    dense.weight.data = draw(128, 4096)
+    source = bnb_weight(layer := linear4bit(dense))
     prepared = trtquant.prepare(layer, target="sm120", requantize=format)
     (row,) = trtquant.inspect(prepared, target="sm120").layers
-    assert row.weight_error == pytest.approx(error(expected, source), rel=0.01)
-    assert error(prepared(torch.eye(128)).T, expected) < 0.05 * row.weight_error
+    (holder,) = (module for module in prepared.modules() if isinstance(module, PackedWeight))
+    weight = holder.found().layer.weight.decode()
+
+    assert row.weight_error == pytest.approx(error(weight, source), rel=0.001)
+    assert row.weight_error < 1.15 * error(by_a_library(format, source.clone()), source)
+    # For an input of ones, the error that all outputs share is below a single output's usual one.
+    assert (weight - source).sum(1).mean().abs() < (weight - source).norm(dim=1).mean()
 
 
 def test_max_weight_error_keeps_the_layers_that_would_lose_more():
     model = mlp(256)
     model[2].weight.data[:, 0] = 1  # An outlier in each row coarsens its INT8 steps.
     model = quantize(model, "nf4")
-    low, high = (row.weight_error for row in trtquant.inspect(model, target="sm120", requantize="int8").layers)
+    low, high = (
+        row.weight_error for row in trtquant.inspect(model, target="sm120", requantize="int8").layers
+    )
     limit = (low + high) / 2
     changed, kept = trtquant.inspect(model, target="sm120", requantize="int8", max_weight_error=limit).layers
     assert (changed.format, changed.weight_error) == ("int8", low)
@@ -195,11 +223,11 @@ def test_bytes_moved_are_counted_for_each_call_and_set_beside_fp16(format, read,
     assert ("moves more bytes than fp16" in report.layers[0].note) == (format == "nf4")
 
 
-def test_check_compares_a_requantized_model_with_the_one_that_was_given():
-    x, model = torch.randn(4, 256).half(), nf4()
-    result = trtquant.check(model, (x,), target="sm120", requantize="int4")
-    assert result.passed
-    assert min(layer.relative_l2 for layer in result.layers) > LIMITS["nf4"]
+@pytest.mark.parametrize("format", FUSED_FORMATS)
+def test_check_compares_a_requantized_model_with_the_one_that_was_given(format):
+    result = trtquant.check(nf4(), (torch.randn(4, 256).half(),), target="sm120", requantize=format)
+    assert (result.reference, result.failures) == ("eager", ())
+    assert min(layer.relative_l2 for layer in result.layers) > 0.002
 
 
 @pytest.mark.usefixtures("workplace")

@@ -17,7 +17,6 @@ from trtquant.backend import builder_log
 from trtquant.cli import recipes
 from trtquant.cli.job import Job
 from trtquant.cli.sources import Source
-from trtquant.converters import sharing
 from trtquant.planning import layer_tag
 
 pytestmark = pytest.mark.slow
@@ -122,7 +121,9 @@ def test_flux_s_quantized_attention_is_one_fp8_kernel(dtype, kernels):
         ("none", 32, 264, "up to 256"),
     ],
 )
-def test_quantized_attention_builds_at_any_length_or_says_why_it_is_not_fp8(mask, least, width, reason, kernels):
+def test_quantized_attention_builds_at_any_length_or_says_why_it_is_not_fp8(
+    mask, least, width, reason, kernels
+):
     def attend(m, x, bias):
         given = {"bool": bias > 0, "float": bias}.get(mask)
         parts = (m.q(x), m.q(x.flip(1)), m.q(-x))
@@ -141,25 +142,31 @@ def test_quantized_attention_builds_at_any_length_or_says_why_it_is_not_fp8(mask
     assert error(lowered.simulate(*given), eager(model, *given)) < LIMITS["fp8"]
 
 
-@pytest.mark.parametrize("recipe", ["nvfp4", "fp8", "nf4"])
-def test_shared_kernels_shrink_the_plan_and_change_no_result(recipe, monkeypatch):
-    model = by_recipe(llama(8), recipe)
-    shared = trtquant.lower(model, **CALL, target="sm120")
-    monkeypatch.setattr(sharing, "mark", lambda *_: None)
-    plain = trtquant.lower(model, **CALL, target="sm120")
-    assert shared.build().report.code_bytes < 0.8 * plain.build().report.code_bytes
-    assert torch.equal(shared.simulate(IDS).logits, plain.simulate(IDS).logits)
+@pytest.mark.parametrize("recipe", ["nvfp4", "int8"])
+def test_layers_that_share_their_kernels_still_match_eager(recipe):
+    """tests/test_pretrained.py holds the size that this gains."""
+    model = by_recipe(llama(5), recipe)
+    layers = trtquant.lower(model, (IDS,), target="sm120")._layers.layers
+    assert any(layer.kind == "REDUCE" and layer.attributes["op"] == "MAX" for layer in layers)
+    assert trtquant.check(model, (IDS,), target="sm120").passed
 
 
-@pytest.mark.parametrize("depth", [1, 12])
-def test_scratch_holds_at_most_two_decoded_layers_though_three_share_an_input(depth):
-    def forward(m, x):
-        for q, k, v in m.blocks:
-            x = x + q(x) * k(x).sigmoid() + v(x)
+def test_scratch_holds_one_decoded_layer_at_any_depth_though_layers_share_an_input():
+    def forward(m, x, time):
+        for q, k, modulation in m.blocks:
+            x = x + q(x) * k(x).sigmoid() + modulation(nn.functional.silu(time))
         return x
 
-    blocks = [nn.ModuleList(nn.Linear(1024, 1024) for _ in range(3)) for _ in range(depth)]
-    x, model = torch.randn(4, 1024).half(), Function(forward, blocks=nn.ModuleList(blocks)).half()
-    lowered = trtquant.lower(quantize(model, "nf4-nested"), (x,), target="sm120")
-    assert 2 * 1024**2 <= lowered.build().report.scratch_bytes <= 2 * 2 * 1024**2
-    assert error(lowered.simulate(x), eager(model, x)) < LIMITS["nf4"]
+    def scratch(depth):
+        blocks = [nn.ModuleList(nn.Linear(1024, 1024) for _ in range(3)) for _ in range(depth)]
+        inputs, model = (
+            torch.randn(2, 4, 1024).half().unbind(),
+            Function(forward, blocks=nn.ModuleList(blocks)),
+        )
+        lowered = trtquant.lower(quantize(model.half(), "nf4-nested"), inputs, target="sm120")
+        assert error(lowered.simulate(*inputs), eager(model, *inputs)) < LIMITS["nf4"]
+        return lowered.build().report.scratch_bytes
+
+    x = torch.randn(4, 1024).half()
+    one_layer = trtquant.build(quantize(nn.Linear(1024, 1024).half(), "nf4"), (x,), target="sm120").report
+    assert max(scratch(1), scratch(12)) < one_layer.scratch_bytes + 1024**2

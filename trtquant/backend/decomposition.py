@@ -49,6 +49,9 @@ def by_distinct_calls(program: ExportedProgram, table: Table) -> GraphModule | N
     module.graph.eliminate_dead_code()
     if fake_mode.shape_env is not None:  # It also computes each size once, from the inputs.
         insert_deferred_runtime_asserts(module, fake_mode.shape_env, "trtquant", export=True)
+    for node in module.graph.nodes:  # Torch-TensorRT empties this as it converts, and the program shares it.
+        if "nn_module_stack" in node.meta:
+            node.meta["nn_module_stack"] = dict(node.meta["nn_module_stack"])
     return module
 
 

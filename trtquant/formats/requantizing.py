@@ -1,5 +1,6 @@
-"""Rounds a matrix to the nearest values of a format that TensorRT fuses, a few rows at a time."""
+"""Rounds a matrix to a format that TensorRT fuses, a few rows at a time."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 
@@ -14,9 +15,12 @@ from trtquant.formats.packing import CHUNK, as_bytes, pack
 from trtquant.formats.weight import QuantizedWeight
 
 INT4_BLOCK = 32
+_SAMPLE_ROWS, _MOST_SHIFT, _BISECTIONS = 128, 0.1, 12
 Matrix = QuantizedWeight | Tensor
 _Parts = tuple[Tensor, Tensor, Tensor]
 """Codes, scales, and the values that they stand for."""
+_Quantize = Callable[[Tensor, Tensor], _Parts]
+"""Takes the blocks that set the scales, and the blocks to round."""
 
 
 def requantized(matrix: Matrix, format: str, dtype: torch.dtype) -> tuple[QuantizedWeight, float]:
@@ -24,20 +28,22 @@ def requantized(matrix: Matrix, format: str, dtype: torch.dtype) -> tuple[Quanti
     rows, columns = matrix.shape
     block = {"int4": INT4_BLOCK, "nvfp4": NVFP4_BLOCK}.get(format, columns)
     padding = -columns % block
-    quantize: Callable[[Tensor], _Parts] = _fp8 if format == "fp8" else _int8
+    quantize: _Quantize = _fp8 if format == "fp8" else _int8
     if format == "int4":
-        quantize = lambda values: _int4(values, dtype)  # noqa: E731
+        quantize = functools.partial(_int4, dtype)
     elif format == "nvfp4":
         largest = torch.stack([values.abs().max() for values in _slabs(matrix)]).max()
         global_scale = _nonzero(largest / (FP4_MAX * FP8_MAX))
-        quantize = lambda values: _nvfp4(values, global_scale)  # noqa: E731
+        quantize = functools.partial(_nvfp4, global_scale)
     codes, scales, lost, whole = [], [], 0.0, 0.0
+    shift = 0.0 if isinstance(matrix, Tensor) else None
     for slab in _slabs(matrix):
-        values = pad(slab, (0, padding)).view(-1, block)
-        new_codes, new_scales, rounded = quantize(values)
+        values = pad(slab, (0, padding))
+        shift = _balancing_shift(quantize, values, block) if shift is None else shift
+        new_codes, new_scales, rounded = _shifted(quantize, values, block, shift)
         codes.append(as_bytes(new_codes))
         scales.append(new_scales.flatten())
-        lost += float(rounded.sub_(values).norm()) ** 2
+        lost += float(rounded.view_as(values).sub_(values)[:, :columns].norm()) ** 2
         whole += float(values.norm()) ** 2
     all_scales = torch.cat(scales)
     weight = QuantizedWeight(
@@ -53,6 +59,28 @@ def requantized(matrix: Matrix, format: str, dtype: torch.dtype) -> tuple[Quanti
     return weight, math.sqrt(lost / whole) if whole else 0.0
 
 
+def _shifted(quantize: _Quantize, rows: Tensor, block: int, shift: float) -> _Parts:
+    """``shift`` is a share of each row's root mean square."""
+    moved = rows + shift * rows.norm(dim=1, keepdim=True) / math.sqrt(rows.shape[1])
+    return quantize(rows.view(-1, block), moved.view(-1, block))
+
+
+def _balancing_shift(quantize: _Quantize, rows: Tensor, block: int) -> float:
+    """What to add before rounding, so that the errors sum to zero.
+
+    Values that were rounded once lie on a few levels, and their nearest codes err more to one side. That
+    adds up along a row: from NF4 to NVFP4, the result for a constant input of 4096 would be 110% off.
+    """
+    sample, low, high = rows[:: max(1, len(rows) // _SAMPLE_ROWS)].contiguous(), -_MOST_SHIFT, _MOST_SHIFT
+    for _ in range(_BISECTIONS):
+        shift = (low + high) / 2
+        excess = float((_shifted(quantize, sample, block, shift)[2].view_as(sample) - sample).sum())
+        if not excess:
+            break
+        low, high = (low, shift) if excess > 0 else (shift, high)
+    return shift
+
+
 def _slabs(matrix: Matrix) -> Iterator[Tensor]:
     rows, columns = matrix.shape
     height = max(1, CHUNK // columns)
@@ -63,36 +91,39 @@ def _slabs(matrix: Matrix) -> Iterator[Tensor]:
             yield cutting.rows(matrix, start, min(start + height, rows)).decode()
 
 
-def _int8(values: Tensor) -> _Parts:
-    scales = _nonzero(values.abs().amax(1, keepdim=True) / 127)
-    codes = (values / scales).round_()
+def _int8(blocks: Tensor, values: Tensor) -> _Parts:
+    scales = _nonzero(blocks.abs().amax(1, keepdim=True) / 127)
+    codes = (values / scales).round_().clamp_(-127, 127)
     return codes.to(torch.int8), scales, codes * scales
 
 
-def _fp8(values: Tensor) -> _Parts:
-    scales = _nonzero(values.abs().amax(1, keepdim=True) / FP8_MAX)
+def _fp8(blocks: Tensor, values: Tensor) -> _Parts:
+    scales = _nonzero(blocks.abs().amax(1, keepdim=True) / FP8_MAX)
     codes = (values / scales).clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
     return codes, scales, codes.float() * scales
 
 
-def _int4(values: Tensor, dtype: torch.dtype) -> _Parts:
+def _int4(dtype: torch.dtype, blocks: Tensor, values: Tensor) -> _Parts:
     """The scales have the matmul's type, as fusion needs."""
-    low, high = values.aminmax(dim=1, keepdim=True)
+    low, high = blocks.aminmax(dim=1, keepdim=True)
     scales = _nonzero(torch.maximum(high / 7, low / -8).to(dtype))
     codes = (values / scales.float()).round_().clamp_(-8, 7)
     return pack(as_bytes(codes.to(torch.int8)) & 0xF, 4), scales, codes * scales.float()
 
 
-def _nvfp4(values: Tensor, global_scale: Tensor) -> _Parts:
+def _nvfp4(global_scale: Tensor, blocks: Tensor, values: Tensor) -> _Parts:
     table = Element.FP4.values()
     assert table is not None
-    table = table.to(values.device)
-    largest = values.abs().amax(1, keepdim=True)
+    largest = blocks.abs().amax(1, keepdim=True)
     scale_codes = (largest / (FP4_MAX * global_scale)).clamp_(max=FP8_MAX).to(torch.float8_e4m3fn)
     scales = scale_codes.float() * global_scale
-    sizes = torch.bucketize(values.abs() / _nonzero(scales), (table[:7] + table[1:8]) / 2, out_int32=True)
-    codes = sizes + 8 * (values < 0)
-    return pack(codes.flatten().to(torch.uint8), 4), scale_codes.view(torch.uint8), table[codes] * scales
+    sizes = values.abs().div_(_nonzero(scales)).clamp_(max=FP4_MAX)
+    # FP4's steps are a half up to 2, one up to 4, and then two.
+    codes = (
+        torch.minimum(torch.minimum(2 * sizes, sizes + 2), sizes / 2 + 4).round_().add_(values < 0, alpha=8)
+    )
+    rounded = table.to(values.device).index_select(0, codes.flatten().int()).view_as(values) * scales
+    return pack(codes.flatten().to(torch.uint8), 4), scale_codes.view(torch.uint8), rounded
 
 
 def _nonzero(scales: Tensor) -> Tensor:

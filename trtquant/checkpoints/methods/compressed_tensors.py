@@ -162,7 +162,9 @@ def _integers(entry: Entry, arguments: _Arguments) -> QuantizedLayer:
     if entry.has("weight"):
         codes = entry.take("weight", ndim=2)
         half = 2 ** (bits - 1)
-        if codes.dtype != torch.int8 or not (codes.is_meta or -half <= codes.min() <= codes.max() <= half - 1):
+        if codes.dtype != torch.int8 or not (
+            codes.is_meta or -half <= codes.min() <= codes.max() <= half - 1
+        ):
             raise InputError(f"its weight is not {bits}-bit integers in int8. {SAME_CHECKPOINT}")
     else:
         words, sizes = entry.take("weight_packed", ndim=2), entry.take("weight_shape", ndim=1)
