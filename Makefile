@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 # Two test processes, which take about 6 GB between them.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: install demo test test-quick test-gpu accuracy lint
+.PHONY: install demo test test-quick test-gpu accuracy bench lint
 
 install: $(READY)
 
@@ -32,6 +32,9 @@ test-gpu: $(READY)
 
 accuracy: $(READY)
 	$(BIN)/python benchmarks/pretrained.py
+
+bench: $(READY)
+	for name in engines build_time memory startup; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -54,9 +54,9 @@ def build(model, inputs=(), kwargs=None, dynamic_shapes=None):
     return Figures(plan.nbytes, log.totals["Weights"], log.totals["Activation"], len(log.kernels))
 
 
-def smollm_build(*, fp8):
+def smollm_build(*, fp8, layers=None):
     """A call that builds SmolLM2, in fp16 or as ModelOpt FP8."""
-    model, call = smollm.dense()
+    model, call = smollm.dense(layers=layers)
     if fp8:
         with torch.no_grad():
             mtq.quantize(model, mtq.FP8_DEFAULT_CFG, lambda m: m(*call["inputs"]))

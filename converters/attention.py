@@ -22,7 +22,7 @@ _NOTE = "trtquant_note"
 _LEAST_KEYS, _WIDEST_HEAD = 32, 256
 _IN_FP8 = "Attention reads it in FP8, and rounds its softmax to FP8 too."
 # The name of each op's mask.
-_ATTENTION = {
+_ATTENTION: dict[object, str | None] = {
     aten.scaled_dot_product_attention.default: "attn_mask",
     aten._scaled_dot_product_efficient_attention.default: "attn_bias",
     aten._scaled_dot_product_cudnn_attention.default: "attn_bias",

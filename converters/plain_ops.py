@@ -7,7 +7,7 @@ attention uses, fails on them. With dynamic shapes its ``slice`` and ``expand`` 
 and the builder's time grows faster than their number.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -59,8 +59,8 @@ def _window(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
 
 def _static_spans(node: Node) -> dict[int, tuple[int, int, int]] | None:
     """The start, size and stride along each axis that a slice or an expand changes, if all are known."""
-    source, *args = node.args
-    before, after = source.meta["val"].shape, node.meta["val"].shape  # type: ignore[union-attr]
+    args: list[Any] = list(node.args[1:])
+    before, after = node.all_input_nodes[0].meta["val"].shape, node.meta["val"].shape
     if len(before) != len(after) or node.kwargs:
         return None
     changed = [axis for axis, size in enumerate(after) if str(size) != str(before[axis])]
@@ -68,14 +68,14 @@ def _static_spans(node: Node) -> dict[int, tuple[int, int, int]] | None:
         is_static = all(isinstance(after[axis], int) and after[axis] for axis in changed)
         return {axis: (0, after[axis], 0) for axis in changed} if is_static else None
     axis, *bounds = (*args, None, None, None, None)[:4]
-    axis = (axis or 0) % len(before)  # type: ignore[operator]
+    axis = (axis or 0) % len(before)
     if not isinstance(before[axis], int) or any(isinstance(bound, Node) for bound in bounds):
         return None
     taken = range(before[axis])[slice(*bounds)]
     return {axis: (taken.start, len(taken), taken.step)} if taken else None
 
 
-_CONVERTERS = {
+_CONVERTERS: dict[object, Callable[[Any, Sequence[Any], str], Any]] = {
     aten.cumsum.default: _cumsum,
     aten.gather.default: _gather,
     aten.split_with_sizes.default: _split,

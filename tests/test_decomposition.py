@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 import trtquant
-from trtquant.backend import decomposition, definition
+from trtquant.backend import decomposition, definition, overheads
 from trtquant.backend.driverless import answering_device_queries
 from trtquant.converters.rewrite import Record
 from trtquant.target import Target
@@ -43,7 +43,9 @@ def both_ways(export):
     modules = quick, export().run_decompositions(table).module()
     for module in modules:
         Record(Target(120), "size").pack(module, settings)
-    return [outline(definition.run_passes(module, settings)) for module in modules]
+    with overheads.trimmed():
+        ours = definition.run_passes(modules[0], settings)
+    return outline(ours), outline(definition.run_passes(modules[1], settings))
 
 
 def prepared(model, format, *inputs):
