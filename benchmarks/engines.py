@@ -76,8 +76,8 @@ def formats(recipes):
         row(name, *sizes(in_new_process(stock_smollm, is_fp8)), "", "", "", "")
     for recipe in recipes:
         report, saved = in_new_process(our_smollm, recipe)
-        ratios = (f"{size / saved:.3f}" for size in (report.weight_bytes, report.plan_bytes))
-        row(f"`{recipe}`", *sizes(report), fused(report), *megabytes(saved), *ratios)
+        ratios = [f"{size / saved:.3f}" if saved else "" for size in (report.weight_bytes, report.plan_bytes)]
+        row(f"`{recipe}`", *sizes(report), fused(report), megabytes(saved)[0] if saved else "", *ratios)
 
 
 def trade():

@@ -32,6 +32,8 @@ def quantized(recipe, dtype=torch.float16, layers=None):
 
 def checkpoint_bytes(model, recipe):
     """The tensors that the source library saves, a tied one once. ModelOpt's are packed in place first."""
+    if recipe == "w4a8-awq":  # ModelOpt packs that only in whole blocks of 128, and the width is 576.
+        return None
     if RECIPES[recipe].library == "modelopt":
         import modelopt.torch.quantization as mtq
 
