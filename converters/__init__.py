@@ -3,7 +3,7 @@
 That import is the public interface; the modules in the package are private.
 """
 
-from trtquant.converters import modelopt_nodes, packed_ops, plain_ops, rewrite, sharing, tied
+from trtquant.converters import modelopt_nodes, packed_ops, plain_ops, rewrite, sharing, slices, tied
 
 __all__: list[str] = []
 
@@ -11,5 +11,6 @@ packed_ops.register()
 modelopt_nodes.register()
 plain_ops.register()
 sharing.register()
+slices.register()
 tied.register()
 rewrite.register()

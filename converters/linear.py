@@ -15,6 +15,8 @@ from trtquant.formats import QuantizedLayer, QuantizedWeight
 from trtquant.formats.layer import hadamard
 from trtquant.planning import PlannedLayer, kept, layer_tag
 
+_LONGEST_CHAIN = 6
+
 
 def emit_weight(net: Net, planned: PlannedLayer, dtype: DataType) -> ITensor:
     """The weight as the model's code sees it."""
@@ -63,9 +65,13 @@ def _product(net: Net, rows: ITensor, planned: PlannedLayer, weight: QuantizedWe
 
 
 def _own_copy(net: Net, x: ITensor) -> ITensor:
-    """The builder joins products that read one tensor, and would decode all their weights at once."""
+    """The builder joins products that read one tensor, and would decode all their weights at once.
+
+    Barriers share a kernel, but the builder's memory doubles with each one in a row.
+    """
     copies: list[ITensor] = net.once(x, "copies", list)
-    copies.append(net.barrier(copies[-1]) if copies else x)
+    link = net.barrier if len(copies) % _LONGEST_CHAIN else net.copy
+    copies.append(link(copies[-1]) if copies else x)
     return copies[-1]
 
 

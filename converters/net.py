@@ -104,6 +104,11 @@ class Net:
         """Changes no value, but the builder moves no reshape, slice or transpose across it."""
         return self.add("activation", x, trt.ActivationType.LEAKY_RELU, alpha=1.0)
 
+    def copy(self, x: ITensor) -> ITensor:
+        """The greatest of one value, which the builder neither drops nor looks through."""
+        rank = len(x.shape)
+        return self.reduce("MAX", self.add("shuffle", x, reshape_dims=(*[0] * rank, 1)), [rank], keep=False)
+
     def dequantize(
         self, codes: ITensor, scales: ITensor, dtype: DataType = trt.float32, **how: Any
     ) -> ITensor:
@@ -153,22 +158,10 @@ class Net:
         return self.reshape(self.cast(value, trt.int64), 1)
 
     def narrow(self, x: ITensor, axis: int, start: ITensor, size: ITensor) -> ITensor:
-        rank = len(x.shape)
-        starts = self.add(
-            "concatenation", [start if i == axis else self.size(0) for i in range(rank)], axis=0
-        )
-        sizes = self.add(
-            "concatenation", [size if i == axis else self._size_of(x, i) for i in range(rank)], axis=0
-        )
-        result = self.add("slice", x, (0,) * rank, (1,) * rank, (1,) * rank)
-        self.last.set_input(1, starts)
-        self.last.set_input(2, sizes)
+        result = self.add("slice", x, (0,), (1,), (1,), axes=(axis,))
+        self.last.set_input(1, start)
+        self.last.set_input(2, size)
         return result
-
-    def _size_of(self, x: ITensor, axis: int) -> ITensor:
-        if x.shape[axis] != -1:
-            return self.size(x.shape[axis])
-        return self.add("slice", self.add("shape", x), (axis,), (1,), (1,))
 
     def _with_last_size(self, x: ITensor, size: int) -> ITensor:
         leading = self.add("slice", self.add("shape", x), (0,), (len(x.shape) - 1,), (1,))

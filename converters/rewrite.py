@@ -26,6 +26,7 @@ from trtquant.converters import (
     modelopt_nodes,
     plain_ops,
     sharing,
+    slices,
     tied,
 )
 from trtquant.converters.graph import Editor, aten
@@ -91,7 +92,9 @@ def _pack(module: GraphModule, settings: Any, record: Record, *, replan: bool) -
             "enable_autocast would round the quantized layers' scales. Use model.half() instead."
         )
     with torch.no_grad(), torch.utils._python_dispatch._disable_current_modes():
-        _Planner(_normalized(module), record, replan=replan).run()
+        editor = _normalized(module)
+        _Planner(editor, record, replan=replan).run()
+        slices.mark(editor)
     module.graph.eliminate_dead_code()
     module.recompile()
     plain_ops.mark(module.graph)

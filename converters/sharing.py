@@ -59,7 +59,4 @@ def _deep_sums(graph: Graph) -> list[tuple[Node, Node]]:
 
 
 def _restart(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
-    """The greatest of one value: a copy that the builder neither drops nor looks through."""
-    net, rank = Net(ctx, name), len(args[0].shape)
-    x = net.add("shuffle", args[0], reshape_dims=(*[0] * rank, 1))
-    return net.reduce("MAX", x, [rank], keep=False)
+    return Net(ctx, name).copy(args[0])

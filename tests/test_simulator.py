@@ -38,6 +38,11 @@ OPS = {
     ),
     "an empty slice": lambda x: torch.cat([x[..., 64:], x[..., :3]], 2),
     "split": lambda x: torch.cat(torch.cat([x, x[:, :2]], 1).split([2, x.shape[1]], 1)[::-1], 1),
+    "slices of a dynamic axis": lambda x: (
+        (both := torch.cat([x, -x, x[:, :1]], 1))[:, : x.shape[1]] * both[:, x.shape[1] + 1 :]
+        + both[:, 1 : x.shape[1] + 1]
+    ),
+    "layer norm with no weights": lambda x: functional.layer_norm(x.unflatten(2, (4, 16)), (4, 16), eps=0.1),
     "repeated heads": lambda x: (
         x[:, None].expand(2, 3, -1, 64) + x[:1, :, :1].expand(2, -1, 64).expand(2, -1, -1)[:, None]
     ),
