@@ -8,6 +8,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from trtquant.mapping import trim_heap
+
 
 def in_new_process(function, *args):
     """So that no figure gains from the caches or the memory of an earlier one."""
@@ -30,6 +32,7 @@ class Memory:
     """The resident set's high-water mark from now on, above its size now. Mapped files count."""
 
     def __init__(self):
+        trim_heap()
         Path("/proc/self/clear_refs").write_text("5")
         self.idle = self._status("VmRSS")
 

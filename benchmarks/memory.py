@@ -37,6 +37,19 @@ def ours(is_full, directory):
     return memory.peak, seconds, stated, report
 
 
+def smollm_peak():
+    """The model is in memory before the count starts, so its size is added."""
+    import smollm
+
+    from trtquant import build, inspect
+
+    model, call = smollm.quantized("nf4")
+    size, stated = smollm.checkpoint_bytes(model, "nf4"), inspect(model, target="sm120").build_memory_bytes
+    memory = Memory()
+    engine, seconds = timed(build, model, **call, target="sm120")
+    return size, size + memory.peak, seconds, engine.report, stated
+
+
 def peer():
     import flux
     import stock
@@ -54,13 +67,14 @@ def show(name, size, peak, seconds, report, stated=None):
 
 def main():
     header("Build", "Model", "Peak", "Peak over it", "`inspect` states", "Plan", "Scratch", "Time")
+    show("SmolLM2, NF4", *in_new_process(smollm_peak))
     for is_full in (False,) if "--small" in sys.argv else (False, True):
         with tempfile.TemporaryDirectory() as name:
             weights = in_new_process(write, is_full, Path(name))
             size = sum(file.stat().st_size for file in Path(name).glob("*.safetensors"))
             peak, seconds, stated, report = in_new_process(ours, is_full, Path(name))
-        show(f"NF4, {weights / 1e9:.1f} billion weights", size, peak, seconds, report, stated)
-    show("Stock, the smaller in bfloat16", *in_new_process(peer))
+        show(f"FLUX, NF4, {weights / 1e9:.1f} billion weights", size, peak, seconds, report, stated)
+    show("Stock, the smaller FLUX in bfloat16", *in_new_process(peer))
 
 
 if __name__ == "__main__":

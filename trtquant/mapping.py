@@ -1,4 +1,4 @@
-"""Files that are mapped into memory, so that gigabytes of weights are read only where they are needed."""
+"""Mapped files and freed pages, so that gigabytes of weights take memory only while they are needed."""
 
 import ctypes
 import hashlib
@@ -50,3 +50,9 @@ def release(tensor: Any) -> None:
     start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
     length = tensor.data_ptr() + tensor.nbytes - start
     ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_PAGEOUT)
+
+
+def trim_heap() -> None:
+    """Gives freed memory back to the system, which glibc does not do for small pieces."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

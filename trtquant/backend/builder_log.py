@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from trtquant.mapping import trim_heap
+
 # TensorRT keeps the first logger that it is given, and Torch-TensorRT's writes to this one.
 _LOGGER = logging.getLogger("torch_tensorrt [TensorRT Conversion Context]")
 _NOT_KERNELS = ("signal", "wait", "shape_call", "allocate", "deallocate")
@@ -38,6 +40,7 @@ class BuilderLog(logging.Handler):
             self.errors.append(" ".join(text.split()))
         elif total := re.match(r"Total (Weights|Activation) Memory: (\d+)", text):
             self.totals[total[1]] = int(total[2])
+            trim_heap()  # The first comes between compiling, which leaves gigabytes, and copying the weights.
         elif listing := re.search(r"^Layers:$", text, re.MULTILINE):
             lines = text[listing.end() :].split("\nName: ")
             self.kernels = [kernel for line in lines if (kernel := _kernel(line))] or None
