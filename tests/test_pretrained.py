@@ -11,7 +11,9 @@ import pytest
 pytestmark = pytest.mark.slow
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EMBEDDING_BYTES = 49152 * 576 * 2
+EMBEDDING_BYTES, LINEAR_WEIGHTS = 49152 * 576 * 2, 106_168_320
+FP16_SCRATCH = 34.8e6
+"""Of stock Torch-TensorRT, from benchmarks/engines.py."""
 
 
 def output_of(*arguments):
@@ -20,16 +22,17 @@ def output_of(*arguments):
     return result.stdout
 
 
-@pytest.mark.parametrize(("recipe", "limit"), [("nvfp4", 160e6), ("fp8", 210e6), ("nf4", 160e6)])
-def test_the_command_line_builds_it_packed(recipe, limit, tmp_path):
+@pytest.mark.parametrize(("recipe", "bits"), [("nvfp4", 4.5), ("fp8", 8), ("nf4", 4.127)])
+def test_the_command_line_builds_it_packed(recipe, bits, tmp_path):
     command = f"-m trtquant build {MODEL} --quantize {recipe} --target sm120 --json -o".split()
     report = json.loads(output_of(*command, tmp_path))
     (ids,) = json.loads((tmp_path / "engine.json").read_text())["inputs"]
-    packed = sum(layer["weights"] * layer["bits_per_weight"] / 8 for layer in report["layers"])
+    checkpoint = LINEAR_WEIGHTS * bits / 8 + EMBEDDING_BYTES  # The tied embedding is there once.
 
-    assert (tmp_path / "model.plan").stat().st_size == report["plan_bytes"] <= limit
-    assert report["weight_bytes"] < 1.02 * (packed + EMBEDDING_BYTES)  # The tied embedding is there once.
-    assert report["scratch_bytes"] < 50e6  # The linear layers, decoded all at once, would take 212 MB.
+    assert (tmp_path / "model.plan").stat().st_size == report["plan_bytes"] < 1.15 * checkpoint
+    assert report["weight_bytes"] < 1.02 * checkpoint
+    assert report["weight_bytes"] + report["code_bytes"] == report["plan_bytes"]
+    assert report["scratch_bytes"] < FP16_SCRATCH + 2 * 1536 * 576 * 2
     assert (ids["min_shape"], ids["max_shape"]) == ([1, 1], [4, 512])
     assert [(layer["exact"], layer["fused"]) for layer in report["layers"]] == [(True, recipe != "nf4")] * 210
 

@@ -95,7 +95,7 @@ class Lowered:
 
     @property
     def _needs(self) -> resources.Needs:
-        return resources.Needs(self._definition.constant_bytes, 0)
+        return resources.Needs(self._definition.constant_bytes, 0, len(self._report.layers))
 
     @cached_property
     def _layers(self) -> Network:

@@ -60,7 +60,7 @@ def prepare(model: nn.Module, target: Target, options: Options) -> Prepared:
     prepared = copying.copied(model, copies, survey.classes)
     for module, edit in survey.edits:
         edit(copies[id(module)])
-    needs = Needs(survey.packed_bytes + _dense_bytes(prepared), survey.copied_bytes)
+    needs = Needs(survey.packed_bytes + _dense_bytes(prepared), survey.copied_bytes, len(survey.rows))
     return Prepared(prepared, tuple(survey.rows), tuple(dict.fromkeys(notes)), needs)
 
 

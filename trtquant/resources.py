@@ -14,8 +14,9 @@ from trtquant.report import Report, size
 
 MORE_DISK = "Free some space, or set TMPDIR or -o to a larger disk."
 
-_BUILDER_COPIES = 1.25
-_BUILDER_BASE, _CODE = 300e6, 20e6
+# The builder first compiles each layer, then frees that memory and copies the weights.
+_BASE, _EACH_LAYER, _COPY = 300e6, 5e6, 1.1
+_CODE = 50e6
 _CGROUPS = (
     ("/sys/fs/cgroup", "memory.max", "memory.current", ("active_file", "inactive_file")),
     (
@@ -33,6 +34,7 @@ class Needs:
     """The bytes that go to TensorRT, which are in memory already or mapped from a file."""
     copies: int
     """Those among them that have yet to be made."""
+    layers: int
 
     @property
     def memory(self) -> int:
@@ -61,7 +63,7 @@ class Needs:
 
     @property
     def _further_memory(self) -> int:
-        return round(self.copies + _BUILDER_COPIES * self.weights + _BUILDER_BASE)
+        return round(self.copies + _BASE + max(_EACH_LAYER * self.layers, _COPY * self.weights))
 
     @property
     def _plan(self) -> int:

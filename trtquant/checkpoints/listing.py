@@ -48,5 +48,5 @@ def report_of(path: Path, target: Target, dtype: torch.dtype | None, prefer: Pre
     notes = [f"{some(dense)}: not quantized in the source, and left so."] if dense else []
     notes += [SKIMMED] if contents.checkpoint.is_skimmed else []
     rest = sum(tensor.nbytes for entry in contents.entries.values() for tensor in entry.tensors.values())
-    needs = Needs(sum(row.nbytes for row in rows) + rest, copies)
+    needs = Needs(sum(row.nbytes for row in rows) + rest, copies, len(rows))
     return needs.stated_in(Report(str(target), tuple(rows), notes=(*notes, _NO_MODULE)))
