@@ -18,7 +18,7 @@ def for_narrow_matmul(
     """
     if activation.scale is not None:
         return _pair(net, x, activation, activation.scale, columns), []
-    values = net.cast(x, trt.float32)
+    values = net.cast(net.copy(x) if net.shares_kernels else x, trt.float32)
     largest = _largest(net, values, activation)
     codes = net.binary("DIV", values, _scale_for(net, largest, activation))
     # Not the scale itself, which would get a kernel of its own for having two readers.

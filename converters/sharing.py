@@ -2,7 +2,8 @@
 
 TensorRT-RTX stores about 140 KB of source for each kernel that it takes for distinct. That is one with a
 single number of its own, such as a calibrated scale, and a norm at a new depth of a residual stream. So a
-marked layer takes its scale as a vector, and the stream starts afresh every few norms.
+marked layer takes its scale as a vector, or finds it in a copy of its input, and the stream starts afresh
+every few norms.
 """
 
 from collections.abc import Sequence
