@@ -7,7 +7,7 @@ import sys
 
 from measuring import header, in_new_process, row, timed
 
-DEPTHS = (12, 120)
+DEPTHS = (6, 60)
 
 
 def stock_seconds(fp8):

@@ -11,10 +11,11 @@ from trtquant.cli.recipe_table import RECIPES
 
 TRADES = [
     {"prefer": "speed"},
-    *({"requantize": format} for format in ("int8", "fp8", "int4", "nvfp4")),
-    *({"quantize_embeddings": format} for format in ("int8", "int4")),
+    {"requantize": "int8"},
+    {"requantize": "int4"},
+    {"quantize_embeddings": "int4"},
 ]
-FLUX_RECIPES = ("nvfp4", "fp8", "int8", "int4", "quanto-int4", "nf4")
+FLUX_RECIPES = ("nvfp4", "fp8", "int8", "int4", "nf4")
 
 
 def stock_smollm(fp8, layers=None):
@@ -102,7 +103,7 @@ def trade():
 
 def depth():
     header("Layers", "Scratch, stock fp16", "Scratch, `nf4`")
-    for layers in (3, 12):
+    for layers in (3, 9):
         reports = (
             in_new_process(stock_smollm, False, layers),
             in_new_process(our_smollm, "nf4", None, layers)[0],

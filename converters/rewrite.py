@@ -159,7 +159,7 @@ class _Planner:
             layer = dataclasses.replace(layer, activation=inputs)
         dtype, name, uses = node.meta["val"].dtype, layer.name, 1
         codes = layer.weight.codes.data_ptr()
-        prefer = self.record.prefer if self.replan else planned.prefer
+        prefer = "speed" if "speed" in (self.record.prefer, planned.prefer) else planned.prefer
         self.prefers_size &= prefer == "size"
         rows = _least_rows(node) if prefer == "speed" and node.target is ops.LINEAR else 1
         while True:

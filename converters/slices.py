@@ -63,8 +63,8 @@ def _narrow(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
 
 
 def _split(ctx: Any, args: Sequence[Any], name: str) -> list[ITensor]:
-    net, x = Net(ctx, name), args[0]
-    axis = _split_axis(current_node(ctx))
+    net = Net(ctx, name)
+    x, axis = net.tensor(args[0]), _split_axis(current_node(ctx))
     start, parts = net.size(0), []
     for size in map(net.size, args[1]):
         parts.append(net.narrow(x, axis, start, size))

@@ -138,7 +138,7 @@ def test_inspect_reports_without_guessing_the_builders_figures():
         "",
         "These layers' weights, per forward pass: 0.0 MB read and 0.0 MB written, against 0.0 MB read in "
         "fp16. That is a count, not a timing.",
-        "A build will need about 310.0 MB of memory and 0.1 MB of disk.",
+        "A build will need about 320.0 MB of memory and 0.1 MB of disk.",
         "",
         f"1.0, 1.2: {moves_more}",
         "2: not quantized in the source, and left so.",

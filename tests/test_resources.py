@@ -16,7 +16,8 @@ import pytest
 import torch
 from measuring import Memory
 from models import mlp, quantize
-from saved import ONLY_IN_FILES, state_of
+from saved import ONLY_IN_FILES, save, state_of
+from torch import nn
 from zoo import ZOO
 
 import trtquant
@@ -41,16 +42,14 @@ def test_the_plan_is_mapped_from_a_file_that_has_no_name(model, tmp_path, monkey
     engine.save("engine")
     saved = Path("engine/model.plan").read_bytes()
     assert not list(scratch.iterdir())
-    for plan in (engine.plan, trtquant.Engine.load("engine").plan):
-        assert isinstance(plan, mmap.mmap)
-        assert plan == bytes(plan) == pickle.loads(pickle.dumps(plan)) == saved
+    assert isinstance(engine.plan, mmap.mmap)
+    assert engine.plan == bytes(engine.plan) == pickle.loads(pickle.dumps(engine.plan)) == saved
 
 
-def test_a_loaded_engine_outlives_its_directory(model):
+def test_a_loaded_engine_outlives_its_file(model):
     trtquant.build(model, (X,), target="sm120").save("engine")
     engine, saved = trtquant.Engine.load("engine"), Path("engine/model.plan").read_bytes()
-    engine.save("engine")
-    shutil.rmtree("engine")
+    Path("engine/model.plan").write_bytes(b"written over in place")
     assert engine.plan == saved
 
 
@@ -100,13 +99,30 @@ def test_a_skimmed_checkpoint_gives_the_same_rows(name, tmp_path, monkeypatch):
 
     def reports(**options):
         loaded = trtquant.load(tmp_path, into=mlp(256).to("meta"), **options)
-        return listing.report_of(tmp_path, Target(120), None), trtquant.inspect(loaded, target="sm120")
+        listed = listing.report_of(tmp_path, Target(89), None, "speed")
+        return listed, trtquant.inspect(loaded, target="sm120")
 
     whole = reports()
     monkeypatch.setattr(files, "SKIM_FROM", 0)
     for skimmed, expected in zip(reports(_skim=True), whole, strict=True):
         assert (skimmed.layers, skimmed.build_memory_bytes) == (expected.layers, expected.build_memory_bytes)
         assert files.SKIMMED in skimmed.notes
+
+
+def test_a_skimmed_checkpoint_may_hold_plain_fp8_and_a_mask(tmp_path, monkeypatch):
+    def made():
+        model = nn.Sequential(nn.Embedding(8, 64), nn.Linear(64, 64), nn.Conv1d(4, 4, 3)).half()
+        model.register_buffer("mask", torch.ones(8, 8).bool())
+        return model
+
+    state = made().state_dict()
+    save(tmp_path, state | {k: v.to(torch.float8_e4m3fn) for k, v in state.items() if k.endswith("weight")})
+    whole = trtquant.inspect(trtquant.load(tmp_path, into=made()), target="sm120")
+    monkeypatch.setattr(files, "SKIM_FROM", 0)
+    assert (
+        trtquant.inspect(trtquant.load(tmp_path, into=made(), _skim=True), target="sm120").layers
+        == whole.layers
+    )
 
 
 @pytest.mark.slow

@@ -38,6 +38,7 @@ OPS = {
     ),
     "an empty slice": lambda x: torch.cat([x[..., 64:], x[..., :3]], 2),
     "split": lambda x: torch.cat(torch.cat([x, x[:, :2]], 1).split([2, x.shape[1]], 1)[::-1], 1),
+    "split of a constant": lambda x: x + torch.eye(64)[:40].split([x.shape[1], 40 - x.shape[1]])[0],
     "slices of a dynamic axis": lambda x: (
         (both := torch.cat([x, -x, x[:, :1]], 1))[:, : x.shape[1]] * both[:, x.shape[1] + 1 :]
         + both[:, 1 : x.shape[1] + 1]

@@ -181,6 +181,25 @@ def test_options_that_could_do_nothing_are_refused(options, message):
         trtquant.inspect(nf4(64), **{"target": "sm120"} | options)
 
 
+@pytest.mark.parametrize("include", ["embed_tokens", "mlp"])
+def test_patterns_that_leave_an_option_no_layer_are_refused(include):
+    options = {"quantize_embeddings": "int8", "requantize": "int8", "include": [include, "q_proj"]}
+    with pytest.raises(trtquant.TrtQuantError, match="leave quantize_embeddings no layer"):
+        trtquant.inspect(quantize(tiny_llama(), "nf4"), target="sm120", **options)
+
+
+def test_a_program_keeps_the_preference_that_it_was_prepared_with():
+    program = exported(trtquant.prepare(nf4(), target="sm120", prefer="speed"), torch.randn(4, 256).half())
+    assert trtquant.lower(program, target="sm120").report.layers[0].lowering == "int4_planes_matmul"
+
+
+def test_a_layer_that_the_builder_fuses_by_itself_writes_nothing():
+    layer = linear4bit(nn.Linear(64, 1).half())
+    (row,) = trtquant.build(layer, (torch.randn(4, 64).half(),), target="sm120").report.layers
+    assert (row.lowering, row.fused, row.bytes_read, row.bytes_written) == ("lookup", True, row.nbytes, 0)
+    assert not row.note
+
+
 def test_an_exported_program_cannot_be_requantized():
     program = exported(trtquant.prepare(nf4(64), target="sm120"), torch.randn(4, 64).half())
     with pytest.raises(trtquant.TrtQuantError, match="Pass the module itself"):

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack
 
@@ -145,7 +146,9 @@ def compile(
     if isinstance(model, ExportedProgram):
         _refuse_changes(chosen)
         if chosen.prefer != "size":
-            raise InputError('compile takes prefer="speed" only with a module. Prepare that, and export it.')
+            warnings.warn(
+                "compile keeps the prefer= that an exported program was prepared with.", stacklevel=2
+            )
     if isinstance(model, nn.Module):
         # Torch-TensorRT exports by itself from its own Input specs.
         has_specs = any(isinstance(leaf, torch_tensorrt.Input) for leaf in pytree.tree_leaves((args, kwargs)))
@@ -166,6 +169,8 @@ def compile(
 
 
 def _setup(target: str | None, options: Mapping[str, Any]) -> tuple[Target, Options]:
+    if unknown := sorted(options.keys() - Keywords.__annotations__.keys()):
+        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
     chosen, gpu = Options(**options), Target.resolve(target)
     chosen.check_target(gpu)
     return gpu, chosen

@@ -28,7 +28,7 @@ from trtquant.network.reading import read_network
 from trtquant.network.simulator import simulate
 from trtquant.options import Prefer
 from trtquant.planning import layer_tag
-from trtquant.report import TRAFFIC, LayerReport, Report, decoded_each_run, held_dense, some
+from trtquant.report import TRAFFIC, LayerReport, Report, decoded_each_run, read_once, some
 from trtquant.signature import Signature
 from trtquant.target import Target
 
@@ -134,7 +134,9 @@ def _as_built(row: LayerReport, log: BuilderLog) -> LayerReport:
     fused, note = log.fused(tag, row.weights), ""
     if log.folded(tag, row.weights):
         note = "TensorRT decoded this weight while building, so the plan holds it dense."
-        row = held_dense(row)
+        row = read_once(row, row.fp16_bytes)
+    elif fused and row.bytes_read and row.bytes_written:
+        row = read_once(row, row.bytes_read - row.bytes_written)
     elif fused is False and row.lowering.endswith("_matmul") and row.bytes_read is not None:
         note = "TensorRT did not fuse this layer, so its weight is decoded on every run."
         row = decoded_each_run(row, row.fp16_bytes or 0)

@@ -77,6 +77,7 @@ class _Survey:
         self.model, self.target, self.prefer = model, target, options.prefer
         self.requantizer = Requantizer(model, target, options)
         self.packed_bytes = self.copied_bytes = 0
+        self.counted: dict[int, object] = {}
         self.copies: dict[int, Any] = {}
         self.classes: dict[int, type] = {}
         self.edits: list[tuple[nn.Module, Callable[[nn.Module], object]]] = []
@@ -155,8 +156,10 @@ class _Survey:
             packed = self.requantizer.linear(packed)
         layer = packed.layer if reader == "linear" else dataclasses.replace(packed.layer, activation=None)
         self.rows.append(row := plan(layer, self.target, reader, packed.dtype, LOWERINGS, self.prefer)[1])
-        self.packed_bytes += row.nbytes
-        self.copied_bytes += BY_NAME[row.lowering].copied_bytes(layer.weight, row.nbytes)
+        if id(layer.weight) not in self.counted:  # A tied weight counts once.
+            self.counted[id(layer.weight)] = layer.weight
+            self.packed_bytes += row.nbytes
+            self.copied_bytes += BY_NAME[row.lowering].copied_bytes(layer.weight, row.nbytes)
         if is_comfy(packed.original):
             for module, name in ((self.model, "model"), (owner, owner_name)):
                 self.edits.append(

@@ -45,9 +45,10 @@ def decoded_each_run(row: LayerReport, dense_bytes: int) -> LayerReport:
     return dataclasses.replace(row, bytes_read=read, bytes_written=dense_bytes, note=note)
 
 
-def held_dense(row: LayerReport) -> LayerReport:
+def read_once(row: LayerReport, nbytes: int | None) -> LayerReport:
+    """For a layer that the builder has spared its decoding kernel."""
     note = row.note.replace(_MOVES_MORE, "").strip()
-    return dataclasses.replace(row, bytes_read=row.fp16_bytes, bytes_written=0, note=note)
+    return dataclasses.replace(row, bytes_read=nbytes, bytes_written=0, note=note)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """``requantize`` and ``quantize_embeddings``: which layers get a new format, and what the report says."""
 
 import dataclasses
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ class Requantizer:
         self._target, self._options = target, options
         self._embeddings = _embeddings_and_heads(model) if options.quantize_embeddings else set()
         self._seen: list[str] = []
-        self._has_linear_layer = self._has_embedding = False
+        self._candidates: dict[str, list[bool]] = {"requantize": [], "quantize_embeddings": []}
+        """For each layer that an option could change, whether the patterns let it."""
         self._done: dict[tuple[int, str], Any] = {}
         self._left_dense: list[str] = []
         # A tied weight is stored once, so it is quantized under all its names or under none.
@@ -46,10 +48,12 @@ class Requantizer:
         if format is None:
             return packed
         self._seen.append(layer.name)
-        self._has_linear_layer = True
+        self._candidates["requantize"].append(self._options.selects(layer.name))
         if not self._options.selects(layer.name):
             return packed
         is_narrower = (4 if "4" in format else 8) < layer.weight.element.bits
+        if layer.weight.format == format and layer.requantized_from:
+            return packed
         if self._fuses(layer, packed.dtype) and not is_narrower:
             return _remarked(packed, f"It is fused as it is, so it is not requantized to {format}.")
         new = self._requantized(layer, format, packed.dtype)
@@ -69,8 +73,8 @@ class Requantizer:
         if format is None or module not in self._embeddings:
             return None
         self._seen.append(name)
-        self._has_embedding = True
         dense: Any = module.weight
+        self._candidates["quantize_embeddings"].append(id(dense) not in self._passed_over)
         if id(dense) in self._passed_over:
             return None
         if dense.is_meta or getattr(module, "max_norm", None) is not None:
@@ -93,11 +97,11 @@ class Requantizer:
 
     def notes(self) -> list[str]:
         """Once every module has been seen. Raises if an option found nothing to act on."""
-        if self._options.requantize and not self._has_linear_layer:
+        if self._options.requantize and not self._candidates["requantize"]:
             raise InputError(
                 "requantize takes quantized linear layers, and this model has none. Leave it out."
             )
-        if self._options.quantize_embeddings and not self._has_embedding:
+        if self._options.quantize_embeddings and not self._candidates["quantize_embeddings"]:
             raise InputError(
                 "quantize_embeddings found no embedding or head that is still dense. Leave it out."
             )
@@ -108,6 +112,11 @@ class Requantizer:
                         f"{name} has the pattern {pattern!r}, which matches none of the layers that could "
                         f"get a new format: {some(self._seen)}. Mend it, or leave it out."
                     )
+        if idle := [name for name, selected in self._candidates.items() if selected and not any(selected)]:
+            raise InputError(
+                f"include and exclude leave {idle[0]} no layer. They hold for both options, and a tied "
+                "weight needs all its names, such as embed_tokens and lm_head. Widen them, or leave it out."
+            )
         loss = "quantizing would lose more than max_weight_error."
         return [f"{some(self._left_dense)}: {loss}"] if self._left_dense else []
 
@@ -152,7 +161,10 @@ def _remarked(packed: Packed, remark: str) -> Packed:
 
 def _embeddings_and_heads(model: Any) -> set[nn.Module]:
     """A Hugging Face model names its own. Elsewhere every embedding counts, and what is tied to one."""
-    named = [getattr(model, f"get_{end}_embeddings", lambda: None)() for end in ("input", "output")]
+    named = []
+    for end in ("input", "output"):
+        with suppress(AttributeError, NotImplementedError):
+            named.append(getattr(model, f"get_{end}_embeddings")())
     dense = [
         module
         for module in model.modules()

@@ -91,9 +91,9 @@ def skimmed(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _is_codes(key: str, tensor: Tensor) -> bool:
-    """A block's scale may be a code too. Zero points decide a lowering, and text is never a matrix."""
-    is_narrow = tensor.element_size() == 1 or key.endswith(("qweight", "weight_packed"))
-    return is_narrow and tensor.ndim > 1 and not key.endswith(("zero_point", "_shift"))
+    """Scales and zero points decide a lowering, and a mask is no weight, though each may be bytes too."""
+    is_narrow = tensor.element_size() == 1 and key.rpartition(".")[2] in ("weight", "_data")
+    return tensor.ndim > 1 and (is_narrow or key.endswith(("qweight", "weight_packed")))
 
 
 def _main_file(directory: Path) -> Path:

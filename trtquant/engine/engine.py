@@ -23,7 +23,7 @@ class Engine:
 
     @property
     def plan(self) -> Plan:
-        """The serialized engine, mapped from its file. Rely only on its being bytes-like."""
+        """The serialized engine, which a build maps from a file. Rely only on its being bytes-like."""
         return self._plan
 
     @property
@@ -37,7 +37,8 @@ class Engine:
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> "Engine":
         """Checks the plan's checksum. Needs neither a GPU nor TensorRT, and unpickles nothing."""
-        return cls(*storage.load(expanded(directory)))
+        manifest, mapped = storage.load(expanded(directory))
+        return cls(manifest, mapped[:])  # A copy, since the file may later be written over.
 
     def __call__(self, /, *inputs: Any, **kwargs: Any) -> Any:
         """Runs on the GPU, with the model's own arguments and result."""

@@ -47,4 +47,4 @@ def read(entry: Entry, *, needs_scale: bool) -> Stored:
 def _fills_its_range(codes: Tensor) -> bool:
     """Scaling takes the largest code to the top of the range, far above any trained weight."""
     half = torch.tensor(torch.finfo(codes.dtype).max / 2).to(codes.dtype)
-    return bool((as_bytes(codes) & 0x7F).max() >= as_bytes(half))
+    return not codes.is_meta and bool((as_bytes(codes) & 0x7F).max() >= as_bytes(half))
