@@ -44,4 +44,4 @@ def main(recipes):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["fp8", "nvfp4", "int4", "nf4"])
+    main(sys.argv[1:] or ["fp8", "nvfp4", "nf4"])

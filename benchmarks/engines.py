@@ -43,7 +43,7 @@ def flux_blocks(recipe):
 
     if recipe is None:
         model, call = flux.dense(flux.BLOCKS)
-        return stock.build(model, **call)
+        return stock.build(model, **flux.largest(call))
     model, call = flux.quantized(recipe, flux.BLOCKS)
     return trtquant.build(model, **call, target="sm120").report
 

@@ -63,6 +63,15 @@ def call(model):
     }
 
 
+def largest(example):
+    """That call with its largest sizes, fixed. Stock Torch-TensorRT cannot convert the dynamic one."""
+    kwargs = dict(example["kwargs"])
+    for name, axes in example["dynamic_shapes"].items():
+        shape = [(axes or {})[i].max if i in (axes or {}) else n for i, n in enumerate(kwargs[name].shape)]
+        kwargs[name] = torch.rand(shape).to(kwargs[name].dtype)
+    return {"kwargs": kwargs}
+
+
 def write_nf4(config, directory: Path) -> int:
     """A shard for each layer, in bitsandbytes' own keys. Gives the number of weights."""
     model, shards, weights = skeleton(config), {}, 0

@@ -56,7 +56,7 @@ def peer():
 
     memory = Memory()
     model, call = flux.dense(SMALL)
-    report, seconds = timed(stock.build, model, **call)
+    report, seconds = timed(stock.build, model, **flux.largest(call))
     return sum(weight.nbytes for weight in model.parameters()), memory.peak, seconds, report
 
 

@@ -33,7 +33,9 @@ def emit_weight(net: Net, planned: PlannedLayer, dtype: DataType) -> ITensor:
     return net.reshape(_multiplied(net, rows, layer), *weight.shape)
 
 
-def emit_linear(net: Net, x: ITensor, planned: PlannedLayer, bias: ITensor | None) -> ITensor:
+def emit_linear(
+    net: Net, x: ITensor, planned: PlannedLayer, bias: ITensor | None, *, is_result: bool
+) -> ITensor:
     layer, lowering = planned.layer, BY_NAME[planned.lowering]
     weight, x = layer.weight, _own_copy(net, x) if lowering.decodes else x
     # Q, K and V quantize their input once. The builder would otherwise rearrange its scales for each.
@@ -53,6 +55,8 @@ def emit_linear(net: Net, x: ITensor, planned: PlannedLayer, bias: ITensor | Non
         y = net.plus(y, offsets.product(net, rows, leftover, TORCH_FLOATS[x.dtype]))
     if bias is not None:
         y = net.plus(y, net.reshape(bias, *ones, 1, outputs))
+    elif is_result and not (lowering.narrow or lowering.decodes) and len(x.shape) > 2 and -1 in x.shape:
+        y = net.barrier(y)  # Writing straight into such an output, as a head does, the matmul would not fuse.
     return y if ones else net.unflatten_rows(y, x, outputs)
 
 

@@ -207,12 +207,14 @@ def test_an_exported_program_cannot_be_requantized():
 
 
 @pytest.mark.parametrize(("format", "bits"), [("int8", 8.125), ("int4", 4.5)])
-def test_a_tied_embedding_and_head_are_quantized_and_stored_once(format, bits):
+@pytest.mark.parametrize("axes", [(), (1,), (0, 1)], ids=str)
+def test_a_tied_embedding_and_head_are_quantized_and_stored_once(format, bits, axes):
     embedding, head = nn.Embedding(4096, 256), nn.Linear(256, 4096, bias=False)
     head.weight = embedding.weight
     members = {"embedding": embedding, "fc": linear4bit(nn.Linear(256, 256).half()), "head": head}
     model = Function(lambda m, ids: m.head(m.fc(m.embedding(ids))), **members).half()
-    lowered = trtquant.lower(model, (IDS,), target="sm120", quantize_embeddings=format)
+    shapes = (({axis: Dim(f"n{axis}", min=1, max=16) for axis in axes},),)
+    lowered = trtquant.lower(model, (IDS,), dynamic_shapes=shapes, target="sm120", quantize_embeddings=format)
     report = lowered.build().report
     rows = {row.name: row for row in report.layers}
 
