@@ -15,7 +15,7 @@ from trtquant.report import Report, size
 MORE_DISK = "Free some space, or set TMPDIR or -o to a larger disk."
 
 # The builder first compiles each layer, then frees that memory and copies the weights.
-_BASE, _EACH_LAYER, _COPY = 300e6, 5e6, 1.1
+_BASE, _EACH_LAYER, _COPY = 300e6, 5e6, 1.15
 _CODE = 50e6
 _CGROUPS = (
     ("/sys/fs/cgroup", "memory.max", "memory.current", ("active_file", "inactive_file")),
