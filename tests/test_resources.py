@@ -140,4 +140,4 @@ def test_help_imports_nothing_heavy():
     )
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "trtquant.cli.arguments" in imported
-    assert not imported & {"torch", "numpy", "tensorrt", "transformers"}
+    assert not imported & {"torch", "numpy", "tensorrt", "transformers", "pydantic"}

@@ -6,11 +6,12 @@ from typing import NoReturn
 
 from trtquant.accuracy import limits
 from trtquant.accuracy.result import REFERENCES
-from trtquant.cli.job import DTYPES
 from trtquant.cli.recipe_table import RECIPES
 from trtquant.errors import InputError
 from trtquant.options import EMBEDDING_FORMATS, FUSED_FORMATS, PREFERENCES
 from trtquant.version import __version__
+
+DTYPES = ("float16", "bfloat16", "float32")
 
 
 class _Parser(argparse.ArgumentParser):

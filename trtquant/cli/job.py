@@ -15,8 +15,6 @@ from trtquant.options import Keywords, Options
 from trtquant.paths import expanded
 from trtquant.target import Target
 
-DTYPES = ("float16", "bfloat16", "float32")
-
 SourceKind = Literal["engine", "huggingface", "function", "program", "weights"]
 
 _SOURCES = "SOURCE is a Hugging Face directory or id, file.py:function, module:function or a .pt2 file."
