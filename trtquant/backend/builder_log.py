@@ -94,5 +94,5 @@ def _kernel(line: str) -> Kernel | None:
     tensors = re.findall(r"Dimensions: \[([-\d,]*)\].*?Datatype: (\w+)", match[2])
     constants = tuple((dtype, math.prod(int(d) for d in dims.split(",") if d)) for dims, dtype in tensors)
     # For a single row, the builder may write the product itself, as one kernel that multiplies and sums.
-    is_product = match[1] == "kgen" and "MulSum" in line[: match.start()]
+    is_product = match[1] == "kgen" and re.search(r"Mul\w*Sum", line[: match.start()])
     return Kernel("gemm" if is_product else match[1], constants, match[3])
