@@ -28,7 +28,7 @@ def continuation(forward, prompt, tokens):
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--prompt", default="The quick brown fox jumps over the lazy")
+    parser.add_argument("--prompt", default="The president of the United States of")
     parser.add_argument("--tokens", type=int, default=12)
     parser.add_argument("-o", "--output", default="build/smollm2-nvfp4")
     args = parser.parse_args()

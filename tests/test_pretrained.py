@@ -59,4 +59,4 @@ def test_the_regression_suite_can_fail():
 def test_the_demo(tmp_path):
     out = output_of(Path(__file__).parents[1] / "examples" / "demo.py", "--tokens", 1, "-o", tmp_path)
     assert "nvfp4   modelopt  210     fp4_matmul" in out
-    assert out.count("'The quick brown fox jumps over the lazy dog'") == 2
+    assert out.count("'The president of the United States of America'") == 2
