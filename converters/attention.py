@@ -12,7 +12,7 @@ import torch
 from torch.fx import Node
 
 from trtquant import ops
-from trtquant.backend.boundary import size_range
+from trtquant.backend.ranges import size_range
 from trtquant.converters import modelopt_nodes
 from trtquant.converters.graph import COPIES, RESHAPES, Editor, aten, skipping
 from trtquant.planning import PlannedActivation

@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from trtquant import ops
-from trtquant.backend.boundary import size_range
+from trtquant.backend.ranges import size_range
 from trtquant.backend.torch_trt import device_target, run_first
 from trtquant.converters import (
     attention,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trtquant.backend.boundary import size_range
+from trtquant.backend.ranges import size_range
 from trtquant.backend.torch_trt import claim, current_node
 from trtquant.converters.graph import Editor, aten
 from trtquant.converters.net import ITensor, Net

@@ -109,8 +109,8 @@ def test_a_language_model_at_three_shapes():
 def test_a_fault_at_the_largest_shape_alone_is_found_and_placed(monkeypatch):
     right = linear.emit_linear
 
-    def wrong_past_ten_rows(net, x, planned, bias):
-        y = right(net, x, planned, bias)
+    def wrong_past_ten_rows(net, x, planned, bias, **options):
+        y = right(net, x, planned, bias, **options)
         ones = net.binary("MAX", net.binary("MIN", net.cast(x, trt.float32), 1.0), 1.0)
         excess = net.binary("MAX", net.binary("SUB", net.reduce("SUM", ones, [0]), 10.0), 0.0)
         return net.plus(y, net.cast(excess, y.dtype)) if planned.layer.name == "2" else y

@@ -224,3 +224,24 @@ def test_the_builders_figures_come_though_logging_is_disabled():
     finally:
         logging.disable(logging.NOTSET)
     assert None not in (report.weight_bytes, report.kernels, report.layers[0].fused)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "derive", "least", "greatest"),
+    [
+        ({"min": 1, "max": 64}, lambda k: k + 1, [1, 2], [64, 65]),
+        ({"min": 1, "max": 64}, lambda k: 4 * k, [1, 4], [64, 256]),
+        ({"min": 4, "max": 64}, lambda k: k - 1, [4, 3], [64, 63]),
+        ({"min": 2, "max": 64}, lambda k: k - 1, [2, 1], [64, 63]),
+        ({"min": 1}, lambda k: 2 * k, [1, 2], [4096, 8192]),
+    ],
+)
+def test_a_derived_axis_keeps_its_relation_at_both_ends(bounds, derive, least, greatest):
+    k, x, y = Dim("k", **bounds), torch.randn(8, 64).half(), torch.randn(derive(8), 64).half()
+    model = Function(lambda m, x, y: m.net(x) + y.sum(0), net=quantize(mlp(), "nf4", x))
+    lowered = trtquant.lower(model, (x, y), dynamic_shapes=(({0: k}, {0: derive(k)}),), target="sm120")
+    inputs = lowered.build()._manifest.signature.inputs
+    assert [binding.min_shape[0] for binding in inputs] == least
+    assert [binding.max_shape[0] for binding in inputs] == greatest
+    small = x[: least[0]], y[: least[1]]
+    assert error(lowered.simulate(*small), eager(model, *small)) < LIMITS["nf4"]

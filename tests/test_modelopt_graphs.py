@@ -11,7 +11,7 @@ from torch.export import Dim
 from torch.nn.functional import linear
 
 import trtquant
-from trtquant.backend import definition
+from trtquant.backend import definition, ranges
 from trtquant.backend.driverless import answering_device_queries
 from trtquant.backend.torch_trt import trt
 from trtquant.network.reading import read_network
@@ -146,7 +146,7 @@ def test_the_converters_alone_take_a_graph_that_skipped_the_passes(format):
         node.replace_all_uses_with(node.args[0])
     module.graph.eliminate_dead_code()
     with answering_device_queries(Target(120)):
-        defined = definition.define(module, definition.input_specs(module), definition.default_settings())
+        defined = definition.define(module, ranges.input_specs(module), definition.default_settings())
     network = read_network(trt, defined.network, defined)
 
     (actual,) = simulate(network, {network.inputs[0].name: x}).values()

@@ -13,7 +13,7 @@ import torch
 from torch.export import ExportedProgram
 
 from trtquant import mapping, resources, structure
-from trtquant.backend import boundary, builder, definition, overheads
+from trtquant.backend import boundary, builder, definition, overheads, ranges
 from trtquant.backend.builder_log import BuilderLog, capture_log
 from trtquant.backend.driverless import answering_device_queries
 from trtquant.backend.export import Call
@@ -172,7 +172,7 @@ def lower_program(
         )
         progress.info("Defining the network")
         names = [binding.name for binding in signature.outputs]
-        network = definition.define(module, definition.input_specs(module), settings, names)
+        network = definition.define(module, ranges.input_specs(module), settings, names)
     signature = dataclasses.replace(signature, data_dependent=network.is_data_dependent)
     packed = packed_layers(module)
     rows = [

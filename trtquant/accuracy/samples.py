@@ -162,9 +162,8 @@ def _starts_empty(mask: Tensor, axis: int) -> bool:
 
 
 def _grown(binding: Binding, steps: int) -> list[int]:
-    """Export works out a derived size's minimum from a minimum of 2, whatever was asked."""
     sizes = zip(binding.min_shape, binding.opt_shape, binding.max_shape, strict=True)
-    return [max(0, min(high, usual + steps * max(1, usual - max(low, 2)))) for low, usual, high in sizes]
+    return [max(0, min(high, usual + steps * max(1, usual - low))) for low, usual, high in sizes]
 
 
 def _cast(x: Tensor, binding: Binding) -> Tensor:

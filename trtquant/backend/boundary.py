@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from trtquant import structure
-from trtquant.backend.definition import input_specs
+from trtquant.backend.ranges import input_specs, size_range
 from trtquant.errors import InputError
 from trtquant.signature import Binding, Signature, dtype_name
 
@@ -103,19 +102,3 @@ def _input_binding(name: str, spec: Any) -> Binding:
 def _output_binding(name: str, value: Tensor) -> Binding:
     ranges = [size_range(size) for size in value.shape]
     return Binding(name, dtype_name(value.dtype), *([sizes[i] for sizes in ranges] for i in range(3)))
-
-
-def size_range(size: int | torch.SymInt) -> tuple[int, int, int]:
-    """The least, usual and greatest size, each -1 where it has no known bound."""
-    if isinstance(size, int):
-        return size, size, size
-    assert size.node.shape_env is not None
-    known = size.node.shape_env.var_to_range
-    # Export assumes that a dynamic size is at least 2; Torch-TensorRT builds such an axis from 1.
-    ranges = {
-        symbol: ValueRanges(1 if known[symbol].lower == 2 else known[symbol].lower, known[symbol].upper)
-        for symbol in size.node.expr.free_symbols
-    }
-    bounds = bound_sympy(size.node.expr, ranges)
-    low, high = (int(bound) if bound.is_Integer else -1 for bound in (bounds.lower, bounds.upper))
-    return low, -1 if size.node.hint is None else int(size.node.hint), high

@@ -82,11 +82,6 @@ def run_passes(module: GraphModule, settings: Any) -> GraphModule:
     return lowered
 
 
-def input_specs(module: GraphModule) -> list[Any]:
-    """A ``torch_tensorrt.Input`` for each placeholder."""
-    return list(dynamo.partitioning.construct_submodule_inputs(module))
-
-
 def define(
     module: GraphModule, inputs: Sequence[Any], settings: Any, output_names: Sequence[str] | None = None
 ) -> Definition:
