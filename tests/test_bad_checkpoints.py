@@ -328,6 +328,7 @@ def assert_loads_or_is_refused(path):
         assert module(torch.ones(2, WIDTH).half()).shape == (2, WIDTH)
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.sampled_from(list(KINDS)), st.data())
 def test_fuzzed_metadata_raises_nothing_but_our_error(tmp_path_factory, kind, data):
@@ -348,6 +349,7 @@ def test_fuzzed_metadata_raises_nothing_but_our_error(tmp_path_factory, kind, da
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.sampled_from(list(KINDS)), st.data())
 def test_fuzzed_tensors_raise_nothing_but_our_error(tmp_path_factory, kind, data):

@@ -52,6 +52,7 @@ def nvfp4_values(x):
     return packed.dequantize(scale=scales, double_scale=global_scale, block_sizes={-1: 16})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("target", "inputs", "lowering"),
@@ -71,6 +72,7 @@ def test_nvfp4_weight(dtype, target, inputs, lowering, size):
     assert assert_decodes_weight(layer, nvfp4_values(weight), target).lowering == lowering
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("target", "inputs", "lowering"),

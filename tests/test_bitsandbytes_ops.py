@@ -41,6 +41,7 @@ def x():
     return torch.randn(8, K).half()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize(
     "options", [{}, {"quant_type": "fp4"}, {"storage": torch.bfloat16, "blocksize": 128}]
@@ -192,6 +193,7 @@ def test_codes_that_are_inputs(op):
     check(model, codes, torch.rand(3), torch.randn(5, 64), limit=1e-6, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threshold", [0.0, 3.0])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_strict_export_of_llm_int8(threshold, dtype):

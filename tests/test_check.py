@@ -84,6 +84,7 @@ def test_the_figures_are_pytorchs():
     assert "its shape is" in tally.figures().problem
 
 
+@pytest.mark.slow
 def test_a_language_model_at_three_shapes():
     ids = torch.randint(300, (2, 9))
     model, sizes = quantize(tiny_llama(), "nf4"), {0: Dim("b", min=1, max=3), 1: Dim("n", min=1, max=20)}

@@ -33,6 +33,7 @@ def packed_bytes(model, format):
     return 2 * 1024 * 1024 * {"nvfp4": 4.5, "fp8": 8}[format] / 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("target", ["sm120", "sm89"])
 @pytest.mark.parametrize(

@@ -131,6 +131,7 @@ def by_transformers(directory, model, **options):
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("options", "limit"), [(NF4, WEIGHT_ONLY), ({"load_in_8bit": True}, EIGHT_BIT)])
 def test_sharded_bitsandbytes(options, limit, tmp_path):
     source = by_transformers(tmp_path, llama(), **options)

@@ -153,6 +153,7 @@ def test_the_converters_alone_take_a_graph_that_skipped_the_passes(format):
     assert error(actual, eager(model, x)) < 0.001
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "make", "bits"),
     [

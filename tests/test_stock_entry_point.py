@@ -189,6 +189,7 @@ def test_fp8_quantizers_around_attention_are_left_for_torch_tensorrt(gpu):
     assert attention.attributes["normalization_quantize_to_type"] == "FP8"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_weights_that_arrive_as_temporary_copies_give_the_same_plan(gpu, monkeypatch, format):
     x = torch.randn(4, 128).half()
