@@ -159,6 +159,7 @@ def activations(dtype):
     return x.to(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("format", "amax"), [("nvfp4", 10.5), ("nvfp4", 7.3), ("fp8", 7.0), ("fp8", 7.3)])
 def test_activation(dtype, format, amax):

@@ -83,6 +83,7 @@ FOUR_BIT_CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("call", FOUR_BIT_CALLS)
 def test_4bit_ops(x, call, nested, portable_kernels):
@@ -237,6 +238,7 @@ INT8_CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", INT8_CALLS)
 def test_int8_ops(x, call):
     check(

@@ -178,6 +178,7 @@ def test_bad_options(options, message):
         check(quantize(mlp(), "nf4"), **options)
 
 
+@pytest.mark.slow
 def test_samples_are_judged_together_since_one_score_may_be_near_zero():
     model = quantize(nn.Sequential(mlp(dtype=torch.bfloat16), nn.Linear(64, 1, bias=False).bfloat16()), "nf4")
     rows = torch.randn(200, 64).bfloat16()

@@ -227,6 +227,7 @@ def test_the_builders_figures_come_though_logging_is_disabled():
     assert None not in (report.weight_bytes, report.kernels, report.layers[0].fused)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bounds", "derive", "least", "greatest"),
     [

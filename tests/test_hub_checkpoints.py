@@ -56,6 +56,7 @@ def mixed(settings):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "change", "formats", "limit"),
     [

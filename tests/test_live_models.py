@@ -71,6 +71,7 @@ def test_modelopt_int4_in_a_transposed_convolution_stores_no_padding(export_firs
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["EmbeddingNF4", "EmbeddingFP4", "Embedding8bit"])
 @pytest.mark.parametrize("width", [128, 100])
 def test_embeddings(kind, width):

@@ -48,6 +48,7 @@ def test_a_weight_is_told_by_being_constant_and_not_by_name(format, product):
     assert {layer.lowering for layer in trtquant.inspect(model, target="sm120").layers} == {"pending"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["nvfp4", "fp8"])
 @pytest.mark.parametrize("target", ["sm120", "sm89", "sm86"])
 def test_a_weight_that_no_linear_layer_reads_stays_packed(format, target):

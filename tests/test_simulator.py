@@ -63,6 +63,7 @@ OPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", OPS)
 def test_ordinary_ops(op):
     model = Function(lambda m, x: OPS[op](m.fc(x)), fc=linear4bit(nn.Linear(64, 64)))

@@ -68,6 +68,7 @@ def dense(layer):
     return layer.weight.dequantize()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_a_loaded_module_computes_what_its_source_does(name, tmp_path):
     format = FILES[name]

@@ -206,6 +206,7 @@ def test_an_exported_program_cannot_be_requantized():
         trtquant.lower(program, target="sm120", requantize="int8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("format", "bits"), [("int8", 8.125), ("int4", 4.5)])
 @pytest.mark.parametrize("axes", [(), (1,), (0, 1)], ids=str)
 def test_a_tied_embedding_and_head_are_quantized_and_stored_once(format, bits, axes):
