@@ -3,15 +3,14 @@
 That import is the public interface; the modules in the package are private.
 """
 
-from trtquant.converters import cache, modelopt_nodes, packed_ops, plain_ops, rewrite, sharing, slices, tied
+from trtquant.converters import aten, cache, modelopt_nodes, packed_ops, rewrite, sharing, tied
 
 __all__: list[str] = []
 
 packed_ops.register()
 cache.register()
 modelopt_nodes.register()
-plain_ops.register()
+aten.register()
 sharing.register()
-slices.register()
 tied.register()
 rewrite.register()

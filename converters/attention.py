@@ -14,20 +14,14 @@ from torch.fx import Node
 from trtquant import ops
 from trtquant.backend.ranges import size_range
 from trtquant.converters import modelopt_nodes
-from trtquant.converters.graph import COPIES, RESHAPES, Editor, aten, skipping
+from trtquant.converters.graph import COPIES, RESHAPES, Editor, arguments, aten, skipping
 from trtquant.planning import PlannedActivation
 from trtquant.readers.modelopt_quantizer import SOURCE
 
 _NOTE = "trtquant_note"
 _LEAST_KEYS, _WIDEST_HEAD = 32, 256
 _IN_FP8 = "Attention reads it in FP8, and rounds its softmax to FP8 too."
-# The name of each op's mask.
-ATTENTION: dict[object, str | None] = {
-    aten.scaled_dot_product_attention.default: "attn_mask",
-    aten._scaled_dot_product_efficient_attention.default: "attn_bias",
-    aten._scaled_dot_product_cudnn_attention.default: "attn_bias",
-    aten._scaled_dot_product_flash_attention.default: None,
-}
+ATTENTION = aten.scaled_dot_product_attention.default
 MOVES = (
     *COPIES,
     *RESHAPES,
@@ -40,7 +34,7 @@ MOVES = (
 
 def rewrite(editor: Editor) -> None:
     masks: dict[Node, Node] = {}
-    for node in editor.nodes(*ATTENTION):
+    for node in editor.nodes(ATTENTION):
         operands: list[Any] = list(node.args[:3])
         quantizers = [skipping(operand, MOVES) for operand in operands]
         if len(operands) < 3 or not all(_is_fp8(editor, quantizer) for quantizer in quantizers):
@@ -75,7 +69,7 @@ def _refusal(node: Node) -> str | None:
         return "needs 16-bit inputs with four axes"
     if not isinstance(width, int) or width % 8 or width > _WIDEST_HEAD or value.shape[-1] != width:
         return f"needs heads of one size, a multiple of 8 up to {_WIDEST_HEAD}"
-    if _lacks_keys(node) and (_argument(node, "is_causal") or ATTENTION[node.target] is None):
+    if _lacks_keys(node) and arguments(node)["is_causal"]:
         return f"needs {_LEAST_KEYS} keys or more at the least shape"
     return None
 
@@ -95,19 +89,17 @@ def _hide(editor: Editor, quantizers: list[Node], note: str) -> None:
 
 def _mask_extra_keys(editor: Editor, node: Node, masks: dict[Node, Node]) -> None:
     """Layers that shared a mask still do."""
-    name = ATTENTION[node.target]
-    given = _argument(node, str(name))
+    given = arguments(node)["attn_mask"]
     mask = masks.get(given) or _longer_mask(editor, node, given)
     if given is not None:
         masks[given] = mask
     node.args = (*node.args[:3], mask, *node.args[4:])
-    node.kwargs = {key: value for key, value in node.kwargs.items() if key != name}
+    node.kwargs = {key: value for key, value in node.kwargs.items() if key != "attn_mask"}
 
 
 def _longer_mask(editor: Editor, node: Node, mask: Node | None) -> Node:
     keys: Any = node.args[1]
-    like, count = keys.meta["val"], keys.meta["val"].shape[2]
-    count = count if isinstance(count, int) else editor.call(node, aten.sym_size.int, keys, 2)
+    like, count = keys.meta["val"], editor.size(node, keys, 2)
     if mask is None:
         mask = editor.call(node, aten.full.default, [1, 1, 1, count], 0, dtype=like.dtype, device=like.device)
     mask = editor.call(node, aten.expand.default, mask, [*[-1] * (mask.meta["val"].ndim - 1), count])
@@ -115,11 +107,6 @@ def _longer_mask(editor: Editor, node: Node, mask: Node | None) -> Node:
         return _padded(editor, node, mask, [0, _LEAST_KEYS], -math.inf)
     numbers = _padded(editor, node, editor.cast(node, mask, like.dtype), [0, _LEAST_KEYS], 0.0)
     return editor.cast(node, numbers, torch.bool)
-
-
-def _argument(node: Node, name: str) -> Any:
-    names = [argument.name for argument in node.target._schema.arguments]  # type: ignore[union-attr]
-    return (dict(zip(names, node.args, strict=False)) | node.kwargs).get(name)
 
 
 def _padded(editor: Editor, before: Node, x: Node, sizes: list[int], value: float) -> Node:

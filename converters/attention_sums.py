@@ -4,7 +4,6 @@ TensorRT-RTX 1.6 crashes on such a sum, unless a layer that changes no value fol
 wait for the first. So its query becomes ``max(query, min(query, first result))``, which is the query.
 """
 
-import operator
 from typing import Any
 
 from torch.fx import Node
@@ -21,12 +20,11 @@ def separate(editor: Editor) -> None:
         if not all(map(_is_attention, results)) or results[0] is results[1]:
             continue
         first, second = sorted(results)
-        attention = skipping(second, (operator.getitem,))
-        query = attention.args[0]
+        query = second.args[0]
         is_alike = len({str((x.meta["val"].shape, x.meta["val"].dtype)) for x in (first, query)}) == 1
-        if first < attention and is_alike:
-            least = editor.call(attention, aten.minimum.default, query, first)
-            attention.update_arg(0, editor.call(attention, aten.maximum.default, query, least))
+        if is_alike:
+            least = editor.call(second, aten.minimum.default, query, first)
+            second.update_arg(0, editor.call(second, aten.maximum.default, query, least))
         for result in results:
             users = list(result.users)
             barrier = editor.call(result.next, aten.leaky_relu.default, result, 1.0)
@@ -35,4 +33,4 @@ def separate(editor: Editor) -> None:
 
 
 def _is_attention(node: Any) -> bool:
-    return isinstance(node, Node) and skipping(node, (operator.getitem,)).target in ATTENTION
+    return isinstance(node, Node) and node.target is ATTENTION

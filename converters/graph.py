@@ -30,7 +30,7 @@ class Editor:
         for node in self.graph.nodes:
             self._classify(node)
         fakes = (getattr(node.meta.get("val"), "fake_mode", None) for node in self.graph.nodes)
-        self._fake_mode = next(filter(None, fakes), None)
+        self.fake_mode: Any = next(filter(None, fakes), None)
 
     def nodes(self, *targets: object) -> list[Node]:
         return [node for node in self.graph.nodes if node.op == "call_function" and node.target in targets]
@@ -62,7 +62,7 @@ class Editor:
             node = self.graph.call_function(op, args, kwargs)
         values, named = map_arg((args, kwargs), lambda argument: argument.meta["val"])
         # Without the Python dispatcher, some ops would fix a dynamic size at its example.
-        with self._fake_mode or nullcontext(), enable_python_dispatcher():
+        with self.fake_mode or nullcontext(), enable_python_dispatcher():
             node.meta["val"] = op(*values, **named)
         node.meta["nn_module_stack"] = dict(before.meta.get("nn_module_stack", {}))
         self._classify(node)
@@ -80,7 +80,7 @@ class Editor:
         with self.graph.inserting_before(before):
             node = self.graph.get_attr(self._buffers[key])
         node.meta["val"] = (
-            self._fake_mode.from_tensor(tensor, static_shapes=True) if self._fake_mode else tensor
+            self.fake_mode.from_tensor(tensor, static_shapes=True) if self.fake_mode else tensor
         )
         self._classify(node)
         return node
@@ -113,6 +113,10 @@ class Editor:
     def cast(self, before: Node, x: Node, dtype: torch.dtype) -> Node:
         return x if x.meta["val"].dtype == dtype else self.call(before, aten._to_copy.default, x, dtype=dtype)
 
+    def size(self, before: Node, x: Node, axis: int) -> Any:
+        size = x.meta["val"].shape[axis]
+        return size if isinstance(size, int) else self.call(before, aten.sym_size.int, x, axis)
+
     def sizes(self, before: Node, x: Node, like: Node) -> list[Any]:
         """The shape of ``like``, for a reshape of x. Where it is dynamic, the two have the same rank."""
         shape = like.meta["val"].shape
@@ -134,6 +138,13 @@ class Editor:
 
 def _spec(layer: QuantizedLayer, like: PlannedLayer | None) -> str:
     return (PlannedLayer(layer) if like is None else PlannedLayer(layer, like.target, like.prefer)).spec()
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """By name, with the defaults."""
+    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    defaults = {argument.name: argument.default_value for argument in schema}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
 
 
 def is_random(node: Node) -> bool:

@@ -19,6 +19,13 @@ DataType: TypeAlias = Any
 T = TypeVar("T")
 
 FLOAT_TYPES = {torch.float32: trt.float32, torch.float16: trt.float16, torch.bfloat16: trt.bfloat16}
+TYPES = FLOAT_TYPES | {
+    torch.int64: trt.int64,
+    torch.int32: trt.int32,
+    torch.int8: trt.int8,
+    torch.uint8: trt.uint8,
+    torch.bool: trt.bool,
+}
 TORCH_FLOATS = {tensorrt: pytorch for pytorch, tensorrt in FLOAT_TYPES.items()}
 
 
@@ -157,6 +164,21 @@ class Net:
         if isinstance(value, int):
             return self.constant(torch.tensor([value], dtype=torch.int64), trt.int64, (1,))
         return self.reshape(self.cast(value, trt.int64), 1)
+
+    def axis_size(self, x: ITensor, axis: int) -> int | ITensor:
+        if x.shape[axis] != -1:
+            return int(x.shape[axis])
+        return self.once(x, axis, lambda: self.add("slice", self.add("shape", x), (axis,), (1,), (1,)))
+
+    def shape(self, sizes: Sequence[int | ITensor]) -> ITensor:
+        """Layers that have the same sizes share it, which tells the builder that they are the same."""
+        if len(sizes) == 1:
+            return self.size(sizes[0])
+        key = tuple(size if isinstance(size, int) else ("tensor", id(size)) for size in sizes)
+        made = self.once(
+            None, key, lambda: (sizes, self.add("concatenation", [*map(self.size, sizes)], axis=0))
+        )
+        return made[1]
 
     def narrow(self, x: ITensor, axis: int, start: ITensor, size: ITensor) -> ITensor:
         result = self.add("slice", x, (0,), (1,), (1,), axes=(axis,))

@@ -16,9 +16,10 @@ from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from trtquant import ops
+from trtquant.backend import decomposition_table
 from trtquant.backend.context import device_target
 from trtquant.backend.ranges import size_range
-from trtquant.backend.torch_trt import run_first
+from trtquant.backend.torch_trt import decline_refused_nodes, run_first
 from trtquant.converters import (
     attention,
     attention_sums,
@@ -28,13 +29,13 @@ from trtquant.converters import (
     interleaving,
     modelopt_graph,
     modelopt_nodes,
-    plain_ops,
     sharing,
-    slices,
     tied,
 )
 from trtquant.converters.graph import Editor, aten
 from trtquant.converters.lowerings import LOWERINGS
+from trtquant.converters.passes import attention_spellings
+from trtquant.converters.passes.legalize import legalize
 from trtquant.errors import InputError, about
 from trtquant.formats import ActivationQuant
 from trtquant.options import Prefer
@@ -64,7 +65,9 @@ class Record:
 
 
 def register() -> None:
+    decomposition_table.use_for(is_quantized)
     run_first(pack_quantized_weights)
+    decline_refused_nodes()
 
 
 def is_quantized(module: GraphModule) -> bool:
@@ -98,10 +101,10 @@ def _pack(module: GraphModule, settings: Any, record: Record, *, replan: bool) -
     with torch.no_grad(), torch.utils._python_dispatch._disable_current_modes():
         editor = _normalized(module)
         _Planner(editor, record, replan=replan).run()
-        slices.mark(editor)
+        module.graph.eliminate_dead_code()
+        legalize(editor, settings)
     module.graph.eliminate_dead_code()
     module.recompile()
-    plain_ops.mark(module.graph)
 
 
 def _normalized(module: GraphModule) -> Editor:
@@ -109,6 +112,7 @@ def _normalized(module: GraphModule) -> Editor:
     editor = Editor(module)
     bitsandbytes_graph.rewrite(editor)
     modelopt_graph.rewrite(editor)
+    attention_spellings.rewrite(editor)
     attention_sums.separate(editor)
     attention.rewrite(editor)
     cache.read_directly(editor)

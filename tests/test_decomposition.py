@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 import trtquant
-from trtquant.backend import decomposition, definition, overheads
+from trtquant.backend import decomposition, decomposition_table, definition, overheads
 from trtquant.backend.driverless import answering_device_queries
 from trtquant.converters.rewrite import Record
 from trtquant.target import Target
@@ -37,7 +37,7 @@ def outline(module):
 @answering_device_queries(Target(120))
 def both_ways(export):
     """After the lowering passes, which is what the converters see."""
-    settings, table = definition.default_settings(), definition.dynamo.lowering.get_decompositions()
+    settings, table = definition.default_settings(), decomposition_table.table()
     quick = decomposition.by_distinct_calls(export(), table)
     assert quick is not None
     modules = quick, export().run_decompositions(table).module()
@@ -108,5 +108,5 @@ def test_calls_that_differ_only_in_an_argument_a_stride_or_an_alias_get_traces_o
     ids=["in place", "a size from values", "a branch"],
 )
 def test_a_graph_that_needs_the_whole_trace_is_declined(forward):
-    table = definition.dynamo.lowering.get_decompositions()
+    table = decomposition_table.table()
     assert decomposition.by_distinct_calls(exported(Function(forward), torch.randn(4)), table) is None

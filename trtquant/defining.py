@@ -13,6 +13,7 @@ from trtquant import ops
 from trtquant.backend import boundary, builder, definition, overheads, ranges
 from trtquant.backend.driverless import answering_device_queries
 from trtquant.backend.export import Call
+from trtquant.converters.passes import carried_boundary
 from trtquant.converters.rewrite import Record, packed_layers
 from trtquant.errors import InputError
 from trtquant.families.calls import Inferred
@@ -59,6 +60,7 @@ def lower_program(
             leaves |= boundary.lift_buffers(module, extras.adapters.buffers())
         boundary.check_boundary(module)
         builder.check_types(module, target)
+        types = carried_boundary.rewrite(module)
         record.pack(module, settings)
         module = definition.run_passes(module, settings)
         if not record.layers:
@@ -66,7 +68,9 @@ def lower_program(
                 "nothing quantized takes part in this call, so the engine would be an ordinary dense one. "
                 "Quantize the model first, or use torch_tensorrt.compile."
             )
-        signature = boundary.flatten_boundary(module, program.call_spec.out_spec, call.parameters, leaves)
+        signature = boundary.flatten_boundary(
+            module, program.call_spec.out_spec, call.parameters, leaves, types
+        )
         signature = _completed(_with_caches(signature, module), extras)
         progress.info("Defining the network")
         names = [binding.name for binding in signature.outputs]

@@ -57,7 +57,7 @@ class _Call:
         bindings = {binding.name: binding for binding in signature.inputs}
         self.bindings = {path: bindings[name] for path, name in signature.paths.items()}
         self.built_with = {re.split(r"[\[.]", path)[0] for path in (*signature.paths, *signature.constants)}
-        self.first_type = getattr(torch, signature.inputs[0].dtype)
+        self.first_type = getattr(torch, signature.arguments[0].dtype)
 
     def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         signature = self.signature

@@ -89,8 +89,9 @@ class Runnable(ABC):
         return tokenizers.from_bundle(self._tokenizer_bundle)
 
     def _run(self, /, *inputs: Any, **kwargs: Any) -> Any:
-        tensors = self._signature.bind(inputs, kwargs)
-        return structure.restore(self._signature.returns, self._execute(tensors | self._held()))
+        signature = self._signature
+        results = self._execute(signature.to_engine(signature.bind(inputs, kwargs)) | self._held())
+        return structure.restore(signature.returns, signature.from_engine(results))
 
     def _held(self) -> "dict[str, torch.Tensor]":
         """The adapters go to the device with the first call, so that setting them needs none."""

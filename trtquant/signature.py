@@ -11,6 +11,9 @@ from trtquant.slots import Slots
 if TYPE_CHECKING:
     import torch
 
+CARRIERS = {"float64": "float32", "int16": "int32", "complex64": "float32", "complex128": "float32"}
+"""An engine's type for each that TensorRT lacks. A complex tensor gains a last axis for its two parts."""
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -95,12 +98,26 @@ class Signature:
     """The inputs that the engine writes to, by the output that shares their memory."""
     slots: Slots | None = None
     origin: Origin | None = None
+    carried: dict[str, str] = field(default_factory=dict)
+    """The model's type of each input and output whose type TensorRT lacks, by name. See ``CARRIERS``."""
 
     @property
     def arguments(self) -> list[Binding]:
         """The inputs that the caller gives. The engine holds the adapters itself."""
         names = set(self.paths.values())
-        return [binding for binding in self.inputs if binding.name in names]
+        return [self._as_given(binding) for binding in self.inputs if binding.name in names]
+
+    def _as_given(self, binding: Binding) -> Binding:
+        dtype = self.carried.get(binding.name, binding.dtype)
+        shapes = (binding.min_shape, binding.opt_shape, binding.max_shape)
+        return Binding(binding.name, dtype, *(s[:-1] if "complex" in dtype else s for s in shapes))
+
+    def to_engine(self, tensors: "Mapping[str, torch.Tensor]") -> "dict[str, torch.Tensor]":
+        return {name: to_carrier(x) if name in self.carried else x for name, x in tensors.items()}
+
+    def from_engine(self, tensors: "Mapping[str, torch.Tensor]") -> "dict[str, torch.Tensor]":
+        carried = self.carried
+        return {name: from_carrier(x, carried[name]) if name in carried else x for name, x in tensors.items()}
 
     @property
     def context(self) -> int:
@@ -169,6 +186,19 @@ def _named(parameters: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, 
     if twice := named.keys() & kwargs.keys():
         raise InputError(f"{min(twice)} was given both by position and by name.")
     return named | dict(kwargs)
+
+
+def to_carrier(x: "torch.Tensor") -> "torch.Tensor":
+    import torch
+
+    carrier = getattr(torch, CARRIERS[dtype_name(x.dtype)])
+    return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).to(carrier)
+
+
+def from_carrier(x: "torch.Tensor", dtype: str) -> "torch.Tensor":
+    import torch
+
+    return (torch.complex(x[..., 0], x[..., 1]) if "complex" in dtype else x).to(getattr(torch, dtype))
 
 
 def dtype_name(dtype: "torch.dtype") -> str:

@@ -1,5 +1,6 @@
 """Reduces a lowered graph's boundary to plain tensors, and records what was there as a Signature."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,17 +14,16 @@ from torch.utils import _pytree as pytree
 from trtquant import structure
 from trtquant.backend.ranges import input_specs, size_range
 from trtquant.errors import InputError
-from trtquant.signature import Binding, Signature, dtype_name
+from trtquant.signature import CARRIERS, Binding, Signature, dtype_name
 
-_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.bool)
+_TYPES = ("float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8", "bool")
 
 
 def check_boundary(module: GraphModule) -> None:
-    """Before the passes, which would quietly change a double or complex tensor's type."""
     results = module.graph.output_node().all_input_nodes
     for node in (*module.graph.find_nodes(op="placeholder"), *results):
         value, role = node.meta.get("val"), "input" if node.op == "placeholder" else "result"
-        if isinstance(value, Tensor) and value.dtype not in (*_TYPES, torch.uint8):
+        if isinstance(value, Tensor) and dtype_name(value.dtype) not in (*_TYPES, *CARRIERS):
             raise InputError(f"{role} {node.name} is {value.dtype}, which TensorRT lacks. Use float32.")
         if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
             raise InputError(f"{role} {node.name} is a number that varies. Make it a tensor.")
@@ -49,16 +49,28 @@ def lift_buffers(module: GraphModule, buffers: Mapping[str, str]) -> dict[str, T
 
 
 def flatten_boundary(
-    module: GraphModule, out_spec: pytree.TreeSpec, parameters: Sequence[str], leaves: Mapping[str, Any]
+    module: GraphModule,
+    out_spec: pytree.TreeSpec,
+    parameters: Sequence[str],
+    leaves: Mapping[str, Any],
+    types: Sequence[torch.dtype | None] = (),
 ) -> Signature:
-    """Changes the graph: only tensor inputs and distinct tensor results remain."""
+    """Changes the graph: only tensor inputs and distinct tensor results remain.
+
+    ``types`` has the model's type of each result that the graph carries in another.
+    """
     paths, constants = _keep_tensor_inputs(module, leaves)
     inputs = list(map(_input_binding, paths.values(), input_specs(module)))
-    results, returns = _keep_tensor_results(module, out_spec, taken=set(paths.values()))
+    results, returns, carried = _keep_tensor_results(module, out_spec, types, taken=set(paths.values()))
+    carried |= {
+        name: kind for path, name in paths.items() if (kind := dtype_name(leaves[path].dtype)) in CARRIERS
+    }
     module.graph.set_codegen(torch.fx.graph.CodeGen())
     module.recompile()
-    outputs = [_output_binding(name, node.meta["val"]) for node, name in results.items()]
-    return Signature(inputs, outputs, list(parameters), paths, constants, returns, ties=_ties(module))
+    outputs = [_output_binding(name, node.meta["val"]) for node, name in results]
+    return Signature(
+        inputs, outputs, list(parameters), paths, constants, returns, ties=_ties(module), carried=carried
+    )
 
 
 def _ties(module: GraphModule) -> list[list[tuple[str, int]]]:
@@ -95,23 +107,28 @@ def _keep_tensor_inputs(
 
 
 def _keep_tensor_results(
-    module: GraphModule, out_spec: pytree.TreeSpec, taken: set[str]
-) -> tuple[dict[Node, str], Any]:
+    module: GraphModule, out_spec: pytree.TreeSpec, types: Sequence[torch.dtype | None], taken: set[str]
+) -> tuple[list[tuple[Node, str]], Any, dict[str, str]]:
     """A result is named after its field, such as ``logits``, where it has one."""
     output = module.graph.output_node()
     leaves = pytree.tree_leaves(output.args[0])
     numbered = [structure.Output(str(i)) if isinstance(leaf, Node) else leaf for i, leaf in enumerate(leaves)]
     # Not by pytree's key paths, which diffusers' results lack.
     fields = dict(structure.keys(structure.describe(pytree.tree_unflatten(numbered, out_spec))))
-    names: dict[Node, str] = {}
-    for i, leaf in enumerate(leaves):
-        if isinstance(leaf, Node) and leaf not in names:
-            names[leaf] = _free_name(fields.get(str(i), ""), f"output{len(names)}", taken)
+    names: dict[tuple[Node, torch.dtype | None], str] = {}
+    results = list(itertools.zip_longest(leaves, types))
+    for i, result in enumerate(results):
+        if isinstance(result[0], Node) and result not in names:
+            names[result] = _free_name(fields.get(str(i), ""), f"output{len(names)}", taken)
     if not names:
         raise InputError("the model returns no tensor, so there is nothing for an engine to compute.")
-    output.args = (tuple(names),)
-    marks = [structure.Output(names[leaf]) if isinstance(leaf, Node) else leaf for leaf in leaves]
-    return names, structure.describe(pytree.tree_unflatten(marks, out_spec))
+    output.args = (tuple(node for node, _ in names),)
+    marks = [
+        structure.Output(names[leaf, kind]) if isinstance(leaf, Node) else leaf for leaf, kind in results
+    ]
+    carried = {name: dtype_name(kind) for (_, kind), name in names.items() if kind is not None}
+    outputs = [(node, name) for (node, _), name in names.items()]
+    return outputs, structure.describe(pytree.tree_unflatten(marks, out_spec)), carried
 
 
 def _free_name(wanted: str, otherwise: str, taken: set[str]) -> str:

@@ -32,6 +32,12 @@ def current_node(ctx: Any) -> Node:
     return node
 
 
+def softmax_scale(attention: Node) -> float | None:
+    """Torch-TensorRT gives one to attention whose three inputs are quantized to FP8."""
+    scale: float | None = attention.meta.get("_fp8_softmax_scale")
+    return scale
+
+
 def device_target(settings: Any) -> Target:
     """The GPU that the stock entry point is compiling for."""
     target = Target.present(settings.device.gpu_id)

@@ -5,6 +5,7 @@ traced once, by the same machinery, and the result is copied to the others. That
 changes a tensor, so any other graph is declined.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
+from torch._export import utils
 from torch._export.utils import _compiling_state_context, _detect_fake_mode_from_gm
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
@@ -37,7 +39,7 @@ def by_distinct_calls(program: ExportedProgram, table: Table) -> GraphModule | N
     if fake_mode is None or not _is_plain(program):
         return None
     module: GraphModule = program.module()
-    composite, others = exported_program._split_decomp_table_to_cia_and_python_decomp(dict(table))
+    composite, others = _split(table, module.graph)
     traces: dict[Hashable, GraphModule] = {}
     with _as_export_traces(fake_mode, composite):
         for node in list(module.graph.nodes):
@@ -53,6 +55,32 @@ def by_distinct_calls(program: ExportedProgram, table: Table) -> GraphModule | N
         if "nn_module_stack" in node.meta:
             node.meta["nn_module_stack"] = dict(node.meta["nn_module_stack"])
     return module
+
+
+def _split(table: Table, graph: Graph) -> tuple[Table, Table]:
+    """The composite ops that are to stay whole or have another decomposition than their own, and the rest.
+
+    Export would look through every library's ops for them, and replace each, which takes a third of a second.
+    """
+    custom = (
+        node.target
+        for node in graph.nodes
+        if isinstance(node.target, OpOverload) and node.target.namespace != "aten"
+    )
+    composite = {
+        *utils._collect_all_valid_cia_ops_for_aten_namespace(),
+        *filter(utils._is_preservable_cia_op, custom),
+    }
+    changed = {op: table.get(op, utils._special_op_to_preserve_cia) for op in composite}
+    own = torch._C.DispatchKey.CompositeImplicitAutograd
+    return (
+        {
+            op: f
+            for op, f in changed.items()
+            if not isinstance(f, functools.partial) and f is not op.py_kernels.get(own)
+        },
+        {op: function for op, function in table.items() if op not in composite},
+    )
 
 
 def _is_plain(program: ExportedProgram) -> bool:

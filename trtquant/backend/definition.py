@@ -9,10 +9,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Node
 
-from trtquant.backend import decomposition
+from trtquant.backend import decomposition, decomposition_table
 from trtquant.backend.builder_log import capture_log
 from trtquant.backend.context import marks
-from trtquant.backend.torch_trt import SETTINGS, torch_tensorrt
+from trtquant.backend.torch_trt import REFUSED, SETTINGS, torch_tensorrt
 from trtquant.errors import BuildError, InputError, TrtQuantError, summary
 from trtquant.report import some
 
@@ -63,7 +63,7 @@ def _stock_failures() -> Iterator[None]:
 @_stock_failures()
 def decompose(program: ExportedProgram, settings: Any) -> GraphModule:
     program = dynamo.lowering.pre_export_lowering(program, settings)
-    table = dynamo.lowering.get_decompositions()
+    table = decomposition_table.table()
     if (quick := decomposition.by_distinct_calls(program, table)) is not None:
         return quick
     program = program.run_decompositions(table)
@@ -120,12 +120,18 @@ def _refuse_unconvertible(module: GraphModule, settings: Any) -> None:
     registry = dynamo.conversion.DYNAMO_CONVERTERS
     registry.set_compilation_settings(settings)
     missing = [node for node in module.graph.nodes if node.op.startswith("call_") and node not in registry]
-    if dropout := [node for node in missing if "dropout" in str(node.target)]:
+    if dropout := [node for node in missing if "dropout" in f"{node.target} {node.meta.get(REFUSED)}"]:
         raise InputError(f"{_describe(dropout[0])} is in training mode. Call model.eval() first.")
     if missing:
+        # The numbers and the conversions around an op are refused with it, and the op says why.
+        first = min(
+            missing,
+            key=lambda node: (not hasattr(node.meta.get("val"), "shape"), "trtquant_conversion" in node.meta),
+        )
+        reason = first.meta.get(REFUSED, "Torch-TensorRT has no converter for it")
         raise BuildError(
-            f"Torch-TensorRT has no converter for {some([_describe(node) for node in missing], 3)}. "
-            "A saved engine needs one for every op; trtquant.compile leaves such ops to PyTorch."
+            f"{_describe(first)} cannot be converted: {reason}. A saved engine needs every op in TensorRT; "
+            "trtquant.compile leaves such ops to PyTorch."
         )
 
 

@@ -48,6 +48,9 @@ VERSION: str = trt.__version__
 HAS_INT8_CONVOLUTION = not (IS_RTX and VERSION.startswith("1.6."))
 """TensorRT-RTX 1.6 refuses a convolution with INT8 inputs."""
 
+REFUSED = "trtquant_refused"
+"""The key of a node's metadata that says why TensorRT must not compute it."""
+
 SETTINGS = {
     # With fewer than five ops, compile would return the graph uncompiled.
     "min_block_size": 1,
@@ -75,6 +78,28 @@ def claim(
         priority=ConverterPriority.HIGH,
         supports_dynamic_shapes=True,
     )(converter)
+
+
+def decline_refused_nodes() -> None:
+    """No converter takes them. A validator could only pass a node on to the next converter."""
+    registry = torch_tensorrt.dynamo.conversion.DYNAMO_CONVERTERS
+    look_up = registry.__getitem__
+
+    def unless_refused(node: Node) -> Any:
+        if REFUSED in getattr(node, "meta", ()):
+            raise KeyError(node.meta[REFUSED])
+        return look_up(node)
+
+    registry.__getitem__ = unless_refused
+
+
+def is_users_own(node: Node, settings: Any) -> bool:
+    """Whether the user has left this op to PyTorch, or registered a converter for it."""
+    registry = torch_tensorrt.dynamo.conversion.DYNAMO_CONVERTERS
+    if {node.target, registry.qualified_name_or_str(node.target)} & set(settings.torch_executed_ops):
+        return True
+    modules = (one.converter_implementation.__module__ for one in registry.registries[0].get(node.target, ()))
+    return any(module.partition(".")[0] not in ("torch_tensorrt", "trtquant") for module in modules)
 
 
 def run_first(lowering_pass: Callable[[GraphModule, Any], GraphModule]) -> None:

@@ -1,0 +1,1 @@
+"""Graph rewrites that run ahead of conversion."""

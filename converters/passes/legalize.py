@@ -1,0 +1,290 @@
+"""Rewrites each of PyTorch's ops in a graph as calls that are one TensorRT layer each, or refuses it by name.
+
+Torch-TensorRT's converters take many calls that they get wrong. After this pass they see only the forms that
+the rules emit, and what no rule reaches is marked, so that no converter takes it.
+"""
+
+import operator
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch.fx import Node
+from torch.fx.node import map_aggregate, map_arg
+from torch.utils import _pytree as pytree
+
+from trtquant.backend import symbols
+from trtquant.backend.torch_trt import REFUSED, is_users_own
+from trtquant.converters.aten import LAYER
+from trtquant.converters.graph import Editor, aten, is_random
+from trtquant.converters.passes.recording import NUMBERS, Recorder, Step
+from trtquant.converters.passes.rules.registry import Unsupported
+from trtquant.converters.passes.sizes import Sizes
+from trtquant.errors import summary
+
+_CONVERTS = "trtquant_conversion"
+_ORIGINS = ("nn_module_stack", "stack_trace", "torch_fn", "custom")
+_CHECKS = (
+    *(aten._assert_scalar, aten._assert_tensor_metadata, aten._assert_async, aten._functional_assert_async),
+    *(aten.sym_constrain_range, aten.sym_constrain_range_for_size),
+)
+_CASTABLE = (torch.int8, torch.uint8, torch.int32)
+
+
+@dataclass(frozen=True)
+class _Template:
+    """The steps for one distinct call. A model repeats its layers, and each is rewritten once."""
+
+    inputs: list[Step]
+    steps: list[Step]
+    result: Any
+    refusal: str = ""
+
+
+def legalize(editor: Editor, settings: Any) -> dict[Node, Node]:
+    """Gives the node that now computes each former one. The former ones are left for the caller to remove."""
+    return _Pass(editor, settings).run()
+
+
+class _Pass:
+    def __init__(self, editor: Editor, settings: Any) -> None:
+        self.editor, self.graph, self.settings = editor, editor.graph, settings
+        self.shape_env = getattr(editor.fake_mode, "shape_env", None)
+        self.sizes = Sizes(self.shape_env, self._size_node)
+        self.new: dict[Node, Any] = {}
+        self.constants: set[Node] = set()
+        self.items: dict[Any, Node] = {}
+        self.templates: dict[Hashable, _Template] = {}
+        self.made: dict[Hashable, Node] = {}
+        self.at: Node = self.graph.output_node()
+
+    def run(self) -> dict[Node, Node]:
+        for node in list(self.graph.nodes):
+            if getattr(node.target, "overloadpacket", None) in _CHECKS and not node.users:
+                self.graph.erase_node(node)
+            else:
+                self.at = node
+                self._visit(node)
+        return {old: new for old, new in self.new.items() if isinstance(new, Node)}
+
+    def _visit(self, node: Node) -> None:
+        value, is_ordinary = node.meta.get("val"), getattr(node.target, "namespace", "") in ("aten", "prims")
+        source: Any = node.args[0] if node.args else None
+        if node.target is operator.getitem and isinstance(self.new.get(source), list | tuple):
+            self.new[node] = self.new[source][node.args[1]]
+        elif isinstance(value, NUMBERS) and node.op != "placeholder":
+            self._number(node, value)
+        elif node.op == "get_attr" or (
+            (is_ordinary or node.target is operator.getitem)
+            and self.constants.issuperset(node.all_input_nodes)
+            and not is_random(node)
+        ):
+            self.constants.add(node)  # Torch-TensorRT folds it, in PyTorch and in its own types.
+            self.new[node] = node
+        elif not is_ordinary or value is None or _is_claimed(node) or is_users_own(node, self.settings):
+            self._keep(node)
+        else:
+            try:
+                self.new[node] = self._spliced(node)
+            except Unsupported as error:
+                self._keep(node, str(error))
+
+    def _number(self, node: Node, value: Any) -> None:
+        """Rules read a number's expression and not its node, which only a refused op still needs."""
+        if node.target is aten._local_scalar_dense.default:
+            (source,) = node.all_input_nodes
+            self.items[value.node.expr] = source
+            if source in self.constants and isinstance(value, torch.SymInt):
+                self.sizes.fix(value.node.expr, int(self.editor.value(source)))
+        self._keep(node, "TensorRT has no Python numbers. Keep the value in a tensor")
+
+    def _keep(self, node: Node, refusal: str = "") -> None:
+        for source in node.all_input_nodes:
+            new = self.new[source]
+            if isinstance(size := source.meta.get("val"), torch.SymInt) and source.op != "placeholder":
+                try:
+                    new = self.sizes.of(size.node.expr)
+                except Unsupported as error:
+                    new.meta[REFUSED] = str(error)
+            node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda a: new if a is source else a)  # noqa: B023
+        if refusal:
+            node.meta[REFUSED] = refusal
+        self.new[node] = node
+        self._learn(node)
+
+    def _learn(self, node: Node) -> None:
+        if (
+            node.op == "placeholder"
+            or node.meta.get("unbacked_bindings")
+            or node.target is aten.nonzero.default
+        ):
+            self.sizes.learn(node)
+
+    def _spliced(self, node: Node) -> Any:
+        items = {
+            symbol: self.items[symbol]
+            for source in node.all_input_nodes
+            if isinstance(number := source.meta["val"], NUMBERS)
+            for symbol in sorted(number.node.expr.free_symbols & self.items.keys(), key=str)
+        }
+        sources = [
+            source
+            for source in dict.fromkeys([*node.all_input_nodes, *items.values()])
+            if isinstance(source.meta["val"], Tensor)
+        ]
+        key = self._key(node, sources)
+        if key not in self.templates:
+            self.templates[key] = self._template(node, sources, items)
+        template = self.templates[key]
+        if template.refusal:
+            raise Unsupported(template.refusal)
+        nodes: dict[Step, Node] = dict(zip(template.inputs, (self.new[x] for x in sources), strict=True))
+
+        def argument(given: Any) -> Any:
+            return (
+                nodes[given]
+                if isinstance(given, Step)
+                else self.sizes.of(given)
+                if isinstance(given, sympy.Expr)
+                else given
+            )
+
+        for step in template.steps:
+            nodes[step] = self._node(step, *map_aggregate((step.args, step.kwargs), argument))
+        return map_aggregate(template.result, nodes.get)
+
+    def _key(self, node: Node, sources: list[Node]) -> Hashable:
+        def outline(source: Node) -> Any:
+            value = source.meta["val"]
+            if not isinstance(value, Tensor):
+                return _expression(value)
+            layout = (*value.stride(), value.storage_offset()) if "as_strided" in str(node.target) else ()
+            return (
+                sources.index(source),
+                self.new[source] in self.constants,
+                value.dtype,
+                *map(_expression, (*value.shape, *layout)),
+            )
+
+        shapes = [
+            list(map(_expression, x.shape))
+            for x in pytree.tree_leaves(node.meta["val"])
+            if isinstance(x, Tensor)
+        ]
+        return node.target, repr((map_arg((node.args, node.kwargs), outline), shapes, _used(node)))
+
+    def _template(self, node: Node, sources: list[Node], items: dict[Any, Node]) -> _Template:
+        out, target = node.meta["val"], node.target
+        assert isinstance(target, OpOverload)
+        devices = [x.device for x in pytree.tree_leaves(out) if isinstance(x, Tensor)]
+        if not devices or target._schema.is_mutable:
+            return _Template([], [], None, "it does not compute a new tensor")
+        recorder = Recorder(devices[0])
+        try:
+            with (
+                self.editor.fake_mode,
+                enable_python_dispatcher(),
+                symbols.without_new_guards(self.shape_env),
+            ):
+                given = {
+                    x: recorder.input(x.meta["val"], is_constant=self.new[x] in self.constants)
+                    for x in sources
+                }
+                recorder.items = {symbol: given[source] for symbol, source in items.items()}
+                args, kwargs = map_arg(
+                    (node.args, node.kwargs), lambda x: given.get(x, _plain(x.meta["val"]))
+                )
+                result = recorder.run(target, args, dict(kwargs), out)
+        except Unsupported as error:
+            return _Template([], [], None, str(error))
+        except symbols.NewGuard as guard:
+            return _Template([], [], None, f"its form would hold only where {guard}. Fix that size")
+        except Exception as error:  # PyTorch's decompositions raise whatever they run into.
+            return _Template([], [], None, f"it could not be decomposed ({summary(error, 1)})")
+        if not isinstance(result, Step):
+            result = [part if index in _used(node) else None for index, part in enumerate(result)]
+        steps = _needed(recorder.steps, result)
+        refusal = next((step.reason for step in steps if step.kind == "refused"), "")
+        return _Template(recorder.steps[: len(sources)], steps, result, refusal)
+
+    def _node(self, step: Step, args: Any, kwargs: Any) -> Node:
+        if step.kind == "literal":
+            node = self.editor.constant(self.at, step.op.to(step.value.device))
+            self.constants.add(node)
+            return node
+        if step.kind == "conversion" and (undone := _undone(step, args[0])) is not None:
+            return undone
+        key = step.op, repr((args, kwargs))
+        if key not in self.made:
+            node = self.made[key] = self._add(step.op or operator.getitem, args, kwargs, step.value)
+            if step.kind == "folded" or self.constants.issuperset(node.all_input_nodes):
+                self.constants.add(node)
+            if step.kind == "conversion":
+                node.meta[_CONVERTS] = True
+            if step.kind != "conversion" or {step.value.dtype, args[0].meta["val"].dtype}.issubset(_CASTABLE):
+                node.meta[LAYER] = True
+            else:
+                lacking = (
+                    step.value.dtype
+                    if step.value.dtype not in (torch.float32, torch.int32)
+                    else args[0].meta["val"].dtype
+                )
+                node.meta[REFUSED] = f"TensorRT has no {lacking}"
+            self._learn(node)
+        return self.made[key]
+
+    def _size_node(self, op: Any, args: tuple[Any, ...], value: Any) -> Node:
+        node = self._add(op, args, {}, value)
+        node.meta[LAYER] = True
+        return node
+
+    def _add(self, op: Any, args: Any, kwargs: Any, value: Any) -> Node:
+        with self.graph.inserting_before(self.at):
+            node = self.graph.call_function(op, tuple(args), dict(kwargs))
+        node.meta = {key: self.at.meta[key] for key in _ORIGINS if key in self.at.meta} | {"val": value}
+        # Torch-TensorRT empties this as it converts.
+        node.meta["nn_module_stack"] = dict(node.meta.get("nn_module_stack", {}))
+        return node
+
+
+def _is_claimed(node: Node) -> bool:
+    """By an earlier pass, for a converter of its own."""
+    return any(key.startswith("trtquant_") for key in node.meta)
+
+
+def _expression(size: Any) -> Any:
+    return size.node.expr if isinstance(size, NUMBERS) else size
+
+
+def _plain(value: Any) -> Any:
+    """A size that export has fixed is an int."""
+    return int(value) if isinstance(value, torch.SymInt) and not value.node.expr.free_symbols else value
+
+
+def _used(node: Node) -> list[Any]:
+    """Which of several results the graph reads."""
+    return [] if isinstance(node.meta["val"], Tensor) else sorted({user.args[1] for user in node.users})  # type: ignore[type-var]
+
+
+def _needed(steps: list[Step], result: Any) -> list[Step]:
+    needed = set(pytree.tree_leaves(result))
+    for step in reversed(steps):
+        if step in needed:
+            needed.update(x for x in pytree.tree_leaves((step.args, step.kwargs)) if isinstance(x, Step))
+    return [step for step in steps if step in needed and step.kind != "input"]
+
+
+def _undone(step: Step, source: Node) -> Any:
+    """What a carried value was made from, if this step would only convert it back."""
+    if _CONVERTS not in source.meta:
+        return None
+    if source.target is aten.complex.default:
+        return source.args[step.op is aten.imag.default]
+    carrier: Any = source.args[0]
+    is_back = source.target is aten._to_copy.default and carrier.meta["val"].dtype == step.value.dtype
+    return carrier if is_back else None

@@ -1,0 +1,80 @@
+"""Attention of any rank, as TensorRT's layer for ``[batch, heads, length, size]``."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trtquant.converters.passes.rules.registry import aten, emit, is_static, require, rule, same, wide
+from trtquant.converters.passes.rules.scalars import as_tensor
+
+
+@rule(aten.scaled_dot_product_attention)
+def _attention(
+    out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: Any,
+    grouped: bool,
+) -> Tensor:
+    require(dropout == 0, "it has dropout, which is for training. Call model.eval() first")
+    if same(key.shape[-2], 0):
+        return torch.zeros_like(out)
+    if causal and mask is not None:
+        allowed = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
+        mask, causal = (
+            mask & allowed if mask.dtype == torch.bool else mask.masked_fill(~allowed, -math.inf),
+            False,
+        )
+    width, (*batch, heads) = query.shape[-1], out.shape[:-2] or (1,)
+    if scale is not None or not is_static(width):
+        scale = as_tensor(width, torch.float32).rsqrt() if scale is None else scale
+    query = _four_axes(query, batch, heads)
+    groups = key.shape[-3] if grouped and same(key.shape[-3], value.shape[-3]) else heads
+    key, value = (_four_axes(x, batch, groups) for x in (key, value))
+    if scale is not None and not (isinstance(scale, float) and 0 < scale <= 1):
+        # The layer takes a query that is scaled already, which must not overflow.
+        query, key, value = (wide(query) * scale), wide(key), wide(value)
+        scale = 1.0
+    has_key = None
+    if mask is not None:
+        mask, has_key = _without_empty_rows(mask if mask.dtype == torch.bool else mask.to(query.dtype))
+        mask, has_key = (_four_axes(x, batch, None) for x in (mask, has_key))
+    y = emit(
+        aten.scaled_dot_product_attention.default,
+        *(query, key, value, mask, 0.0, causal),
+        scale=scale,
+        enable_gqa=not same(groups, heads),
+        shape=[*query.shape[:-1], value.shape[-1]],
+        dtype=query.dtype,
+    )
+    return (y if has_key is None else torch.where(has_key, y, 0)).reshape(out.shape)
+
+
+def _four_axes(x: Tensor, batch: list[Any], heads: Any) -> Tensor:
+    """With no ``heads`` it is a mask, which the layer broadcasts."""
+    x = x.reshape([1] * (len(batch) + 3 - x.ndim) + list(x.shape))
+    if heads is not None and not same(x.shape[-3], heads):
+        count = x.shape[-3]
+        x = x.unsqueeze(-3).expand(*x.shape[:-2], heads // count, *x.shape[-2:]).flatten(-4, -3)
+    if heads is not None or (len(batch) > 1 and not all(same(size, 1) for size in x.shape[:-3])):
+        x = x.expand(*batch, *x.shape[-3:])
+    return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
+
+
+def _without_empty_rows(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Opens each row that masks every key, and says which rows had a key.
+
+    A padded batch has such rows. PyTorch gives zeros for them, and TensorRT does not say what it gives.
+    """
+    mask = torch.atleast_1d(mask)
+    if mask.dtype == torch.bool:
+        has_key = mask.any(-1, keepdim=True)
+        return mask | ~has_key, has_key
+    has_key = mask.amax(-1, keepdim=True) > -math.inf
+    return torch.where(has_key, mask, 0), has_key
