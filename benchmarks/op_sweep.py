@@ -165,6 +165,8 @@ def exported(model, case, probe):
     if case.form == "dynamic":
         auto = torch.export.Dim.AUTO
         axes = [{i: auto(max=2 * n) for i, n in enumerate(x.shape) if n > 1} for x in model.examples]
+        if "conv" in case.op.name:  # A kernel's size is fixed.
+            axes[1:] = [{} for _ in axes[1:]]
         shapes = (None, tuple(axes))
     return torch.export.export(model, (probe, model.examples), dynamic_shapes=shapes)
 

@@ -19,6 +19,7 @@ from trtquant import ops
 from trtquant.backend import decomposition_table
 from trtquant.backend.context import device_target
 from trtquant.backend.ranges import size_range
+from trtquant.backend.reference import COMPUTES, Reference
 from trtquant.backend.torch_trt import decline_refused_nodes, run_first
 from trtquant.converters import (
     attention,
@@ -44,6 +45,9 @@ from trtquant.readers.modelopt_quantizer import SOURCE
 from trtquant.report import LayerReport, some
 from trtquant.target import Target
 
+NARROWS_DOUBLES = (
+    "TensorRT has no float64, so what the model computes from its inputs in float64 is computed in float32."
+)
 _PACKED = "trtquant_packed"
 _OURS = (ops.LINEAR, ops.DEQUANTIZE, ops.QUANTIZE)
 _ON_A_CONSTANT = "It quantizes a constant, which the engine holds as floats. Quantize that weight beforehand."
@@ -56,6 +60,8 @@ class Record:
     target: Target
     prefer: Prefer = "size"
     layers: dict[str, LayerReport] = field(default_factory=dict)
+    reference: Reference | None = None
+    narrows_doubles: bool = False
 
     def pack(self, module: GraphModule, settings: Any) -> None:
         """Runs our pass ahead of Torch-TensorRT's list, which would trace again each node that it changes."""
@@ -90,6 +96,8 @@ def pack_quantized_weights(module: GraphModule, settings: Any) -> GraphModule:
     _pack(module, settings, record, replan=False)
     if inexact := [layer for layer in record.layers.values() if not layer.exact]:  # There is no report here.
         warnings.warn(f"{some([layer.name for layer in inexact])}: {inexact[0].note}", stacklevel=1)
+    if record.narrows_doubles:
+        warnings.warn(NARROWS_DOUBLES, stacklevel=1)
     return module
 
 
@@ -102,9 +110,17 @@ def _pack(module: GraphModule, settings: Any, record: Record, *, replan: bool) -
         editor = _normalized(module)
         _Planner(editor, record, replan=replan).run()
         module.graph.eliminate_dead_code()
-        legalize(editor, settings)
+        record.reference, copies = Reference.of(module)
+        record.narrows_doubles = any(_is_varying_double(editor, node) for node in module.graph.nodes)
+        for former, node in legalize(editor, settings).items():
+            node.meta[COMPUTES] = (*node.meta.get(COMPUTES, ()), copies[former].name)
     module.graph.eliminate_dead_code()
     module.recompile()
+
+
+def _is_varying_double(editor: Editor, node: Node) -> bool:
+    is_double = getattr(node.meta.get("val"), "dtype", None) in (torch.float64, torch.complex128)
+    return is_double and node.op != "placeholder" and not editor.is_constant(node)
 
 
 def _normalized(module: GraphModule) -> Editor:

@@ -70,6 +70,7 @@ def build(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     target: str | None = None,
+    self_check: bool = True,
     **options: Unpack[Keywords],
 ) -> Engine:
     """``lower`` and ``Lowered.build`` in one. It stops before both if the memory or the disk is not there."""
@@ -77,7 +78,7 @@ def build(
     builder.check_can_build(gpu)
     require = functools.partial(resources.Needs.require, directory=resources.temporary_directory())
     example = Example.of(model, inputs, kwargs, dynamic_shapes, chosen)
-    return stages.lower(example, gpu, chosen, require)[0].build()
+    return stages.lower(example, gpu, chosen, require)[0].build(self_check=self_check)
 
 
 def export_onnx(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
@@ -13,8 +14,9 @@ from trtquant import ops
 from trtquant.backend import boundary, builder, definition, overheads, ranges
 from trtquant.backend.driverless import answering_device_queries
 from trtquant.backend.export import Call
+from trtquant.compiler.self_check import Subject
 from trtquant.converters.passes import carried_boundary
-from trtquant.converters.rewrite import Record, packed_layers
+from trtquant.converters.rewrite import NARROWS_DOUBLES, Record, packed_layers
 from trtquant.errors import InputError
 from trtquant.families.calls import Inferred
 from trtquant.logs import progress
@@ -23,7 +25,7 @@ from trtquant.lowered import Lowered
 from trtquant.options import Prefer
 from trtquant.provenance import Origin
 from trtquant.report import TRAFFIC, LayerReport, Report
-from trtquant.signature import Signature
+from trtquant.signature import Signature, flatten_arguments
 from trtquant.target import Target
 
 _FOLDED = "Its input is a constant, so the engine holds its result and not its weight."
@@ -71,14 +73,26 @@ def lower_program(
         signature = boundary.flatten_boundary(
             module, program.call_spec.out_spec, call.parameters, leaves, types
         )
+        inputs = signature.paths
         signature = _completed(_with_caches(signature, module), extras)
         progress.info("Defining the network")
         names = [binding.name for binding in signature.outputs]
         network = definition.define(module, ranges.inputs_for(signature), settings, names)
     signature = dataclasses.replace(signature, data_dependent=network.is_data_dependent)
     notes = [*notes, *_remarks(signature, boundary.unbounded_inputs(module))]
+    notes += [NARROWS_DOUBLES] if record.narrows_doubles else []
     report = Report(str(target), _rows(module, record, expected), notes=tuple(notes))
-    return Lowered(network, signature, report, extras.tokenizer)
+    assert record.reference is not None
+    given = flatten_arguments(call.parameters, *program.example_inputs) if program.example_inputs else {}
+    examples = [_indices(given.get(path)) for path in leaves]
+    subject = Subject(record.reference, examples, list(map(inputs.get, leaves)))
+    return Lowered(network, signature, report, extras.tokenizer, subject)
+
+
+def _indices(example: object) -> Tensor | None:
+    """The self-check makes up floats, and so need not keep them."""
+    is_real = type(example) is Tensor and example.numel() and not example.is_meta
+    return example if is_real and not (example.is_floating_point() or example.is_complex()) else None  # type: ignore[attr-defined,return-value]
 
 
 def _with_caches(signature: Signature, module: GraphModule) -> Signature:

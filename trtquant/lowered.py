@@ -15,6 +15,7 @@ from trtquant import mapping, resources
 from trtquant.backend import builder, definition
 from trtquant.backend.builder_log import BuilderLog, capture_log
 from trtquant.backend.torch_trt import FLAVOUR, VERSION, trt
+from trtquant.compiler.self_check import Budget, Subject, run_self_check
 from trtquant.engine.engine import Engine
 from trtquant.engine.manifest import Manifest, TensorRT
 from trtquant.errors import BuildError
@@ -24,7 +25,7 @@ from trtquant.network.layers import Network
 from trtquant.network.reading import read_network
 from trtquant.network.simulator import Values, simulate
 from trtquant.planning import layer_tag
-from trtquant.report import LayerReport, Report, decoded_each_run, read_once, some
+from trtquant.report import LayerReport, Report, SelfCheck, decoded_each_run, read_once, some
 from trtquant.runnable import Runnable
 from trtquant.signature import Signature
 from trtquant.target import Target
@@ -42,9 +43,10 @@ class Lowered(Runnable):
         _signature: Signature,
         _report: Report,
         _tokenizer: bytes | None,
+        _subject: Subject,
     ) -> None:
         super().__init__(_signature, _tokenizer)
-        self._definition, self._report = _definition, _report
+        self._definition, self._report, self._subject = _definition, _report, _subject
         self._kept: Values | None = None
 
     @property
@@ -71,15 +73,18 @@ class Lowered(Runnable):
         self._kept = self._kept or {}
         return outputs
 
-    def build(self) -> Engine:
+    def build(self, *, self_check: bool = True) -> Engine:
         """Runs TensorRT's builder in this process. The plan goes to a temporary file, and is mapped."""
-        return self._build(resources.temporary_directory())
+        return self._build(resources.temporary_directory(), self_check=self_check)
 
-    def _build(self, directory: Path, arguments: list[str] | None = None) -> Engine:
-        progress.info("Building the engine")
+    def _build(
+        self, directory: Path, arguments: list[str] | None = None, *, self_check: bool = True
+    ) -> Engine:
         target = Target.parse(self._report.target)
         builder.check_can_build(target)
         self._needs.require(directory)
+        checked = self._self_check() if self_check else None
+        progress.info("Building the engine")
         try:
             with tempfile.TemporaryFile(dir=directory) as file:
                 log = builder.build_plan(self._definition, target, file)
@@ -88,7 +93,7 @@ class Lowered(Runnable):
             raise BuildError(
                 f"{directory}: could not write the plan ({error.strerror}). {resources.MORE_DISK}"
             ) from error
-        report = self._measured(len(plan), log)
+        report = dataclasses.replace(self._measured(len(plan), log), self_check=checked)
         self._check_size(report)
         bundle = self._tokenizer_bundle
         manifest = Manifest(
@@ -103,6 +108,10 @@ class Lowered(Runnable):
         engine = Engine(manifest, plan, bundle)
         engine._adapters = self._adapters
         return engine
+
+    def _self_check(self) -> SelfCheck:
+        progress.info("Comparing the network with PyTorch")
+        return run_self_check(self._subject, self._layers, Budget.of(self._needs))
 
     def _write_onnx(self, path: Path) -> None:
         progress.info("Writing the ONNX file")
@@ -120,7 +129,8 @@ class Lowered(Runnable):
     @cached_property
     def _layers(self) -> Network:
         with capture_log(quiet=True):  # TensorRT warns of each attribute that an input overrides.
-            return read_network(trt, self.network, self._definition, self._definition.marks)
+            marks, named = self._definition.marks, self._definition.named.items()
+            return read_network(trt, self.network, self._definition, marks, named)
 
     def _measured(self, plan_bytes: int, log: BuilderLog) -> Report:
         return dataclasses.replace(

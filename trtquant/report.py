@@ -52,6 +52,24 @@ def read_once(row: LayerReport, nbytes: int | None) -> LayerReport:
 
 
 @dataclass(frozen=True)
+class SelfCheck:
+    """What a build compared with PyTorch; docs/reference.md explains the fields."""
+
+    ops: int
+    distinct: int
+    verified: int
+    shapes: tuple[str, ...]
+    unverified: dict[str, list[str]]
+
+    def lines(self) -> list[str]:
+        start = (
+            f"Self-check: {self.verified} of {self.distinct} distinct ops ({self.ops} in all) equal PyTorch"
+        )
+        rest = (f"Not verified, since {reason}: {some(names)}." for reason, names in self.unverified.items())
+        return [f"{start}, at {'; '.join(self.shapes)}.", *rest]
+
+
+@dataclass(frozen=True)
 class Report:
     """The layers of a model and, once it is built, the builder's figures. ``str`` gives a table."""
 
@@ -64,6 +82,7 @@ class Report:
     notes: tuple[str, ...] = ()
     build_memory_bytes: int | None = None
     build_disk_bytes: int | None = None
+    self_check: SelfCheck | None = None
 
     @property
     def code_bytes(self) -> int | None:
@@ -82,6 +101,8 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         data = dataclasses.asdict(self)
+        if self.self_check is not None:
+            data["self_check"]["shapes"] = list(self.self_check.shapes)
         derived = {"code_bytes": self.code_bytes, "traffic": self.traffic}
         return data | derived | {"layers": list(data["layers"]), "notes": list(self.notes)}
 
@@ -119,6 +140,8 @@ class Report:
         if self.plan_bytes is None and self.build_memory_bytes and self.build_disk_bytes:
             needs = f"{size(self.build_memory_bytes)} of memory and {size(self.build_disk_bytes)} of disk"
             lines.append(f"A build will need about {needs}.")
+        if self.plan_bytes is not None:
+            lines += self.self_check.lines() if self.self_check else ["This build had no self-check."]
         return list(filter(None, lines))
 
     def _remarks(self) -> list[str]:

@@ -39,7 +39,7 @@ class Needs:
     @property
     def memory(self) -> int:
         """At the peak, above what the process takes with no model."""
-        return self.weights - self.copies + self._further_memory
+        return self.weights - self.copies + self.further_memory
 
     @property
     def disk(self) -> int:
@@ -50,7 +50,7 @@ class Needs:
         return dataclasses.replace(report, build_memory_bytes=self.memory, build_disk_bytes=self.disk)
 
     def require(self, directory: Path, *, saves: bool = False) -> None:
-        if (needed := self._further_memory) > (free := free_memory()):
+        if (needed := self.further_memory) > (free := free_memory()):
             raise BuildError(
                 f"this build needs about {size(self.memory)} of memory, {size(needed)} of it beside the "
                 f"model, and {size(free)} is free. Close other programs, or build on a larger machine."
@@ -62,7 +62,7 @@ class Needs:
             )
 
     @property
-    def _further_memory(self) -> int:
+    def further_memory(self) -> int:
         return round(self.copies + _BASE + max(_EACH_LAYER * self.layers, _COPY * self.weights))
 
     @property

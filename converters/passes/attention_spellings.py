@@ -1,7 +1,7 @@
 """Turns each of ATen's fused attention ops into ``scaled_dot_product_attention``.
 
 Which of them a graph holds depends on the device that it was exported on. Calls with sequences of mixed
-lengths or a sliding window stay as they are, and are refused later.
+lengths or a sliding window are refused.
 """
 
 import operator
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from trtquant.backend.torch_trt import REFUSED
 from trtquant.converters.graph import Editor, arguments, aten
 
 _FLASH = (aten._scaled_dot_product_flash_attention.default, aten._flash_attention_forward.default)
@@ -38,6 +39,10 @@ def rewrite(editor: Editor) -> None:
             for user in list(node.users):
                 if user.target is operator.getitem and user.args[1] == 0:
                     editor.replace(user, _plain(editor, node, given))
+        if node.users:
+            node.meta[REFUSED] = "TensorRT's attention gives no log-sum-exp, and takes no window or mixed lengths"
+        else:
+            editor.graph.erase_node(node)
 
 
 def _plain(editor: Editor, node: Node, given: dict[str, Any]) -> Node:

@@ -19,15 +19,15 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.utils import _pytree as pytree
 
 from trtquant.backend import symbols
-from trtquant.backend.torch_trt import REFUSED, is_users_own
+from trtquant.backend.torch_trt import CONVERTS, REFUSED, is_users_own
 from trtquant.converters.aten import LAYER
 from trtquant.converters.graph import Editor, aten, is_random
+from trtquant.converters.passes.carriers import CARRIERS
 from trtquant.converters.passes.recording import NUMBERS, Recorder, Step
 from trtquant.converters.passes.rules.registry import Unsupported
 from trtquant.converters.passes.sizes import Sizes
 from trtquant.errors import summary
 
-_CONVERTS = "trtquant_conversion"
 _ORIGINS = ("nn_module_stack", "stack_trace", "torch_fn", "custom")
 _CHECKS = (
     *(aten._assert_scalar, aten._assert_tensor_metadata, aten._assert_async, aten._functional_assert_async),
@@ -70,7 +70,8 @@ class _Pass:
             else:
                 self.at = node
                 self._visit(node)
-        return {old: new for old, new in self.new.items() if isinstance(new, Node)}
+        results = {old: new for old, new in self.new.items() if isinstance(new, Node) and old.op != "output"}
+        return {old: new.args[0] if _is_carried(new) else new for old, new in results.items()}  # type: ignore[misc]
 
     def _visit(self, node: Node) -> None:
         value, is_ordinary = node.meta.get("val"), getattr(node.target, "namespace", "") in ("aten", "prims")
@@ -225,7 +226,7 @@ class _Pass:
             if step.kind == "folded" or self.constants.issuperset(node.all_input_nodes):
                 self.constants.add(node)
             if step.kind == "conversion":
-                node.meta[_CONVERTS] = True
+                node.meta[CONVERTS] = True
             if step.kind != "conversion" or {step.value.dtype, args[0].meta["val"].dtype}.issubset(_CASTABLE):
                 node.meta[LAYER] = True
             else:
@@ -250,6 +251,13 @@ class _Pass:
         # Torch-TensorRT empties this as it converts.
         node.meta["nn_module_stack"] = dict(node.meta.get("nn_module_stack", {}))
         return node
+
+
+def _is_carried(node: Node) -> bool:
+    """Whether it only gives a value its former type back."""
+    return (
+        CONVERTS in node.meta and node.meta["val"].dtype in CARRIERS and node.target is aten._to_copy.default
+    )
 
 
 def _is_claimed(node: Node) -> bool:
@@ -281,7 +289,7 @@ def _needed(steps: list[Step], result: Any) -> list[Step]:
 
 def _undone(step: Step, source: Node) -> Any:
     """What a carried value was made from, if this step would only convert it back."""
-    if _CONVERTS not in source.meta:
+    if CONVERTS not in source.meta:
         return None
     if source.target is aten.complex.default:
         return source.args[step.op is aten.imag.default]

@@ -19,6 +19,7 @@ from trtquant.converters.passes.rules.registry import RECORDER, RULES, Unsupport
 
 NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _MOST_AXES = 8
+_MAKE_ZEROS = (aten.zeros.default, aten.expand.default, aten.complex.default, aten._to_copy.default)
 _QUESTIONS = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset, aten.is_same_size)
 
 
@@ -97,7 +98,7 @@ class Recorder(TorchDispatchMode):
         if "device" in kwargs and op is not aten._to_copy.default:
             kwargs["device"] = self._device
         result = self._call(op, args, kwargs)
-        if op.is_view and isinstance(args[0], Tensor):
+        if op.is_view and isinstance(args[0], Tensor) and (_rule_for(op) or not _is_composite(op)):
             for view in _tensors(result):
                 if view is not args[0]:
                     vars(view)["is_view"] = True
@@ -105,7 +106,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _call(self, op: Any, args: Any, kwargs: Any, out: Any = None) -> Any:
-        rule = RULES.get(op) or RULES.get(op.overloadpacket)
+        rule = _rule_for(op)
         if rule is None and out is None and _is_composite(op):
             with self:
                 return op.decompose(*args, **kwargs)
@@ -123,7 +124,7 @@ class Recorder(TorchDispatchMode):
     def _rewritten(self, op: Any, rule: Any, out: Any, values: list[Any], args: Any, kwargs: Any) -> Any:
         require(not _is_random(op) or rule, "it draws random numbers. Call model.eval(), or pass them in")
         # With no values in the results, or none in the arguments, the results are constants.
-        if all(map(_is_empty, _tensors(out))):
+        if all(_is_empty(x, fixed=op in _MAKE_ZEROS) for x in _tensors(out)):
             return _each(_zeros, out)
         if (
             _tensors(values)
@@ -260,12 +261,17 @@ def _is_constant(argument: Any) -> bool:
     return not isinstance(argument, NUMBERS)
 
 
-def _is_empty(x: Tensor) -> bool:
-    return all(isinstance(size, int) for size in x.shape) and 0 in x.shape
+def _is_empty(x: Tensor, *, fixed: bool = True) -> bool:
+    known = [size for size in x.shape if isinstance(size, int)]
+    return 0 in known and (len(known) == x.ndim or not fixed)
 
 
 def _zeros(argument: Any) -> Any:
     return torch.zeros(argument.shape, dtype=argument.dtype) if isinstance(argument, Tensor) else argument
+
+
+def _rule_for(op: OpOverload) -> Any:
+    return RULES.get(op) or RULES.get(op.overloadpacket)
 
 
 def _is_random(op: OpOverload) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.utils._sympy.functions import FloorDiv
 
-from trtquant.backend import symbols
+from trtquant.backend.symbols import Space, value_at
 from trtquant.converters.passes.rules.registry import Unsupported, aten
 
 _OPERATORS = {
@@ -113,12 +113,9 @@ class Sizes:
             ]
         else:
             candidates = [FloorDiv(top + bottom - 1 if name in ("CeilToInt", "ceiling") else top, bottom)]
+        space = Space(self._shape_env, rounding.free_symbols)
         for candidate in candidates:
-            pairs = (
-                (symbols.value_at(candidate, at), symbols.value_at(rounding, at))
-                for at in symbols.points(self._shape_env, rounding.free_symbols)
-            )
-            if all(ours == theirs for ours, theirs in pairs):
+            if space.always(lambda at, ours=candidate: value_at(ours, at) == value_at(rounding, at)):  # type: ignore[misc]
                 return candidate
         raise Unsupported(f"the size {rounding} depends on how a float rounds. Compute it with integers")
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Node
@@ -12,11 +13,13 @@ from torch.fx import GraphModule, Node
 from trtquant.backend import decomposition, decomposition_table
 from trtquant.backend.builder_log import capture_log
 from trtquant.backend.context import marks
-from trtquant.backend.torch_trt import REFUSED, SETTINGS, torch_tensorrt
+from trtquant.backend.reference import COMPUTES
+from trtquant.backend.torch_trt import CONVERTS, REFUSED, SETTINGS, torch_tensorrt, trt
 from trtquant.errors import BuildError, InputError, TrtQuantError, summary
 from trtquant.report import some
 
 dynamo = torch_tensorrt.dynamo
+_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,11 @@ class Definition:
     @property
     def marks(self) -> list[tuple[str, Any, Any]]:
         return marks(self.interpreter.ctx)
+
+    @property
+    def named(self) -> dict[str, Any]:
+        """The tensor that computes each node of the reference graph, by the node's name."""
+        return dict(vars(self.interpreter).get("named", {}))
 
     @property
     def is_data_dependent(self) -> bool:
@@ -106,6 +114,12 @@ def define(
 
 
 class _Interpreter(dynamo.conversion.TRTInterpreter):  # type: ignore[name-defined,misc]
+    def run_node(self, node: Node) -> Any:
+        result = super().run_node(node)
+        if isinstance(result, trt.ITensor):
+            vars(self).setdefault("named", {}).update(dict.fromkeys(node.meta.get(COMPUTES, ()), result))
+        return result
+
     def output(self, target: str, args: Any, kwargs: Any) -> Any:
         """A tensor has one name, so a result that is also an input or another result needs a copy."""
         results: list[Any] = []
@@ -121,20 +135,19 @@ def _refuse_unconvertible(module: GraphModule, settings: Any) -> None:
     registry.set_compilation_settings(settings)
     missing = [node for node in module.graph.nodes if node.op.startswith("call_") and node not in registry]
     if dropout := [node for node in missing if "dropout" in f"{node.target} {node.meta.get(REFUSED)}"]:
-        raise InputError(f"{_describe(dropout[0])} is in training mode. Call model.eval() first.")
+        raise InputError(f"{described(dropout[0])} is in training mode. Call model.eval() first.")
     if missing:
         # The numbers and the conversions around an op are refused with it, and the op says why.
         first = min(
-            missing,
-            key=lambda node: (not hasattr(node.meta.get("val"), "shape"), "trtquant_conversion" in node.meta),
+            missing, key=lambda node: isinstance(node.meta.get("val"), _NUMBERS) or CONVERTS in node.meta
         )
         reason = first.meta.get(REFUSED, "Torch-TensorRT has no converter for it")
         raise BuildError(
-            f"{_describe(first)} cannot be converted: {reason}. A saved engine needs every op in TensorRT; "
+            f"{described(first)} cannot be converted: {reason}. A saved engine needs every op in TensorRT; "
             "trtquant.compile leaves such ops to PyTorch."
         )
 
 
-def _describe(node: Node) -> str:
+def described(node: Node) -> str:
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     return f"{node.target} in {paths[-1]}" if paths and paths[-1] else str(node.target)

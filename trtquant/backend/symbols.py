@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -13,7 +13,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 Point = dict[Any, int]
 """A value for each symbol."""
-_SAMPLES, _REACH = 2048, 4096
+_SAMPLES, _UNBOUNDED_REACH, _TRIES = 1024, 4096, 256
 
 
 class NewGuard(Exception):
@@ -25,34 +25,47 @@ def value_at(expression: Any, point: Mapping[Any, int]) -> Any:
     return sympy_interp(PythonReferenceAnalysis, dict(point), expression)
 
 
-def span(shape_env: Any, symbol: Any) -> range:
-    """What export assumed of it. One with no upper bound gets some thousands of values."""
-    bounds = shape_env.var_to_range[symbol]
+class Space:
+    """The values of some symbols that export allowed: within their ranges, and meeting its guards."""
+
+    def __init__(self, shape_env: Any, symbols: Collection[Any]) -> None:
+        self._symbols = sorted(symbols, key=str)
+        self._spans = [_span(shape_env.var_to_range[symbol]) for symbol in self._symbols]
+        checks = itertools.chain(shape_env.guards, *shape_env.deferred_runtime_asserts.values())
+        guards = {shape_env.replace(check.expr) for check in checks}
+        self._guards = [g for g in guards if g.free_symbols and g.free_symbols.issubset(symbols)]
+
+    def always(self, claim: Callable[[Point], object]) -> bool:
+        """Tries every value of one symbol, and the corners and a seeded sample of several."""
+        rows: Any = itertools.product(*self._spans)
+        if len(self._spans) > 1 or any(len(span) > 16 * _SAMPLES for span in self._spans):
+            pick = random.Random(0).choice
+            corners = itertools.product(*({*span[:3], *span[-2:]} for span in self._spans))
+            sample = ([*map(pick, self._spans)] for _ in range(_SAMPLES))
+            rows = itertools.chain(itertools.islice(corners, _SAMPLES), sample)
+        return all(claim(point) or not self._allows(point) for point in map(self._point, rows))
+
+    def end(self, *, greatest: bool, but: Point) -> Point | None:
+        """The least or the greatest point other than ``but``, or one near it."""
+        spans, pick = [span[::-1] if greatest else span for span in self._spans], random.Random(0).choice
+        steps = ([span[min(step, len(span) - 1)] for span in spans] for step in range(_TRIES))
+        guesses = ([pick(span[:_TRIES]) for span in spans] for _ in range(_TRIES))
+        points = map(self._point, itertools.chain(steps, guesses))
+        return next((point for point in points if point != but and self._allows(point)), None)
+
+    def _point(self, row: Any) -> Point:
+        return dict(zip(self._symbols, row, strict=True))
+
+    def _allows(self, point: Point) -> bool:
+        try:
+            return all(value_at(guard, point) for guard in self._guards)
+        except ZeroDivisionError:  # A guard that only counts once another holds.
+            return False
+
+
+def _span(bounds: Any) -> range:
     least = int(bounds.lower) if bounds.lower.is_Integer else 0
-    return range(least, (int(bounds.upper) if bounds.upper.is_Integer else least + _REACH) + 1)
-
-
-def points(shape_env: Any, symbols: Any) -> Iterator[Point]:
-    """All of them if they are few, and otherwise the corners and a seeded sample."""
-    symbols = sorted(symbols, key=str)
-    spans = [span(shape_env, symbol) for symbol in symbols]
-    values: Any = itertools.product(*spans)
-    if len(spans) > 1 or any(len(one) > 8 * _SAMPLES for one in spans):
-        pick = random.Random(0).choice
-        ends = itertools.product(*({*one[:3], *one[-2:]} for one in spans))
-        values = [*itertools.islice(ends, _SAMPLES), *([*map(pick, spans)] for _ in range(_SAMPLES))]
-    guards = guards_on(shape_env, symbols)
-    for row in values:
-        point = dict(zip(symbols, row, strict=True))
-        if all(value_at(guard, point) for guard in guards):
-            yield point
-
-
-def guards_on(shape_env: Any, symbols: Any) -> list[Any]:
-    """What export found that the model needs of these symbols."""
-    checks = [check.expr for checks in shape_env.deferred_runtime_asserts.values() for check in checks]
-    guards = {shape_env.replace(guard) for guard in (*(guard.expr for guard in shape_env.guards), *checks)}
-    return [guard for guard in guards if guard.free_symbols and guard.free_symbols <= set(symbols)]
+    return range(least, (int(bounds.upper) if bounds.upper.is_Integer else least + _UNBOUNDED_REACH) + 1)
 
 
 @contextmanager
@@ -64,14 +77,12 @@ def without_new_guards(shape_env: Any) -> Iterator[None]:
 
     def check(expression: Any, answer: Any) -> None:
         claim = (
-            expression
-            if answer is sympy.true
-            else sympy.Not(expression)
-            if answer is sympy.false
+            {sympy.true: expression, sympy.false: sympy.Not(expression)}[answer]
+            if answer in (sympy.true, sympy.false)
             else sympy.Eq(expression, answer)
         )
-        if not isinstance(claim, sympy.Ne) and not all(
-            value_at(claim, point) for point in points(shape_env, claim.free_symbols)
+        if not isinstance(claim, sympy.Ne) and not Space(shape_env, claim.free_symbols).always(
+            lambda point: value_at(claim, point)
         ):
             raise NewGuard(claim)
 

@@ -50,6 +50,8 @@ HAS_INT8_CONVOLUTION = not (IS_RTX and VERSION.startswith("1.6."))
 
 REFUSED = "trtquant_refused"
 """The key of a node's metadata that says why TensorRT must not compute it."""
+CONVERTS = "trtquant_conversion"
+"""The key that marks a conversion to or from a type that TensorRT lacks."""
 
 SETTINGS = {
     # With fewer than five ops, compile would return the graph uncompiled.

@@ -44,7 +44,15 @@ def parser() -> argparse.ArgumentParser:
     build.add_argument("-o", "--output", required=True, metavar="DIR", help="the directory for the engine")
     command("inspect", "show how a model would be lowered, or a saved engine", model)
     _check_options(command("check", "compare the engine, or its simulated network, with eager", model))
-    _generate_options(command("generate", "continue a prompt, on a saved engine or on the simulator", model))
+    generate = command("generate", "continue a prompt, on a saved engine or on the simulator", model)
+    _generate_options(generate)
+    for builds in (build, generate):
+        builds.add_argument(
+            "--no-self-check",
+            dest="self_check",
+            action="store_false",
+            help="do not compare each op with PyTorch before building",
+        )
     onnx = command("onnx", "write an ONNX file whose weights stay packed", model)
     onnx.add_argument("-o", "--output", required=True, metavar="FILE", help="such as model.onnx")
     _bench_options(command("bench", "time a saved engine on its GPU"))

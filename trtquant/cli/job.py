@@ -52,6 +52,7 @@ class Job:
     """SOURCE and its options again as words, for the commands in a message."""
     bench: dict[str, Any] = field(default_factory=dict)
     simulate: bool = False
+    self_check: bool = True
     generation: dict[str, Any] = field(default_factory=dict)
 
     @property

@@ -46,12 +46,14 @@ def do(job: Job, send_text: Callable[[str], object]) -> dict[str, Any]:
         job, target, lambda needs: needs.require(disk, saves=job.command == "build") if _builds(job) else None
     )
     if job.command == "generate":
-        return generate(lowered if job.simulate else lowered._build(disk), job, send_text)
+        return generate(
+            lowered if job.simulate else lowered._build(disk, self_check=job.self_check), job, send_text
+        )
     assert job.output is not None
     if job.command == "onnx":
         lowered._write_onnx(writing.destination(job.output))
         return lowered.report.to_dict() | {"inputs": list(map(vars, lowered._signature.inputs))}
-    built = lowered._build(disk, job.arguments)
+    built = lowered._build(disk, job.arguments, self_check=job.self_check)
     progress.info("Saving")
     built.save(job.output)
     return built.report.to_dict()

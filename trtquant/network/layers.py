@@ -1,6 +1,6 @@
 """The plain layer list. Kinds, types and enum values are TensorRT's own names, as text."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,6 +48,8 @@ class Network:
     """Keeps the memory behind the weights alive."""
     marks: tuple[tuple[str, Value, Value], ...] = ()
     """Named parts, each from one value to another."""
+    named: Mapping[str, Value] = field(default_factory=dict)
+    """The values that stand for a tensor of the model."""
 
     def cuts(self) -> Iterator[tuple[str, "Network"]]:
         """Each marked part that depends on its one input alone, as a network of its own."""

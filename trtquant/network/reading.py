@@ -18,11 +18,18 @@ _ARRAY_TYPES = {"float32": "FLOAT", "float16": "HALF"}
 
 
 def read_network(
-    trt: ModuleType, network: Any, owner: object, marks: Iterable[tuple[str, Any, Any]] = ()
+    trt: ModuleType,
+    network: Any,
+    owner: object,
+    marks: Iterable[tuple[str, Any, Any]] = (),
+    named: Iterable[tuple[str, Any]] = (),
 ) -> Network:
     reader = _Reader(trt)
-    whole = reader.read(network, owner)
-    return dataclasses.replace(whole, marks=tuple((n, reader.value(x), reader.value(y)) for n, x, y in marks))
+    return dataclasses.replace(
+        reader.read(network, owner),
+        marks=tuple((name, reader.value(x), reader.value(y)) for name, x, y in marks),
+        named={name: reader.value(x) for name, x in named},
+    )
 
 
 class _Reader:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -57,12 +57,15 @@ Values = dict[Value, Data]
 KEPT_LIMIT = 1 << 30
 
 
-def simulate(network: Network, inputs: Mapping[str, Tensor], kept: Values | None = None) -> dict[str, Tensor]:
-    """``kept`` holds decoded weights from one call to the next, up to ``KEPT_LIMIT`` bytes."""
+def simulate(
+    network: Network, inputs: Mapping[str, Tensor] | Sequence[Tensor], kept: Values | None = None
+) -> dict[str, Tensor]:
+    """The inputs go by name or in order. ``kept`` holds decoded weights from one call to the next, up to ``KEPT_LIMIT`` bytes."""
     values: Values = dict(kept or {})
-    for value in network.inputs:
+    given = [inputs[value.name] for value in network.inputs] if isinstance(inputs, Mapping) else inputs
+    for value, x in zip(network.inputs, given, strict=True):
         with about(f"input {value.name}"):
-            _store(values, value, inputs[value.name].detach().cpu())
+            _store(values, value, x.detach().cpu())
     layers = network.layers
     if kept:
         layers = in_order((layer for layer in layers if layer.outputs[0] not in kept), network.outputs)

@@ -24,7 +24,7 @@ def _attention(
 ) -> Tensor:
     require(dropout == 0, "it has dropout, which is for training. Call model.eval() first")
     if same(key.shape[-2], 0):
-        return torch.zeros_like(out)
+        return torch.zeros(out.shape)
     if causal and mask is not None:
         allowed = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
         mask, causal = (

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trtquant.backend.torch_trt import IS_RTX
 from trtquant.converters.passes.rules.registry import (
     Size,
     aten,
@@ -47,6 +48,7 @@ def _nonzero(out: Tensor, x: Tensor) -> Tensor:
 
 
 def _true_places(mask: Tensor, count: Size) -> Tensor:
+    require(not IS_RTX, "its size depends on the data, which TensorRT-RTX cannot build. Use torch.where")
     return emit(aten.nonzero.default, mask, shape=[count, mask.ndim], dtype=torch.int64)
 
 

@@ -198,6 +198,23 @@ def _as_strided_scatter(
     return x.flatten().index_put([_strided_index(sizes, strides, offset)], source).reshape(out.shape)
 
 
+@rule(aten.diagonal_scatter)
+def _diagonal_scatter(out: Tensor, x: Tensor, source: Tensor, offset: int, first: int, second: int) -> Tensor:
+    if same(source.shape[-1], 0):
+        return x
+    rows, columns = places(x.shape[first], first, x.ndim), places(x.shape[second], second, x.ndim)
+    # The source has the diagonal as its last axis.
+    along = (rows if offset >= 0 else columns).flatten().clamp(max=source.shape[-1] - 1)
+    values = source.index_select(-1, along).unsqueeze(-1).movedim((-2, -1), (first, second) if offset >= 0 else (second, first))
+    return torch.where(columns - rows == offset, values.to(x.dtype), x)
+
+
+@rule(aten.diagonal)
+def _diagonal(out: Tensor, x: Tensor, offset: int, first: int, second: int) -> Tensor:
+    along = torch.arange(out.shape[-1])
+    return x.movedim((first, second), (-2, -1))[..., along + max(-offset, 0), along + max(offset, 0)]
+
+
 def _strided_index(sizes: Sequence[Size], strides: Sequence[Size], offset: Size | None) -> Tensor:
     index = as_tensor(0 if offset is None else offset, torch.int64)
     for size, stride in zip(sizes, strides, strict=True):

@@ -1,4 +1,4 @@
-"""Layer and group normalization, which are one layer each. The other norms use PyTorch's decompositions."""
+"""Layer, group and batch normalization. The other norms use PyTorch's decompositions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -47,3 +47,12 @@ def _group_norm(
         return NotImplemented
     y = emit_like(x, aten.group_norm.default, x, groups, *_factors(x, [channels], weight, bias), epsilon)
     return y, *_statistics(x.reshape(batch, groups, channels // groups * area), epsilon, out[1])
+
+
+@rule(aten._native_batch_norm_legit_no_training)
+def _batch_norm(out: Any, x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, momentum: float, epsilon: float) -> Any:
+    """The scale is one constant, which the builder can join with a convolution."""
+    weight, bias = _factors(wide(mean), mean.shape, weight, bias)
+    scale = weight * (wide(variance) + epsilon).rsqrt()
+    scale, shift = (part.reshape(-1, *[1] * (x.ndim - 2)) for part in (scale, bias - mean * scale))
+    return x * scale + shift, *(torch.zeros(unused.shape) for unused in out[1:])

@@ -21,7 +21,7 @@ def _each(rank: int, values: Sequence[int]) -> list[int]:
 def _pooled(op: object, like: Tensor, x: Tensor, kernel: list[int], *options: Any) -> Tensor:
     """With a batch axis, which TensorRT needs."""
     if x.ndim == len(kernel) + 1:
-        return _pooled(op, like.new_empty(1, *like.shape), x[None], kernel, *options)[0]
+        return _pooled(op, x.new_empty(1, *like.shape), x[None], kernel, *options)[0]
     return emit_like(like, op, x, kernel, *options)
 
 

@@ -25,6 +25,8 @@ def _matmul(out: Tensor, a: Tensor, b: Tensor, *_: Any) -> Tensor:
         return torch.matmul(a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b).reshape(
             out.shape
         )
+    if same(a.shape[-1], 0):
+        return torch.zeros(out.shape)
     if out.is_floating_point():
         return emit_like(out, aten.matmul.default, a, b)
     check_pairs(a.shape[-1], *out.shape)
@@ -40,6 +42,8 @@ def _linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
 
 def _plus_product(x: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
     """A scaled product is taken in float32, since PyTorch scales it before it rounds it."""
+    if not a.is_floating_point():
+        alpha, beta = int(alpha), int(beta)
     product = a @ b if alpha == 1 else wide(a) @ wide(b) * alpha
     return product if beta == 0 else torch.add(product, x, alpha=beta)
 

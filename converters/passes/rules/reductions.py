@@ -63,7 +63,7 @@ RULES[aten.all] = functools.partial(_logical, aten.amin.default)
 
 
 @rule(prims.var)
-def _variance(out: Tensor, x: Tensor, dims: Any, correction: float | None) -> Tensor:
+def _variance(out: Tensor, x: Tensor, dims: Any, correction: float | None, *_: Any) -> Tensor:
     axes = axes_of(x, dims)
     centred = wide(x) - wide(x).mean(axes, keepdim=True)
     count = as_tensor(math.prod(x.shape[axis] for axis in axes), torch.float32)
@@ -72,8 +72,8 @@ def _variance(out: Tensor, x: Tensor, dims: Any, correction: float | None) -> Te
 
 @rule(aten._softmax)
 def _softmax(out: Tensor, x: Tensor, dim: int, *_: Any) -> Tensor:
-    x = torch.atleast_1d(x.to(out.dtype))
-    return emit_like(x, aten._softmax.default, x, dim % x.ndim, False).reshape(out.shape)
+    axis, x = dim % max(x.ndim, 1) - max(x.ndim, 1), torch.atleast_2d(x.to(out.dtype))  # The layer needs two axes.
+    return emit_like(x, aten._softmax.default, x, axis + x.ndim, False).reshape(out.shape)
 
 
 @rule(aten.cumsum)

@@ -1,0 +1,105 @@
+"""Whether an op's result in the network is PyTorch's, up to what rounding can explain."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from trtquant.compiler.pieces import Piece, aten
+from trtquant.converters.graph import arguments
+
+Inputs = Mapping[Node, Tensor]
+_FLOAT32_STEP, _STEPS = 1e-5, 4
+_MASK = 1e4
+_QUANTIZED_LIMIT = 0.05
+"""Relative L2, where an op rounds values to codes. A value on a boundary may take either code."""
+_RANKINGS = (aten.topk, aten.sort, aten.kthvalue, aten.median)
+
+
+class Mismatch(Exception):
+    """The message says how the two differ."""
+
+
+def require(
+    piece: Piece, ours: Tensor, expected: Tensor, inputs: Inputs, again: Callable[[Inputs], Tensor]
+) -> None:
+    """``again`` gives PyTorch's result for other inputs."""
+    if ours.shape != expected.shape:
+        raise Mismatch(f"the network gives the shape {list(ours.shape)}, and PyTorch {list(expected.shape)}")
+    if ours.is_floating_point() != expected.is_floating_point() or (
+        expected.element_size() == 2 and expected.is_floating_point() and ours.dtype != expected.dtype
+    ):
+        raise Mismatch(f"the network gives {ours.dtype}, and PyTorch {expected.dtype}")
+    if (
+        getattr(piece.op.target, "overloadpacket", None) in _RANKINGS
+        and not expected.is_floating_point()
+        and piece.nodes[-1].args[1:] == (1,)
+    ):
+        given = arguments(piece.op)
+        if given["self"] in inputs and expected.ndim:  # Of equal values, either may be named.
+            x, axis = inputs[given["self"]], given["dim"]
+            ours, expected = (
+                x.gather(axis, at if at.ndim == x.ndim else at.unsqueeze(axis)) for at in (ours, expected)
+            )
+            inputs = {}
+    if torch.equal(ours.to(expected.dtype), expected):
+        return
+    types = {x.dtype for x in (expected, *inputs.values()) if x.is_floating_point()}
+    step = (
+        max([_FLOAT32_STEP, *(torch.finfo(dtype).eps for dtype in types)])
+        if expected.is_floating_point()
+        else 0
+    )
+    wide = torch.float32 if expected.is_floating_point() else torch.float64
+    ours, expected = ours.to(wide), expected.to(wide)
+    sizes = expected.nan_to_num(0, 0, 0).abs()
+    # A value near zero may be a sum of ordinary ones. The huge numbers of a mask are not ordinary.
+    typical = sizes[sizes < _MASK].mean().nan_to_num(0) + torch.finfo(torch.float16).tiny
+    allowed = _STEPS * step * (sizes + typical)
+    wrong = _differs(ours, expected, allowed)
+    if wrong.any() and _rounds_to_codes(piece) and _relative(ours, expected) <= _QUANTIZED_LIMIT:
+        return
+    # Where a last bit of an input changes PyTorch's own result, as at a jump or a pole, ours may differ too.
+    for other in map(again, _nudged(inputs)) if wrong.any() else ():
+        spread = (other.to(wide) - expected).abs()
+        wrong &= _differs(ours, expected, allowed + _STEPS * spread) & _differs(ours, other.to(wide), allowed)
+    if wrong.any():
+        raise Mismatch(
+            f"{int(wrong.sum())} of {wrong.numel()} values differ, such as {ours[wrong][0]:.6g} where PyTorch "
+            f"gives {expected[wrong][0]:.6g}"
+        )
+
+
+def _differs(ours: Tensor, expected: Tensor, allowed: Tensor) -> Tensor:
+    return ~(((ours - expected).abs() <= allowed) | (ours == expected) | (ours.isnan() & expected.isnan()))
+
+
+def _relative(ours: Tensor, expected: Tensor) -> float:
+    is_same = (ours == expected) | (ours.isnan() & expected.isnan())
+    return float(torch.where(is_same, 0, ours - expected).norm() / expected.nan_to_num(0, 0, 0).norm())
+
+
+def _rounds_to_codes(piece: Piece) -> bool:
+    """Our ops, ModelOpt's, and attention that reads ModelOpt's, whose softmax the network rounds to FP8."""
+    nodes: list[Any] = list(piece.nodes)
+    if piece.op.target is aten.scaled_dot_product_attention.default:
+        nodes += piece.inputs
+    return any(getattr(node.target, "namespace", "") in ("trtquant", "tensorrt") for node in nodes)
+
+
+def _nudged(inputs: Inputs) -> Iterator[Inputs]:
+    """With every float a little larger, then smaller, and then each at random."""
+    generator = torch.Generator().manual_seed(0)
+
+    def moved(x: Tensor, direction: int) -> Tensor:
+        if not x.is_floating_point():
+            return x
+        signs = direction or torch.randint(2, x.shape, generator=generator) * 2 - 1
+        step = max(torch.finfo(x.dtype).eps, 4 * torch.finfo(torch.float32).eps)
+        return (x.double() * (1 + signs * torch.tensor(step, dtype=torch.float64))).to(x.dtype)
+
+    if any(x.is_floating_point() for x in inputs.values()):
+        for direction in (1, -1, 0, 0, 0, 0):
+            yield {node: moved(x, direction) for node, x in inputs.items()}

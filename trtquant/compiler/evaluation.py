@@ -1,0 +1,148 @@
+"""Runs pieces of the reference graph in PyTorch at one shape, and makes up their inputs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from trtquant.backend.reference import Reference
+from trtquant.backend.symbols import Point
+from trtquant.compiler.pieces import NUMBERS, PRODUCTS, Piece, Pieces, aten, size_at
+from trtquant.errors import summary
+
+_DEPTH, _MOST_VALUES = 4, 1 << 22
+_SLOW_IN_16_BITS = (
+    aten.mm,
+    aten.bmm,
+    aten.addmm,
+    aten.baddbmm,
+    aten.convolution,
+    aten._scaled_dot_product_flash_attention_for_cpu,
+)
+
+
+class ShapeMismatch(Exception):
+    """The exported program itself cannot run at a shape that it claims to take."""
+
+
+def shape_at(value: Tensor, point: Point) -> list[int]:
+    return [size_at(size, point) for size in value.shape]
+
+
+class Evaluation:
+    def __init__(
+        self, reference: Reference, pieces: Pieces, examples: Mapping[Node, Any], point: Point
+    ) -> None:
+        self._constants, self._pieces, self._examples, self._point = (
+            reference.constants,
+            pieces,
+            examples,
+            point,
+        )
+        self._integers: dict[Node, Tensor] = {}
+        self._generator = torch.Generator().manual_seed(0)
+
+    def value(self, node: Node, depth: int = _DEPTH) -> Tensor:
+        """Indices and masks are those of the example call. Floats are computed from random values a few
+        cheap ops earlier, so that a square root gets no negative number and the model need not run."""
+        like = node.meta["val"]
+        shape, is_float = shape_at(like, self._point), like.is_floating_point()
+        if node in self._integers:
+            return self._integers[node]
+        if node.op == "placeholder":
+            example = self._examples[node]
+            x = _resized(example, shape).to(like.dtype) if example is not None else None
+        else:
+            piece = self._pieces.ending_at(node)
+            is_cheap = (
+                depth
+                and not any(step.target in PRODUCTS for step in piece.nodes)
+                and piece.cost(self._point)[1] <= 24 * _MOST_VALUES
+            )
+            inputs = (
+                {source: self.value(source, max(depth - is_float, 0)) for source in piece.inputs}
+                if is_cheap or not is_float
+                else None
+            )
+            x = None if inputs is None else self.result(piece, inputs)
+        if x is None or (is_float and x.isnan().any()):
+            x = (
+                torch.randn(shape, generator=self._generator).to(like.dtype)
+                if is_float
+                else torch.zeros(shape, dtype=like.dtype)
+            )
+        if not is_float and x.numel() <= _MOST_VALUES:
+            self._integers[node] = x
+        return x.float().double() if x.dtype == torch.float64 else x
+
+    def result(self, piece: Piece, inputs: Mapping[Node, Tensor]) -> Tensor:
+        with _ProductsInFloat32():
+            return self._run(piece, inputs, torch.device("cpu"))
+
+    def check_shapes(self, piece: Piece) -> None:
+        """With no values, which costs nothing at any size."""
+        if not piece.is_dynamic or any(
+            getattr(node.target, "namespace", "aten") != "aten" for node in piece.nodes
+        ):
+            return
+        inputs = {
+            x: torch.empty(shape_at(x.meta["val"], self._point), dtype=x.meta["val"].dtype, device="meta")
+            for x in piece.inputs
+        }
+        try:
+            shape = list(self._run(piece, inputs, torch.device("meta")).shape)
+        except NotImplementedError:
+            return
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise ShapeMismatch(summary(error, 1)) from error
+        if shape != (expected := shape_at(piece.nodes[-1].meta["val"], self._point)):
+            raise ShapeMismatch(f"it gives the shape {shape}, where the graph has {expected}")
+
+    def _run(self, piece: Piece, inputs: Mapping[Node, Tensor], device: torch.device) -> Tensor:
+        values: dict[Node, Any] = dict(inputs)
+
+        def argument(given: Any) -> Any:
+            if isinstance(given, Node):
+                return (
+                    size_at(number, self._point)
+                    if isinstance(number := given.meta.get("val"), NUMBERS)
+                    else values[given]
+                )
+            return device if isinstance(given, torch.device) else given
+
+        for node in piece.nodes:
+            if node.op == "get_attr":
+                values[node] = self._constants[node].detach().to(device)
+            else:
+                args, kwargs = map_aggregate((node.args, node.kwargs), argument)
+                values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        result: Tensor = values[piece.nodes[-1]]
+        return result
+
+
+def _resized(x: Tensor, shape: list[int]) -> Tensor:
+    x = x.detach().cpu()
+    for axis, size in enumerate(shape):
+        x = x.index_select(axis, torch.arange(size) % x.shape[axis])
+    return x
+
+
+class _ProductsInFloat32(TorchDispatchMode):
+    """Many CPUs take a hundred times as long in 16 bits. A GPU sums in float32 too."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "trtquant":  # So that the product inside it comes here too.
+            with self:
+                return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs or {})
+        dtype = getattr(args[0], "dtype", None) if args else None
+        if op.overloadpacket not in _SLOW_IN_16_BITS or dtype not in (torch.float16, torch.bfloat16):
+            return op(*args, **kwargs or {})
+        args, kwargs = map_aggregate(
+            (args, kwargs or {}), lambda x: x.float() if getattr(x, "dtype", None) == dtype else x
+        )
+        result = op(*args, **kwargs)
+        return result.to(dtype) if isinstance(result, Tensor) else (result[0].to(dtype), *result[1:])

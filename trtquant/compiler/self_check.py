@@ -1,0 +1,171 @@
+"""Compares a network with its exported program, op by op, before it is built. See docs/accuracy.md.
+
+Both sides of an op get the same inputs, so rounding cannot compound. A model repeats its layers, so each
+distinct call is run once at each shape.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from trtquant.backend import symbols
+from trtquant.backend.reference import Reference
+from trtquant.compiler import agreement
+from trtquant.compiler.evaluation import Evaluation, ShapeMismatch, shape_at
+from trtquant.compiler.pieces import Piece, Pieces
+from trtquant.errors import BuildError, SimulationError, summary
+from trtquant.network.layers import Network
+from trtquant.report import SelfCheck
+from trtquant.resources import Needs
+
+_TOO_LARGE = "it would take too much time or memory on the CPU"
+_NO_INPUTS = "PyTorch could not run it on made-up values"
+_DATA_DEPENDENT = "its size depends on the data"
+
+
+@dataclass(frozen=True)
+class Subject:
+    reference: Reference
+    examples: Sequence[Tensor | None]
+    """For each of the reference's inputs, the indices or the mask that the example call gave it."""
+    names: Sequence[str | None]
+    """For each of them, the network's name."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    seconds: float
+    """As ``Piece.cost`` estimates them, so that what is checked does not depend on the machine."""
+    memory: int
+
+    @classmethod
+    def of(cls, needs: Needs) -> "Budget":
+        """About a tenth of the build's time, and less memory than the builder takes afterwards."""
+        return cls(0.5 + 0.015 * needs.layers + needs.weights / 2e8, needs.further_memory)
+
+
+@dataclass(frozen=True)
+class _Trial:
+    piece: Piece
+    shape: int
+    """Which of the shapes."""
+    seconds: float
+    memory: int
+
+
+def run_self_check(subject: Subject, network: Network, budget: Budget) -> SelfCheck:
+    reference, examples, names = subject.reference, subject.examples, subject.names
+    inputs = reference.graph.find_nodes(op="placeholder")
+    pieces, points = Pieces(reference, network, dict(zip(inputs, names, strict=True))), _points(inputs)
+    shapes = [_described(inputs, names, point) for point in points]
+    calls: dict[Hashable, list[Piece]] = defaultdict(list)
+    for piece in pieces:
+        calls[piece.key].append(piece)
+    distinct = [piece for piece, *_ in calls.values()]
+    given = dict(zip(inputs, examples, strict=True))
+    evaluations = [Evaluation(reference, pieces, given, point) for point in points]
+    reasons = {piece: _TOO_LARGE if piece.is_sized_by(points[0]) else _DATA_DEPENDENT for piece in distinct}
+    sized = [piece for piece in distinct if reasons[piece] == _TOO_LARGE]
+    chosen, verified = _affordable(sized, points, budget), set[Piece]()
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        for shape, evaluation in enumerate(evaluations):
+            for piece in sized:
+                try:
+                    evaluation.check_shapes(piece)
+                    reason = (
+                        _compare(piece, pieces, evaluation) if (piece, shape) in chosen else reasons[piece]
+                    )
+                except (ShapeMismatch, agreement.Mismatch) as error:
+                    raise BuildError(_message(piece, shapes[shape], error)) from error
+                if reason:
+                    reasons[piece] = reason
+                else:
+                    verified.add(piece)
+    unverified = defaultdict(list)
+    for piece in distinct:
+        if piece not in verified:
+            unverified[reasons[piece]].append(piece.name)
+    return SelfCheck(
+        sum(map(len, calls.values())), len(distinct), len(verified), tuple(shapes), dict(unverified)
+    )
+
+
+def _points(inputs: Sequence[Node]) -> list[symbols.Point]:
+    """The example's sizes, and where they are dynamic, the least and the greatest that export allowed."""
+    sizes = [
+        n
+        for node in inputs
+        for n in getattr(node.meta.get("val"), "shape", ())
+        if isinstance(n, torch.SymInt)
+    ]
+    used = {symbol for size in sizes for symbol in size.node.expr.free_symbols}
+    if not used:
+        return [{}]
+    shape_env = sizes[0].node.shape_env
+    example = {symbol: int(shape_env.backed_var_to_val[symbol]) for symbol in used}
+    least, greatest = (
+        symbols.Space(shape_env, used).end(greatest=side, but=example) for side in (False, True)
+    )
+    return [point for point in (example, least, None if greatest == least else greatest) if point is not None]
+
+
+def _described(inputs: Sequence[Node], names: Sequence[str | None], point: symbols.Point) -> str:
+    """By the inputs that vary, or else by the first."""
+    tensors = {name: node.meta["val"] for node, name in zip(inputs, names, strict=True) if name}
+    dynamic = {name: x for name, x in tensors.items() if not all(isinstance(size, int) for size in x.shape)}
+    shown = list((dynamic or tensors).items())[: 3 if dynamic else 1]
+    return ", ".join(f"{name} {'x'.join(map(str, shape_at(x, point))) or 'scalar'}" for name, x in shown)
+
+
+def _affordable(
+    pieces: Sequence[Piece], points: Sequence[symbols.Point], budget: Budget
+) -> set[tuple[Piece, int]]:
+    """Each call at its cheapest shape comes first, and then the other shapes, the cheap ones first."""
+    ranked: list[tuple[bool, float, _Trial]] = []
+    for piece in pieces:
+        shapes = range(len(points)) if piece.is_dynamic else [0]
+        trials = sorted(
+            (_Trial(piece, i, *piece.cost(points[i])) for i in shapes), key=lambda trial: trial.seconds
+        )
+        ranked += [(place > 0, trial.seconds, trial) for place, trial in enumerate(trials)]
+    chosen, left = set(), budget.seconds
+    for *_, trial in sorted(ranked, key=lambda row: row[:2]):
+        if trial.seconds <= left and trial.memory <= budget.memory:
+            chosen.add((trial.piece, trial.shape))
+            left -= trial.seconds
+    return chosen
+
+
+def _compare(piece: Piece, pieces: Pieces, evaluation: Evaluation) -> str:
+    """Gives the reason if the two could not be compared."""
+    try:
+        inputs = {node: evaluation.value(node) for node in piece.inputs}
+        expected = evaluation.result(piece, inputs)
+        part, others = pieces.network_of(piece)
+        fed: Mapping[Node, Tensor] = inputs | {node: evaluation.value(node) for node in others}
+    except (RuntimeError, IndexError, ValueError):
+        return _NO_INPUTS
+    try:
+        ours = pieces.simulated(part, fed)
+    except SimulationError as error:
+        if "does not know" in str(error):
+            return "the simulator does not know one of its layers"
+        raise agreement.Mismatch(f"the network fails ({summary(error, 1)})") from error
+    agreement.require(piece, ours, expected, inputs, lambda values: evaluation.result(piece, values))
+    return ""
+
+
+def _message(piece: Piece, shape: str, error: Exception) -> str:
+    if isinstance(error, ShapeMismatch):
+        return (
+            f"{piece.name} cannot run with {shape}, which is within the engine's range: {error}. Export has "
+            "fixed a size at its example. Build with fixed sizes, or with a narrower range."
+        )
+    return (
+        f"{piece.name} differs from PyTorch with {shape}: {error}. Express that op another way, and report "
+        "this as a fault in trtquant. To build all the same, use --no-self-check (self_check=False)."
+    )
