@@ -45,7 +45,7 @@ LEFT_OUT = {
     "uninitialized": r"(new_)?empty.*|resize.*",
     "training": r".*loss|.*backward|.*cross_entropy.*|kl_div|_batch_norm_with_update|_native_batch_norm_legit",
     "factorizations": r"linalg\.(?!cross|diagonal|vecdot|vector_norm|multi_dot).*|cholesky.*|geqrf|lu.*|ormqr"
-    r"|svd.*|pca_lowrank|pinverse|triangular_solve|logdet|matrix_exp",
+    r"|svd.*|pca_lowrank|pinverse|norm.nuc|triangular_solve|logdet|matrix_exp",
     "signal processing": r"fft\.(?!i?fftshift).*|i?stft|signal\..*",
     "special functions": r"special\.(?!ndtr$|entr|xlog1py|erfcx|log_ndtr).*|.*gamma.*|i0|erfinv|nextafter|frexp|gcd|lcm",
     "statistics": r"hist.*|bincount|(nan)?quantile|nanmedian|mode|unique.*|cov|corrcoef|pdist|hash_tensor",
@@ -75,7 +75,7 @@ def short_name(op):
     return op.name.removeprefix("nn.functional.")
 
 
-OPS = {op.full_name: op for op in op_db if not re.fullmatch("|".join(LEFT_OUT.values()), short_name(op))}
+OPS = {op.full_name: op for op in op_db if not any(re.fullmatch("|".join(LEFT_OUT.values()), name) for name in (short_name(op), op.full_name))}
 
 
 @dataclass
@@ -181,8 +181,9 @@ def calls(model, program, probe):
             if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
                 count = larger[place].shape[axis]
                 larger[place] = larger[place].index_select(axis, torch.arange(count + 2) % count)
-    writes_twice = re.search("scatter|put|index_copy|unpool", model.op.name)
-    if any(a.shape != b.shape for a, b in zip(larger, model.examples, strict=True)) and not writes_twice:
+    # Repeated values would give these ties, unsorted bounds, or two writes to one place.
+    is_open = re.search("scatter|put|index_copy|unpool|searchsorted|bucketize", model.op.name) or model.op.name in UNSTABLE
+    if any(a.shape != b.shape for a, b in zip(larger, model.examples, strict=True)) and not is_open:
         try:
             program.module()(probe, tuple(larger))
             expected = model(probe, tuple(larger))
@@ -288,8 +289,8 @@ def outcome(case, *, stock=False, build=False, onnx=False):
             is_named = re.search("cannot be converted|which TensorRT lacks", str(error))
             return "refused" if is_named else "crashed", str(error)
         result = judged(case, model, program, probe, lowered.simulate)
-        if build and result[0] == "right":
-            lowered.build()
+        if result[0] == "right":  # The self-check must never fail a network that is right.
+            lowered.build() if build else lowered._self_check()
         if onnx and result[0] == "right" and case.name.split()[1] == "float32":
             result = judged(case, model, program, probe, in_onnx_runtime(lowered))
         return result

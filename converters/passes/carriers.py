@@ -61,13 +61,12 @@ def rewritten(op: Any, out: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _conversion(op: object, *args: Tensor, dtype: torch.dtype) -> Tensor:
-    result: Tensor = RECORDER.get().convert(op, args, {}, dtype)
+    result: Tensor = RECORDER.get().convert(op, args, dtype)
     return result
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    result: Tensor = RECORDER.get().convert(aten._to_copy.default, (x,), {"dtype": dtype}, dtype)
-    return result
+    return _conversion(aten._to_copy.default, x, dtype=dtype)
 
 
 def _carried(argument: Any) -> Any:

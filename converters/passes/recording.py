@@ -20,6 +20,7 @@ from trtquant.converters.passes.rules.registry import RECORDER, RULES, Unsupport
 NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _MOST_AXES = 8
 _MAKE_ZEROS = (aten.zeros.default, aten.expand.default, aten.complex.default, aten._to_copy.default)
+_FACTORIES = (aten.arange.default, aten.scalar_tensor.default)
 _QUESTIONS = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset, aten.is_same_size)
 
 
@@ -62,14 +63,19 @@ class Recorder(TorchDispatchMode):
     def emit(self, op: Any, args: Any, kwargs: Any, shape: Any, dtype: Any, kind: Any = "layer") -> Any:
         """``dtype`` is a tuple for an op with several results."""
         require(len(shape) <= _MOST_AXES, f"it needs a tensor with over {_MOST_AXES} axes, TensorRT's limit")
+        # The graph must stay right in PyTorch too, where Torch-TensorRT may leave a part of it.
+        if op in _FACTORIES:
+            kwargs = {"dtype": dtype, "device": self._device}
+        elif op is aten._to_copy.default:
+            kwargs = {"dtype": dtype}
         with _pop_mode_temporarily():
             value = pytree.tree_map(lambda one: torch.empty(shape, dtype=one, device=self._device), dtype)
             return self._record(kind, op, args, kwargs, value)
 
-    def convert(self, op: Any, args: Any, kwargs: Any, dtype: torch.dtype) -> Any:
+    def convert(self, op: Any, args: Any, dtype: torch.dtype) -> Any:
         """To or from a type that TensorRT lacks."""
         kind = "folded" if all(map(_is_constant, args)) else "conversion"
-        return self.emit(op, args, kwargs, args[0].shape, dtype, kind)
+        return self.emit(op, args, {}, args[0].shape, dtype, kind)
 
     def unexpanded(self, x: Tensor) -> Tensor:
         source: Tensor = vars(x).get("unexpanded", x)

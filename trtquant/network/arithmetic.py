@@ -203,8 +203,7 @@ def attention(
     if mask is not None:
         same_rank(mask, scores)
         scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask.float()
-    # A row that is masked throughout gives zeros, as in PyTorch; TensorRT does not say what it gives.
-    weights = torch.where(scores.amax(-1, keepdim=True) == -torch.inf, 0.0, scores.softmax(-1))
+    weights = scores.softmax(-1)  # NaN in a row that masks every key, of which TensorRT says nothing.
     if softmax_scale is not None:
         codes = quantize(
             weights, softmax_scale, axis=-1, block_shape=None, to_type=normalization_quantize_to_type
