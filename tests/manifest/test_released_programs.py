@@ -1,0 +1,60 @@
+"""Prepared programs that release 0.1.0 saved. The expected values are the source libraries' own."""
+
+import io
+import re
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from models import LIMITS, error
+from safetensors.torch import load_file
+
+import trtquant
+import trtquant.converters
+
+SAMPLES = Path(__file__).parents[1] / "samples" / "release-0.1.0"
+# The limit on the error, the lowering, and whether the builder fuses it.
+FORMATS = {
+    "nf4": (LIMITS["nf4"], "lookup", False),
+    "nvfp4": (LIMITS["nvfp4"], "fp4_matmul", True),
+    "int8": (LIMITS["fp8"], "int8_matmul", True),
+}
+PATH = re.compile(rb"(?<![\w./])(?:/[\w.-]{3,}){2,}|[A-Z]:\\+\w{3}|\w\.py\b|site-packages")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_it_runs_eagerly_and_lowers_and_builds(format):
+    limit, lowering, fused = FORMATS[format]
+    program, tensors = (
+        torch.export.load(SAMPLES / f"{format}.pt2"),
+        load_file(SAMPLES / "expected.safetensors"),
+    )
+    x, expected = tensors["input"], tensors[format]
+    assert error(program.module()(x), expected) < limit
+
+    lowered = trtquant.lower(program, target="sm120")
+    assert error(lowered.simulate(x), expected) < limit
+    rows = [
+        (row.name, row.format, row.lowering, row.exact, row.fused) for row in lowered.build().report.layers
+    ]
+    assert rows == [(name, format, lowering, True, fused) for name in "02"]
+
+
+def paths_in(data):
+    """An archive's members may be compressed, and may be archives too."""
+    if not zipfile.is_zipfile(io.BytesIO(data)):
+        return PATH.findall(data)
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        members = [part for name in archive.namelist() for part in (name.encode(), archive.read(name))]
+    return [path for member in members for path in paths_in(member)]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_it_holds_no_local_path(format):
+    assert not paths_in((SAMPLES / f"{format}.pt2").read_bytes())
+
+
+def test_the_paths_in_a_plain_export_are_found():
+    torch.export.save(torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),)), file := io.BytesIO())
+    assert any(b"torch" in path for path in paths_in(file.getvalue()))
