@@ -4,12 +4,10 @@
 Torch-TensorRT's constant folder executes any op on constants alone, which costs a dense copy.
 """
 
-import json
-
 import torch
 from torch import Tensor
 
-from trtquant.planning import PlannedActivation, PlannedLayer, kept
+from trtquant.planning import PlannedActivation, PlannedLayer, kept, read_spec
 
 
 @torch.library.custom_op("trtquant::linear", mutates_args=())
@@ -24,7 +22,7 @@ def linear(x: Tensor, weight: list[Tensor], bias: Tensor | None, spec: str) -> T
 
 @linear.register_fake
 def _(x: Tensor, weight: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
-    layer = json.loads(spec)
+    layer = read_spec(spec)
     rows, columns = layer["weight"]["shape"]
     torch._check(
         x.shape[-1] == columns, lambda: f"{layer['name']} takes {columns} features, not {x.shape[-1]}"
@@ -42,7 +40,7 @@ def dequantize(weight: list[Tensor], dtype: torch.dtype, spec: str) -> Tensor:
 
 @dequantize.register_fake
 def _(weight: list[Tensor], dtype: torch.dtype, spec: str) -> Tensor:
-    return weight[0].new_empty(json.loads(spec)["weight"]["shape"], dtype=dtype)
+    return weight[0].new_empty(read_spec(spec)["weight"]["shape"], dtype=dtype)
 
 
 @torch.library.custom_op("trtquant::quantize", mutates_args=())

@@ -19,6 +19,8 @@ from trtquant.target import Target
 
 Reader = Literal["linear", "convolution", "embedding", "other"]
 """What reads a weight. "convolution" stands for one of a shape that TensorRT can fuse."""
+SPEC_VERSION = 1
+"""Of the ops' JSON argument, which exported programs save. Raise it if a release would misread a new one."""
 
 
 @dataclass(frozen=True)
@@ -82,11 +84,11 @@ class PlannedLayer:
 
     def spec(self) -> str:
         choice = {"prefer": self.prefer, "lowering": self.lowering, "declined": self.declined}
-        return json.dumps(self.layer.layout() | choice | {"sm": self.target and self.target.sm})
+        return _spec(self.layer.layout() | choice, self.target)
 
     @classmethod
     def assemble(cls, spec: str, tensors: Sequence[Tensor]) -> "PlannedLayer":
-        data = json.loads(spec)
+        data = read_spec(spec)
         choice = data.get("prefer", "size"), data["lowering"], data["declined"]
         return cls(QuantizedLayer.assemble(data, tensors), _target(data), *choice)
 
@@ -108,11 +110,11 @@ class PlannedActivation:
 
     def spec(self) -> str:
         data = {"name": self.name, "source": self.source, "activation": self.activation.layout()}
-        return json.dumps(data | {"sm": self.target and self.target.sm})
+        return _spec(data, self.target)
 
     @classmethod
     def assemble(cls, spec: str) -> "PlannedActivation":
-        data = json.loads(spec)
+        data = read_spec(spec)
         activation = ActivationQuant.assemble(data["activation"])
         assert activation is not None
         return cls(data["name"], data["source"], activation, _target(data))
@@ -190,6 +192,23 @@ def kept(activation: ActivationQuant | None, target: Target | None) -> Activatio
 def layer_tag(name: str) -> str:
     """Marks a layer's kernels in the builder's log. A hash, so that no name can confuse the parser."""
     return f"[trtquant:{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:12]}]"
+
+
+def read_spec(spec: str) -> dict[str, Any]:
+    """An op's JSON argument. One with no version is of version 1."""
+    data: dict[str, Any] = json.loads(spec)
+    version = data.get("version", 1)
+    if type(version) is not int or not 1 <= version <= SPEC_VERSION:
+        raise InputError(
+            f"{data.get('name', 'a layer')}: its op was saved in format version {version!r:.40}, and this "
+            f"trtquant reads up to version {SPEC_VERSION}. Upgrade trtquant, or prepare and export the model "
+            "again."
+        )
+    return data
+
+
+def _spec(data: dict[str, Any], target: Target | None) -> str:
+    return json.dumps({"version": SPEC_VERSION, **data, "sm": target and target.sm})
 
 
 def _target(data: dict[str, Any]) -> Target | None:

@@ -1,13 +1,14 @@
 """Prepared programs that release 0.1.0 saved. The expected values are the source libraries' own."""
 
 import io
+import json
 import re
 import zipfile
 from pathlib import Path
 
 import pytest
 import torch
-from models import LIMITS, error
+from models import LIMITS, error, exported, mlp, quantize
 from safetensors.torch import load_file
 
 import trtquant
@@ -39,6 +40,33 @@ def test_it_runs_eagerly_and_lowers_and_builds(format):
         (row.name, row.format, row.lowering, row.exact, row.fused) for row in lowered.build().report.layers
     ]
     assert rows == [(name, format, lowering, True, fused) for name in "02"]
+
+
+def linear_ops(program):
+    return [node for node in program.graph.nodes if node.target is torch.ops.trtquant.linear.default]
+
+
+def test_an_op_is_saved_with_a_version_which_the_release_left_out():
+    prepared = trtquant.prepare(quantize(mlp(), "nf4"), target="sm120")
+    programs = torch.export.load(SAMPLES / "nf4.pt2"), exported(prepared, torch.randn(3, 64).half())
+    versions = [json.loads(node.args[-1]).get("version") for p in programs for node in linear_ops(p)]
+    assert versions == [None, None, 1, 1]
+
+
+@pytest.mark.parametrize("version", [2, "1", 0])
+def test_a_program_of_a_later_version_is_refused(version, tmp_path):
+    program = torch.export.load(SAMPLES / "int8.pt2")
+    for node in linear_ops(program):  # A later version may have none of today's fields.
+        node.update_arg(3, json.dumps({"version": version, "name": json.loads(node.args[3])["name"]}))
+    torch.export.save(program, tmp_path / "later.pt2")
+    program = torch.export.load(tmp_path / "later.pt2")
+    for call in (
+        lambda: program.module()(torch.randn(3, 64).half()),
+        lambda: trtquant.inspect(program, target="sm120"),
+        lambda: trtquant.lower(program, target="sm120"),
+    ):
+        with pytest.raises(trtquant.TrtQuantError, match=rf"0: .*version {version!r}, .*Upgrade trtquant"):
+            call()
 
 
 def paths_in(data):
