@@ -1,4 +1,4 @@
-"""The names, arguments, flags and JSON fields that release 0.1.0 documents. More may be added, but none go."""
+"""The names, arguments, flags and JSON fields that release 0.1.0 documents. None of them may go."""
 
 import ast
 import importlib

@@ -19,7 +19,7 @@ from trtquant.report import some
 
 _IMPLEMENTATION = "trtquant_sdpa"
 _KEY = re.compile(
-    r"(?P<attention>.*?)\.?(?:[qkv]_proj\.(?=[qkv]_))?(?P<role>[qkv])_(?P<part>scale|zero_point|bias)"
+    r"(?P<attention>.*?)\.?(?:[qkv]_proj\.(?=[qkv]_))?(?P<role>[qkv]|kv)_(?P<part>scale|zero_point|bias)"
 )
 _ROLES = {"q": "query", "k": "key", "v": "value"}
 
@@ -32,7 +32,9 @@ class CacheScales:
         self._is_plain = True
         for entry in contents.entries.values() if self._config else ():
             for suffix in list(entry.tensors):
-                found = _KEY.fullmatch(joined(entry.name, suffix)) if re.match("[qkv]_", suffix) else None
+                found = (
+                    _KEY.fullmatch(joined(entry.name, suffix)) if re.match("([qkv]|kv)_", suffix) else None
+                )
                 # Some models have a q_bias of their own, though not in a projection.
                 if found and (found["part"] != "bias" or entry.name.endswith("_proj")):
                     with naming_file_and_layer(entry):
@@ -47,7 +49,7 @@ class CacheScales:
             raise InputError(f"{suffix} is NaN, infinite or negative. Load an undamaged checkpoint.")
         else:
             self._is_plain &= values.numel() == 1
-            scales[_ROLES[found["role"]]] = values.max().item()
+            scales |= {_ROLES[role]: values.max().item() for role in found["role"]}
 
     def apply(self, model: nn.Module, rename: Callable[[str], str]) -> list[str]:
         """Returns notes for the report. It cannot fail."""

@@ -26,6 +26,8 @@ class Contents:
     entries: dict[str, Entry]
     readers: dict[str, Reader]
     prefix: str
+    outside: list[str]
+    """The keys that are not under the prefix, or are another model's."""
 
     @classmethod
     def of(
@@ -39,9 +41,13 @@ class Contents:
             )
             return f"{name}.".startswith(prefix) if prefix else not is_other
 
-        entries = {name: entry for name, entry in entries_of(checkpoint).items() if belongs(name)}
+        everything = entries_of(checkpoint)
+        entries = {name: entry for name, entry in everything.items() if belongs(name)}
+        others = (entry for name, entry in everything.items() if name not in entries)
+        outside = [entry.key(suffix) for entry in others for suffix in entry.tensors]
         description = describe(checkpoint, entries, config)
-        return cls(checkpoint, description, entries, methods.readers_for(entries, description), prefix)
+        readers = methods.readers_for(entries, description)
+        return cls(checkpoint, description, entries, readers, prefix, outside)
 
     def read(self, entry: Entry) -> Stored:
         """Checks every scale, and takes from the entry what it has used."""
@@ -68,10 +74,3 @@ class Contents:
 def naming_file_and_layer(entry: Entry) -> Iterator[None]:
     with about(entry.file), about(entry.name or "the top level"):
         yield
-
-
-def unknown_key(key: str) -> InputError:
-    return InputError(
-        f"this quantized layer has the key {key}, which trtquant does not know, and which may change the "
-        "numbers. Save the checkpoint without it."
-    )

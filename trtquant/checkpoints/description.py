@@ -16,6 +16,15 @@ from trtquant.tensor_files import STEMS, Checkpoint
 Given = str | Path | Mapping[str, Any] | None
 
 _SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+_OTHER_NAMES = {
+    **dict.fromkeys(("bitsandbytes-4bit", "bitsandbytes-8bit"), "bitsandbytes"),
+    **dict.fromkeys(("modelopt-fp4", "modelopt-fp8", "modelopt-mxfp8", "modelopt-mixed"), "modelopt"),
+    **dict.fromkeys(("gptqmodel", "gptq-marlin"), "gptq"),
+    "awq-marlin": "awq",
+    "intel/auto-round": "auto-round",
+    "sparseml": "compressed-tensors",
+}
+"""A method's earlier names, and vLLM's for its kernels, which repack the same files as they load them."""
 MAP_FILES = ("quantization_map.json", "quanto_qmap.json")
 
 
@@ -109,9 +118,8 @@ def _config(data: object, place: str, method: str | None) -> Config | None:
         raise InputError(f"in {place}, the quantization_config is not a JSON object. Mend it.")
     signs = {"load_in_8bit": "bitsandbytes", "load_in_4bit": "bitsandbytes", "quant_algo": "modelopt"}
     named = data.get("quant_method") or method or next((signs[key] for key in signs if key in data), None)
-    return (
-        Config(str(getattr(named, "value", named)).lower().replace("_", "-"), data, place) if named else None
-    )
+    name = str(getattr(named, "value", named)).lower().replace("_", "-")
+    return Config(_OTHER_NAMES.get(name, name), data, place) if named else None
 
 
 def _in_header(checkpoint: Checkpoint) -> Config | None:

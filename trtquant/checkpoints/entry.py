@@ -14,21 +14,22 @@ from trtquant.formats.assembly import FLOAT8_FORMATS, Shape, dims
 from trtquant.formats.weight import SAME_CHECKPOINT
 from trtquant.tensor_files import Checkpoint
 
-SCALE_KEYS = (
+WEIGHT_SCALE_KEYS = (
     "weight_scale",
     "weight_scale_2",
     "weight_scale_inv",
     "scale_weight",
-    "qweight",
-    "weight_packed",
+    "weight_global_scale",
 )
+INPUT_SCALE_KEYS = ("input_scale", "scale_input", "activation_scale", "input_global_scale")
+SCALE_KEYS = (*WEIGHT_SCALE_KEYS, "qweight", "weight_packed")
 """Any of these shows a quantized layer, though not who quantized it."""
 LEGACY_MARKER = "scaled_fp8"
 
 
 @dataclass
 class Entry:
-    """A method takes the tensors that it understands. Any that are left must be the module's own."""
+    """A method takes the tensors that it understands. The others are the module's own, or leftovers."""
 
     name: str
     """As in the file."""
@@ -42,6 +43,8 @@ class Entry:
 
     is_tensor: bool = False
     """Whether the name is that of one tensor, which the entry calls its weight, and not of a layer."""
+    unused: set[str] = field(default_factory=set)
+    """The scales that, by the layer's format, are not applied. They stay among the tensors."""
 
     def key(self, suffix: str) -> str:
         return self.name + suffix.removeprefix("weight") if self.is_tensor else joined(self.name, suffix)
@@ -53,6 +56,16 @@ class Entry:
     def has_narrow_weight(self) -> bool:
         weight = self.tensors.get("weight")
         return weight is not None and weight.element_size() == 1 and weight.ndim > 1
+
+    @property
+    def has_dense_weight(self) -> bool:
+        weight = self.tensors.get("weight")
+        is_wide = weight is not None and weight.is_floating_point() and weight.element_size() > 1
+        return is_wide and not self.has("qweight", "weight_packed", "qzeros")
+
+    def spelled(self, *suffixes: str) -> str:
+        """Of one tensor's several names, the one that is here, or else the first."""
+        return next(filter(self.has, suffixes), suffixes[0])
 
     def take(self, suffix: str, *, ndim: int | None = None) -> Tensor:
         if suffix not in self.tensors:

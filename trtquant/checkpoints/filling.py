@@ -2,14 +2,15 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
 
-from trtquant.checkpoints import naming
-from trtquant.checkpoints.contents import FOR_THIS_MODEL, Contents, naming_file_and_layer, unknown_key
+from trtquant.checkpoints import leftovers, naming, scaled_activation
+from trtquant.checkpoints.contents import FOR_THIS_MODEL, Contents, naming_file_and_layer
 from trtquant.checkpoints.entry import Entry, Stored, joined, split_key
+from trtquant.checkpoints.leftovers import Leftover
 from trtquant.checkpoints.skeleton import Edit, Skeleton
 from trtquant.errors import InputError, about
 from trtquant.formats import cutting
@@ -20,25 +21,42 @@ from trtquant.report import some
 class Filling:
     def __init__(self, contents: Contents, skeleton: Skeleton, names: naming.Names) -> None:
         self.contents, self.skeleton = contents, skeleton
-        self.rename, self.split, self.orders = names.rename, names.split, names.orders
+        self.rename: Callable[[str], str] = lambda key: skeleton.spelled(names.rename(key))
+        self.split, self.orders = names.split, names.orders
         self.slots = skeleton.slots
         self.dense: dict[str, Tensor] = {}
         self.packed: dict[str, Stored] = {}
-        self.extras: list[str] = []
+        self.wrappers: list[Edit] = []
+        self.leftovers: list[Leftover] = []
         self.notes: list[str] = []
+        self.left_out: list[str] = []
+        """The notes on tensors that are not loaded."""
 
-    def edits(self, *, allows_extras: bool) -> list[Edit]:
-        """``allows_extras``: tensors that the module has no place for get a note, and not an error."""
+    def edits(self, ignore: Collection[str]) -> list[Edit]:
+        branches = set()
         for name, entry in self.contents.entries.items():
+            count = len(self.dense) + len(self.packed)
             with naming_file_and_layer(entry):
                 self._place(entry, f"{name}.".removeprefix(self.contents.prefix)[:-1])
+            if len(self.dense) + len(self.packed) > count:
+                branches.add(self._branch(entry.key("weight")))
         with about(self.contents.checkpoint.path):
             self._share_tied()
-            self._refuse_leftovers(allows_extras=allows_extras)
+            self._refuse_missing()
+            found = (
+                dataclasses.replace(left, has_branch=self._branch(left.key) in branches - {""})
+                for left in self.leftovers
+            )
+            self.left_out = leftovers.notes_on(found, self.skeleton.layers[""], ignore)
             # A module that is registered under two names is edited once.
             once = {(self.skeleton.owner(key), key.rpartition(".")[2]): key for key in self.packed}
             packed = (self.skeleton.packed_edits(key, self.packed[key]) for key in once.values())
-            return [*self.skeleton.dense_edits(self.dense), *itertools.chain(*packed)]
+            return [*self.skeleton.dense_edits(self.dense), *itertools.chain(*packed), *self.wrappers]
+
+    def _branch(self, key: str) -> str:
+        """The top-level module in the file's own names, or nothing for a tensor of the root."""
+        top, dot, _ = key.removeprefix(self.contents.prefix).partition(".")
+        return top if dot else ""
 
     def _place(self, entry: Entry, name: str) -> None:
         def keys_of(suffix: str) -> list[str]:
@@ -59,15 +77,23 @@ class Filling:
             )
         has_place = keys_of("weight")[0] in self.slots if entry.is_tensor else bool(parts)
         is_quantized = has_place and entry.name in self.contents.readers and not self._is_own(entry, keys_of)
+        has_layer = is_quantized or (entry.has("weight") and keys_of("weight")[0] in self.slots)
         if is_quantized:
             self._place_packed(entry, keys_of("weight"))
         for suffix, tensor in entry.tensors.items():
-            if all(key in self.slots for key in keys_of(suffix)):
-                self._place_dense(suffix, tensor, keys_of(suffix))
-            elif not is_quantized:
-                self.extras.append(entry.key(suffix))
-            elif suffix != "bias" or tensor.float().any():  # GPTQ writes a bias of zeros where there is none.
-                raise unknown_key(entry.key(suffix))
+            keys = keys_of(suffix)
+            if all(key in self.slots for key in keys):
+                self._place_dense(suffix, tensor, keys)
+            elif self._is_awq and (edit := scaled_activation.edit_for(keys[0], tensor, self.skeleton)):
+                self.wrappers.append(edit)
+            else:
+                state = is_quantized, suffix in entry.unused, has_layer
+                self.leftovers.append(Leftover(entry.key(suffix), keys[0], tensor, *state))
+
+    @property
+    def _is_awq(self) -> bool:
+        config = self.contents.description.config
+        return config is not None and config.method == "awq"
 
     def _is_own(self, entry: Entry, keys_of: Callable[[str], list[str]]) -> bool:
         """Whether the module keeps the codes and their scales as plain tensors, under the same names."""
@@ -146,30 +172,15 @@ class Filling:
             elif other in self.packed and key not in self.dense:
                 self.packed.setdefault(key, self.packed[other])
 
-    def _refuse_leftovers(self, *, allows_extras: bool) -> None:
+    def _refuse_missing(self) -> None:
         absent = (key for key in self.slots if key not in self.dense and key not in self.packed)
         if missing := [
             key for key in absent if not key.endswith("num_batches_tracked") or self.slots[key].is_meta
         ]:
             keys = some([self.contents.prefix + key for key in missing])
-            hint = (
-                f" It has {some(self.extras)}: a fused layer with an unusual name needs split=."
-                if self.extras
-                else ""
-            )
+            extras = some([left.key for left in self.leftovers])
+            hint = extras and f" It has {extras}: a fused layer with an unusual name needs split=."
             raise InputError(f"the key {keys} is missing. {FOR_THIS_MODEL}{hint}")
-        readers, entries = self.contents.readers, self.contents.entries
-        taken = tuple(f"{name}." for name in readers if name and not entries[name].has("weight"))
-        for key in self.extras:
-            if key.startswith(taken) and split_key(key)[0] not in readers:
-                raise unknown_key(key)
-        if self.extras and not allows_extras:
-            raise InputError(
-                f"the module has no place for {some(self.extras)}. {FOR_THIS_MODEL} If the file holds "
-                "several models, choose one with prefix= or --prefix."
-            )
-        if self.extras:
-            self.notes.append(f"{some(self.extras)}: in the checkpoint, but not part of the model.")
 
 
 def _rows_in(order: Sequence[int], height: int) -> Tensor:

@@ -16,6 +16,7 @@ from trtquant.readers.found import Around, Packed, derives_from, is_conv1d
 Edit = Callable[[], object]
 """It cannot fail."""
 
+_NORM_NAMES = (("weight", "scale", "gamma"), ("bias", "beta"))
 _QUANTIZED_CLASSES = (("optimum.quanto", "QModuleMixin"), ("modelopt", "TensorQuantizer"))
 
 
@@ -28,6 +29,18 @@ class Skeleton:
 
     def owner(self, key: str) -> nn.Module:
         return self.layers[key.rpartition(".")[0]]
+
+    def spelled(self, key: str) -> str:
+        """A norm's vectors have several names."""
+        name, _, attribute = key.rpartition(".")
+        others = [joined(name, other) for names in _NORM_NAMES if attribute in names for other in names]
+        vectors = (other for other in others if other in self.slots and self.slots[other].ndim == 1)
+        weight = self.slots.get(joined(name, "weight"))
+        is_norm = weight is None or weight.ndim == 1
+        return next(vectors, key) if is_norm and key not in self.slots else key
+
+    def device(self, key: str) -> torch.device:
+        return _device(self.slots[key])
 
     def packed_shape(self, key: str) -> Shape | None:
         if key not in self.slots:

@@ -94,6 +94,12 @@ def _loading_options(command: argparse.ArgumentParser) -> None:
     add("--weights", metavar="FILE", help="a safetensors checkpoint to load into the model of SOURCE")
     add("--prefix", help="what the model's keys start with in that checkpoint (default: found)")
     add(
+        "--ignore",
+        action="append",
+        metavar="PATTERN",
+        help="leave out the checkpoint's tensors that match, if the model has no place for them",
+    )
+    add(
         "--calibration",
         type=Path,
         metavar="FILE",

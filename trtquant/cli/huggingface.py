@@ -1,12 +1,15 @@
 """Hugging Face models, through transformers."""
 
+import functools
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trtquant.checkpoints import diffusers, empty_model, huggingface, load
+from trtquant import checkpoints
+from trtquant.checkpoints import diffusers, empty_model, huggingface, leftovers
 from trtquant.checkpoints.contents import Contents
 from trtquant.checkpoints.description import MAP_FILES, config_in
 from trtquant.checkpoints.entry import SCALE_KEYS
@@ -25,6 +28,7 @@ def load_model(job: Job, dtype: torch.dtype | None) -> nn.Module:
     """A quantized checkpoint is never left to transformers, which may drop its scales with no error."""
     directory = job.path if job.path.is_dir() else huggingface.download(job.source, weights=False)
     directory = diffusers.model_directory(directory)
+    load = functools.partial(checkpoints.load, ignore=job.ignore or ())
     if job.weights is not None:
         checkpoint = open_checkpoint(expanded(job.weights))
         with about(job.source):
@@ -39,7 +43,7 @@ def load_model(job: Job, dtype: torch.dtype | None) -> nn.Module:
     if job.path.is_dir() and any(directory.glob("*.safetensors")) and _has_quantized_layers(directory):
         return load(directory, dtype=dtype, trust=job.trust, _skim=job.needs_no_codes)
     with about(job.source):
-        return _float_model(job, huggingface.configuration(directory, _location(job), trust=job.trust), dtype)
+        return _float_model(job, directory, dtype)
 
 
 def _has_quantized_layers(directory: Path) -> bool:
@@ -47,7 +51,8 @@ def _has_quantized_layers(directory: Path) -> bool:
     return bool(Contents.of(open_checkpoint(directory), None).readers)
 
 
-def _float_model(job: Job, config: Any, dtype: torch.dtype | None) -> nn.Module:
+def _float_model(job: Job, directory: Path, dtype: torch.dtype | None) -> nn.Module:
+    config = huggingface.configuration(directory, _location(job), trust=job.trust)
     with blaming_input("transformers cannot load it", _NEEDS_TRUST):
         model, loading = huggingface.model_class(config).from_pretrained(
             _location(job),
@@ -59,10 +64,29 @@ def _float_model(job: Job, config: Any, dtype: torch.dtype | None) -> nn.Module:
         )
     if missing := sorted(loading["missing_keys"]):
         raise InputError(f"its files lack {some(missing)}, which would be random. Use a complete checkpoint.")
-    if scales := sorted(key for key in loading["unexpected_keys"] if key.endswith(SCALE_KEYS)):
-        raise InputError(f"it has scales, such as {scales[0]}, but no quantization_config. Restore that.")
+    extras = list(_leftovers(model, directory, loading["unexpected_keys"]))
+    try:
+        checkpoints.leave_notes(model, leftovers.notes_on(extras, model, job.ignore or ()))
+    except InputError as error:
+        if scales := [left.key for left in extras if left.key.endswith(SCALE_KEYS)]:
+            raise InputError(
+                f"it has scales, such as {scales[0]}, but no quantization_config. Restore that."
+            ) from error
+        raise
     module: nn.Module = model.eval()
     return module
+
+
+def _leftovers(
+    model: nn.Module, directory: Path, unexpected: Collection[str]
+) -> Iterator[leftovers.Leftover]:
+    """transformers gives only their names, which are no longer the file's. A pickle's values stay unread."""
+    has_values = unexpected and any(directory.glob("model*.safetensors"))
+    tensors, rename = open_checkpoint(directory).tensors if has_values else {}, huggingface.renaming(model)
+    in_file = {rename(key): key for key in tensors}
+    for place in sorted(map(rename, unexpected)):
+        key = in_file.get(place, place)
+        yield leftovers.Leftover(key, place, tensors.get(key))
 
 
 def takes_text(model: Any) -> bool:

@@ -35,6 +35,7 @@ class Job:
     quantize: str | None = None
     weights: str | None = None
     prefix: str | None = None
+    ignore: list[str] | None = None
     calibration: str | None = None
     """The text itself, since a pipe can be read only once."""
     calibration_samples: str | None = None
@@ -152,6 +153,10 @@ class Job:
             )
         if self.prefix is not None and self.weights is None and kind != "weights":
             raise InputError("--prefix is only for --weights, or a SOURCE of one file. Leave it out.")
+        if self.ignore and self.weights is None and kind not in ("weights", "huggingface"):
+            raise InputError(
+                "--ignore is only for --weights, or a SOURCE that is a checkpoint. Leave it out."
+            )
         if self.calibration is not None and (self.quantize not in CALIBRATING or kind != "huggingface"):
             raise InputError(
                 f"--calibration is only for a Hugging Face model with --quantize {', '.join(CALIBRATING)}. "

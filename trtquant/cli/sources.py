@@ -1,5 +1,6 @@
 """Loads the model that SOURCE names."""
 
+import functools
 import importlib.util
 import sys
 from dataclasses import dataclass, field
@@ -36,21 +37,21 @@ def dtype_of(job: Job) -> torch.dtype | None:
 
 
 def load(job: Job) -> Source:
-    dtype = dtype_of(job)
+    dtype, load_checkpoint = dtype_of(job), functools.partial(checkpoints.load, ignore=job.ignore or ())
     if job.kind == "huggingface":
         model = huggingface.load_model(job, dtype)
         family = None if job.inputs else families.of(model)
         return Source(model if family is None else family.part(model))
     if job.kind == "weights":
         skim = job.needs_no_codes and job.quantize is None
-        return Source(checkpoints.load(job.path, prefix=job.prefix, dtype=dtype, _skim=skim))
+        return Source(load_checkpoint(job.path, prefix=job.prefix, dtype=dtype, _skim=skim))
     with about(job.source):
         if job.kind == "program":
             return Source(_program(job.path))
         source = _from_function(job.source, dtype)
     if job.weights is not None:
         assert isinstance(source.model, nn.Module)
-        checkpoints.load(Path(job.weights), into=source.model, prefix=job.prefix, _skim=job.needs_no_codes)
+        load_checkpoint(Path(job.weights), into=source.model, prefix=job.prefix, _skim=job.needs_no_codes)
     return source
 
 

@@ -93,7 +93,7 @@ def _inspect(job: Job, target: Target) -> dict[str, Any]:
     if job.kind == "weights" and not changes:
         progress.info("Loading the model")
         prefer = job.options.get("prefer", "size")
-        return listing.report_of(job.path, target, sources.dtype_of(job), prefer).to_dict()
+        return listing.report_of(job.path, target, sources.dtype_of(job), prefer, job.ignore or ()).to_dict()
     source = _quantized(_loaded(job), job)
     return api.inspect(source.model, target=str(target), **job.options).to_dict()
 

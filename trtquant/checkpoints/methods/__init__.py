@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from trtquant.checkpoints.description import Config, Description
 from trtquant.checkpoints.entry import SCALE_KEYS, Entry, Reader
 from trtquant.checkpoints.methods import (
+    auto_round,
     awq,
     bitsandbytes,
     comfyui,
@@ -23,6 +24,7 @@ _BY_CONFIG: dict[str, Callable[[Config], Reader]] = {
     "fp8": fp8.reader,
     "gptq": gptq.reader,
     "awq": awq.reader,
+    "auto-round": auto_round.reader,
     "compressed-tensors": compressed_tensors.reader,
 }
 _BY_KEYS = ("bitsandbytes", "quanto")
@@ -40,12 +42,17 @@ def readers_for(entries: Mapping[str, Entry], description: Description) -> dict[
             f"{config.method or 'an unnamed method'}. It reads {known}. Use one of those, or the float model "
             "with --quantize."
         )
-    is_scaled = config is not None or any(entry.has(*SCALE_KEYS) for entry in entries.values())
+    is_scaled = config is not None or any(map(_has_scales, entries.values()))
     # ComfyUI takes a float8 weight as it is where other layers have markers of their own.
     marks_layers = description.comfy_layers is not None or any(e.has("comfy_quant") for e in entries.values())
 
+    is_compressed = config is not None and config.method == "compressed-tensors"
+    claims = compressed_tensors.claims(config) if config and is_compressed else lambda entry: False
+
     def choose(entry: Entry) -> Reader | None:
-        looks_quantized = entry.has(*SCALE_KEYS, "qzeros") or entry.has_narrow_weight
+        looks_quantized = (
+            _has_scales(entry) or entry.has("qzeros") or entry.has_narrow_weight or claims(entry)
+        )
         own = bitsandbytes.reader(entry, config) or quanto.reader(entry, description.quanto_map)
         if own is None and by_config is not None and not entry.has("comfy_quant"):
             return by_config if looks_quantized else None
@@ -56,3 +63,8 @@ def readers_for(entries: Mapping[str, Entry], description: Description) -> dict[
         return functools.partial(unmarked.read, needs_scale=is_covered or (is_scaled and not marks_layers))
 
     return {name: reader for name, entry in entries.items() if (reader := choose(entry)) is not None}
+
+
+def _has_scales(entry: Entry) -> bool:
+    """Beside a dense weight they are leftovers."""
+    return entry.has(*SCALE_KEYS) and not entry.has_dense_weight

@@ -8,6 +8,7 @@ from pydantic import Field
 from trtquant import metadata
 from trtquant.checkpoints.description import Config
 from trtquant.checkpoints.entry import Entry, Reader, Stored
+from trtquant.checkpoints.methods import quanto
 from trtquant.errors import InputError
 from trtquant.formats import QuantizedLayer, QuantizedWeight
 from trtquant.formats.weight import SAME_CHECKPOINT
@@ -49,8 +50,8 @@ def _four_bit(entry: Entry) -> Stored:
         scales = layout.blockwise(absmax, *parts, state.nested_blocksize, state.nested_offset)
     parts4 = state.quant_type, tuple(state.shape), entry.take("weight"), state.blocksize
     weight = layout.four_bit(*parts4, scales or absmax, entry.scales("weight.quant_map"))
-    for unused in ("input_scale", "output_scale"):  # Wan2GP's layers are quanto's, which always save these.
-        entry.tensors.pop(unused, None)
+    quanto.take_placeholders(entry)  # Wan2GP's layers are quanto's.
+    entry.unused.add("input_scale")
     return Stored(QuantizedLayer(entry.name, layout.SOURCE, weight))
 
 

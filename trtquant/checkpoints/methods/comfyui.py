@@ -17,6 +17,8 @@ from trtquant.formats.weight import SAME_CHECKPOINT
 from trtquant.readers import comfy_layout as layout
 
 SOURCE = "comfyui"
+WEIGHT_SCALE, INPUT_SCALE = ("weight_scale", "scale_weight"), ("input_scale", "scale_input")
+"""ComfyUI's present and earlier names, which converters mix."""
 
 
 class _Rotation(metadata.Closed):
@@ -42,7 +44,7 @@ def reader(entry: Entry, description: Description) -> Reader | None:
     if table is not None and entry.name in table.rows:
         return lambda entry: _read(entry, metadata.validated(_Marker, table.rows[entry.name], table.place))
     covering = [prefix for prefix in description.legacy_markers if entry.name.startswith(prefix)]
-    if covering and entry.has("scale_weight", "scale_input"):
+    if covering and entry.has("scale_weight", "scale_input") and not entry.has_dense_weight:
         is_full = description.legacy_markers[max(covering, key=len)] == 2
         return functools.partial(_legacy, full_precision=is_full)
     return None
@@ -57,12 +59,12 @@ def _by_tensor(entry: Entry) -> Stored:
 
 def _legacy(entry: Entry, *, full_precision: bool) -> Stored:
     weight = layout.fp8(entry.take("weight"), entry.scalar("scale_weight"))
-    activation = _inputs(entry, weight.format, "scale_input")
-    return Stored(QuantizedLayer(entry.name, SOURCE, weight, None if full_precision else activation))
+    return Stored(QuantizedLayer(entry.name, SOURCE, weight, _inputs(entry, weight.format, full_precision)))
 
 
 def _read(entry: Entry, marker: _Marker) -> Stored:
     data, format = entry.take("weight"), marker.format
+    scale = entry.spelled(*WEIGHT_SCALE)
     rotation = marker if marker.convrot or marker.params is None else marker.params
     block = {"nvfp4": NVFP4_BLOCK, "mxfp8": MX_BLOCK}.get(format)
     if (rotation.convrot and format != "int8_tensorwise") or (
@@ -76,34 +78,34 @@ def _read(entry: Entry, marker: _Marker) -> Stored:
             f"its {format} weight is {assembly.dims(data.shape)}, and no matrix. {SAME_CHECKPOINT}"
         )
     if format == "nvfp4":
-        scales = entry.take("weight_scale"), entry.scalar("weight_scale_2")
+        scales = entry.take(scale), entry.scalar("weight_scale_2")
         weight = layout.nvfp4(data, *scales, entry.matrix_shape(data, 2))
     elif format == "mxfp8":
-        weight = layout.mxfp8(data, entry.take("weight_scale"), entry.matrix_shape(data, 1))
+        weight = layout.mxfp8(data, entry.take(scale), entry.matrix_shape(data, 1))
     elif format == "int8_tensorwise":
-        weight = layout.int8(
-            data, entry.scales("weight_scale"), or_one=not (rotation.convrot or marker.per_row)
-        )
+        weight = layout.int8(data, entry.scales(scale), or_one=not (rotation.convrot or marker.per_row))
     else:
         codes = data.view(getattr(torch, format)) if data.dtype == torch.uint8 else data
         if codes.dtype != getattr(torch, format):
             raise InputError(f"its weight is {data.dtype}, but its marker says {format}. {SAME_CHECKPOINT}")
-        weight = layout.fp8(codes, entry.scalar("weight_scale"))
-    activation = _inputs(entry, weight.format, "input_scale")
+        weight = layout.fp8(codes, entry.scalar(scale))
     layer = QuantizedLayer(
         entry.name,
         SOURCE,
         weight,
-        None if marker.full_precision_matrix_mult else activation,
+        _inputs(entry, weight.format, marker.full_precision_matrix_mult),
         multiplier=multiplier(entry.optional("pre_quant_scale")),
     )
     return Stored(dataclasses.replace(layer, rotation=rotation.convrot_groupsize if rotation.convrot else 0))
 
 
-def _inputs(entry: Entry, format: str, key: str) -> ActivationQuant:
+def _inputs(entry: Entry, format: str, full_precision: bool) -> ActivationQuant | None:
     """With no scale, ComfyUI takes 1 for FP8, and finds one for NVFP4 at run time."""
-    if format in ("int8", "mxfp8"):
-        entry.tensors.pop(key, None)  # These layouts find their own.
+    key = entry.spelled(*INPUT_SCALE)
+    entry.unused.add(key)  # Unless it is taken below.
+    if full_precision:
+        return None
+    if format in ("int8", "mxfp8"):  # These layouts find their own.
         return layout.INT8_INPUTS if format == "int8" else ActivationQuant(format)
     if entry.has(key):
         return entry.inputs(format, key)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import torch
@@ -79,6 +80,7 @@ class _Sparsity(metadata.Lenient):
 
 class _Config(metadata.Lenient):
     config_groups: dict[str, _Scheme] = Field(default_factory=dict)
+    ignore: list[str] | None = None
     format: _Format | None = None
     sparsity_config: _Sparsity | None = None
     transform_config: Annotated[dict[str, Any], Field(max_length=0)] | None = None
@@ -90,8 +92,38 @@ def reader(config: Config) -> Reader:
     )
 
 
+def claims(config: Config) -> Callable[[Entry], bool]:
+    """Tells the layers with float weights in the file that the library would quantize as it runs."""
+    settings = metadata.validated(_Config, dict(config.data), config.place)
+
+    def is_claimed(entry: Entry) -> bool:
+        if not entry.has_dense_weight or entry.tensors["weight"].ndim != 2:
+            return False
+        has_scales = bool(entry.tensors.keys() - {"weight", "bias"})
+        return not _is_among(settings.ignore or [], entry) and any(
+            _is_among(scheme.targets, entry) and (has_scales or scheme.weights is None)
+            for scheme in settings.config_groups.values()
+        )
+
+    return is_claimed
+
+
+def _is_among(targets: list[str], entry: Entry) -> bool:
+    return any(
+        matches(target[3:], entry.name)
+        if target.startswith("re:")
+        else target in (entry.name, *entry.classes)
+        for target in targets
+    )
+
+
 def _read(entry: Entry, *, config: _Config, place: str) -> Stored:
     scheme = _scheme(entry, list(config.config_groups.values()))
+    if scheme is not None and scheme.weights is None and entry.has_dense_weight:
+        raise InputError(
+            f"{place} quantizes its activations and not its weight, which trtquant cannot read. Quantize the "
+            "weight too, or leave the layer out of that group."
+        )
     if scheme is None or scheme.weights is None:
         raise InputError(f"no group in {place} says how its weight is quantized. {SAME_CHECKPOINT}")
     if entry.has("weight") and not entry.has_narrow_weight:
@@ -193,6 +225,12 @@ def _activation(entry: Entry, arguments: _Arguments | None, side: str) -> tuple[
         return None, ""
     bits, kind, is_float = arguments.num_bits, arguments.kind, arguments.type == "float"
     zero = entry.optional(f"{side}_zero_point")
+    if is_float and zero is not None and zero.float().any():
+        raise InputError(
+            f"its {side}_zero_point is not 0, and TensorRT's floats have none. Quantize symmetrically."
+        )
+    if arguments.dynamic is True:
+        entry.unused.add(f"{side}_scale")
     if is_float and (bits, kind, arguments.group) == (4, "tensor_group", NVFP4_BLOCK):
         return ActivationQuant.calibrated("nvfp4", 1 / entry.scalar(f"{side}_global_scale")), ""
     if is_float and bits in (4, 8) and arguments.group == MX_BLOCK and "uint8" in str(arguments.scale_dtype):
@@ -205,8 +243,7 @@ def _activation(entry: Entry, arguments: _Arguments | None, side: str) -> tuple[
         or span is None
         or (kind != "tensor" if is_static else not arguments.symmetric)
     ):
-        for key in (f"{side}_scale", f"{side}_global_scale"):
-            entry.tensors.pop(key, None)
+        entry.unused |= {f"{side}_scale", f"{side}_global_scale"}
         return None, _NO_SUCH_INPUTS
     if not is_static:  # Integers spread the range over all their steps.
         return ActivationQuant(format, None, span, None if is_float else half - 0.5, (-half, half - 1)), ""

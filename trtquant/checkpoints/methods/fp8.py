@@ -37,7 +37,7 @@ def _read(entry: Entry, *, config: _Config) -> Stored:
     if codes.dtype != torch.float8_e4m3fn:
         raise InputError(f"its FP8 weight is {codes.dtype}. {SAME_CHECKPOINT}")
     # Despite its name, weight_scale_inv multiplies. AutoFP8 wrote the other names, under the same method.
-    key = "weight_scale" if entry.has("weight_scale") else "weight_scale_inv"
+    key = entry.spelled("weight_scale_inv", "weight_scale")
     if config.scale_fmt == "ue8m0" and entry.has(key) and entry.tensors[key].dtype == torch.uint8:
         entry.tensors[key] = entry.tensors[key].view(torch.float8_e8m0fnu)
     scales, sizes = entry.scales(key), config.weight_block_size
@@ -48,8 +48,9 @@ def _read(entry: Entry, *, config: _Config) -> Stored:
     else:
         weight = assembly.eight_bit(codes, scales, (sizes[0], sizes[1]))
     if config.activation_scheme == "static":
-        activation = entry.inputs("fp8", "input_scale" if entry.has("input_scale") else "activation_scale")
+        activation = entry.inputs("fp8", entry.spelled("activation_scale", "input_scale"))
         return Stored(QuantizedLayer(entry.name, SOURCE, weight, activation))
+    entry.unused |= {"input_scale", "activation_scale"}
     activation = ActivationQuant("fp8", span=sizes[1] if sizes and sizes[1] < codes.shape[1] else "row")
     is_exact = config.scale_fmt != "ue8m0"
     return Stored(

@@ -17,6 +17,7 @@ from trtquant.formats.weight import SAME_CHECKPOINT
 from trtquant.metadata import matches
 
 SOURCE = "gptq"
+_OTHER_NAMES = {"w_bit": "bits", "q_group_size": "group_size", "format": "checkpoint_format"}
 
 
 class _Widths(metadata.Lenient):
@@ -37,8 +38,7 @@ class _Config(_Widths):
 
 def reader(config: Config) -> Reader:
     data = metadata.lowered(config.data, "checkpoint_format", "format")
-    if "format" in data:
-        data.setdefault("checkpoint_format", data["format"])
+    data = {name: data[other] for other, name in _OTHER_NAMES.items() if other in data} | data
     return functools.partial(
         _read, config=metadata.validated(_Config, data, config.place), place=config.place
     )

@@ -15,6 +15,7 @@ from trtquant.formats.weight import SAME_CHECKPOINT
 from trtquant.readers import quanto
 
 _EightBit = Literal["qint8", "qfloat8", "qfloat8_e4m3fn", "qfloat8_e4m3fnuz", "qfloat8_e5m2"]
+_ACTIVATION_SCALES = ("input_scale", "output_scale")
 _NO_SHAPE = "The file does not give this weight's shape, so its lowering is a forecast."
 
 
@@ -42,8 +43,8 @@ def _read(entry: Entry, *, table: Table | None) -> Stored:
         format = quanto.activation_format(_dtype(row.activations))
         output = entry.inputs(format, "output_scale")
         inputs = entry.inputs(format) if "Linear" in entry.classes else None
-    for unused in ("input_scale", "output_scale"):
-        entry.tensors.pop(unused, None)
+    take_placeholders(entry)
+    entry.unused |= set(_ACTIVATION_SCALES)
     if row.weights == "none":
         return Stored(None, output)
     if entry.has("weight"):
@@ -54,6 +55,13 @@ def _read(entry: Entry, *, table: Table | None) -> Stored:
     )
     note = _NO_SHAPE if is_narrow and entry.shape is None else ""
     return Stored(QuantizedLayer(entry.name, quanto.SOURCE, weight, inputs, note), output)
+
+
+def take_placeholders(entry: Entry) -> None:
+    """Each of quanto's layers saves these two scales, as 1 if it has none."""
+    for suffix in filter(entry.has, _ACTIVATION_SCALES):
+        if (entry.tensors[suffix].float() == 1).all():
+            del entry.tensors[suffix]
 
 
 def _dtype(name: str) -> torch.dtype:

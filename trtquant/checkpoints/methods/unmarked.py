@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from trtquant.checkpoints.entry import SCALE_KEYS, Entry, Stored
+from trtquant.checkpoints.methods.comfyui import INPUT_SCALE, WEIGHT_SCALE
 from trtquant.errors import InputError
 from trtquant.formats import QuantizedLayer, assembly
 from trtquant.formats.packing import as_bytes
@@ -22,7 +23,7 @@ def read(entry: Entry, *, needs_scale: bool) -> Stored:
             f"so its values cannot be known. {_WAY_OUT}"
         )
     codes = None if entry.has("qweight", "weight_packed") else entry.take("weight")
-    others = [key for key in SCALE_KEYS if key != "weight_scale"]
+    others = [key for key in SCALE_KEYS if key not in WEIGHT_SCALE]
     if codes is None or codes.dtype not in assembly.FLOAT8_FORMATS or entry.has(*others):
         found = (
             "it is quantized" if codes is None or entry.has(*SCALE_KEYS) else f"its weight is {codes.dtype}"
@@ -31,8 +32,8 @@ def read(entry: Entry, *, needs_scale: bool) -> Stored:
             f"{found}, but the scales or the marker that say how to read it are missing. {_WAY_OUT}"
         )
     is_linear = codes.ndim == 2 and "Embedding" not in entry.classes and not entry.is_tensor
-    if entry.has("weight_scale", "input_scale"):
-        scale = assembly.per_row(entry.scales("weight_scale"), codes, or_one=True)
+    if entry.has(*WEIGHT_SCALE, *INPUT_SCALE):
+        scale = assembly.per_row(entry.scales(entry.spelled(*WEIGHT_SCALE)), codes, or_one=True)
         note = "No marker describes this FP8 layer, so its input is quantized only if it has an input_scale."
     elif (needs_scale and is_linear) or _fills_its_range(codes):
         raise InputError(
@@ -40,7 +41,7 @@ def read(entry: Entry, *, needs_scale: bool) -> Stored:
         )
     else:
         scale, note = torch.ones(1), "This FP8 weight has no scale, so its codes are taken for its values."
-    activation = entry.inputs("fp8") if entry.has("input_scale") else None
+    activation = entry.inputs("fp8", entry.spelled(*INPUT_SCALE)) if entry.has(*INPUT_SCALE) else None
     return Stored(QuantizedLayer(entry.name, SOURCE, assembly.eight_bit(codes, scale), activation, note))
 
 
