@@ -58,10 +58,10 @@ class Entry:
         return weight is not None and weight.element_size() == 1 and weight.ndim > 1
 
     @property
-    def has_dense_weight(self) -> bool:
+    def has_codes(self) -> bool:
         weight = self.tensors.get("weight")
-        is_wide = weight is not None and weight.is_floating_point() and weight.element_size() > 1
-        return is_wide and not self.has("qweight", "weight_packed", "qzeros")
+        is_codes = weight is not None and not (weight.is_floating_point() and weight.element_size() > 1)
+        return is_codes or self.has("qweight", "weight_packed", "qzeros")
 
     def spelled(self, *suffixes: str) -> str:
         """Of one tensor's several names, the one that is here, or else the first."""
@@ -147,5 +147,5 @@ def entries_of(checkpoint: Checkpoint) -> dict[str, Entry]:
 
 def keys_in(checkpoint: Checkpoint) -> set[str]:
     """With a plain weight's key for each layer that keeps its weight under other keys."""
-    parts = map(split_key, checkpoint.tensors)
+    parts = (part for part in map(split_key, checkpoint.tensors) if part[1] not in WEIGHT_SCALE_KEYS)
     return {*checkpoint.tensors, *(joined(name, "weight") for name, suffix in parts if "weight" in suffix)}

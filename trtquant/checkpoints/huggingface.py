@@ -124,7 +124,7 @@ def renaming(model: Any) -> Callable[[str], str]:
 
     renamings = [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightRenaming)]
     keys = dict.fromkeys(model.state_dict(), True)
-    base, tops = model.base_model_prefix, {key.partition(".")[0] for key in keys}
+    base, starts = model.base_model_prefix, {".".join(key.split(".")[:2]) for key in keys}
 
     def rename(key: str) -> str:
         renamed: str = rename_source_key(key, renamings, [], base, keys)[0]
@@ -132,7 +132,7 @@ def renaming(model: Any) -> Callable[[str], str]:
             return key
         # transformers adds or removes the base model's prefix only for a key that the model has.
         choices = renamed, f"{base}.{renamed}", renamed.removeprefix(f"{base}.")
-        return next((choice for choice in choices if choice.partition(".")[0] in tops), renamed)
+        return next((choice for choice in choices if ".".join(choice.split(".")[:2]) in starts), renamed)
 
     return rename
 

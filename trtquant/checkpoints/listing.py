@@ -68,7 +68,7 @@ def _leftovers(contents: Contents) -> Iterator[Leftover]:
     for name, entry in contents.entries.items():
         is_quantized = name in contents.readers
         for suffix, tensor in entry.tensors.items():
-            is_scale = entry.has("weight") and suffix in (*WEIGHT_SCALE_KEYS, *INPUT_SCALE_KEYS)
+            is_scale = bool(name) and suffix in (*WEIGHT_SCALE_KEYS, *INPUT_SCALE_KEYS)
             if is_scale or (is_quantized and suffix not in ("weight", "bias")):
                 key = entry.key(suffix)
                 yield Leftover(key, key, tensor, is_quantized, suffix in entry.unused, has_layer=True)

@@ -42,7 +42,9 @@ def readers_for(entries: Mapping[str, Entry], description: Description) -> dict[
             f"{config.method or 'an unnamed method'}. It reads {known}. Use one of those, or the float model "
             "with --quantize."
         )
-    is_scaled = config is not None or any(map(_has_scales, entries.values()))
+    is_scaled = config is not None or any(
+        entry.has_codes and entry.has(*SCALE_KEYS) for entry in entries.values()
+    )
     # ComfyUI takes a float8 weight as it is where other layers have markers of their own.
     marks_layers = description.comfy_layers is not None or any(e.has("comfy_quant") for e in entries.values())
 
@@ -50,9 +52,9 @@ def readers_for(entries: Mapping[str, Entry], description: Description) -> dict[
     claims = compressed_tensors.claims(config) if config and is_compressed else lambda entry: False
 
     def choose(entry: Entry) -> Reader | None:
-        looks_quantized = (
-            _has_scales(entry) or entry.has("qzeros") or entry.has_narrow_weight or claims(entry)
-        )
+        # Beside a dense weight, or none, scales are leftovers.
+        is_packed = entry.has_codes and entry.has(*SCALE_KEYS, "qzeros")
+        looks_quantized = is_packed or entry.has_narrow_weight or claims(entry)
         own = bitsandbytes.reader(entry, config) or quanto.reader(entry, description.quanto_map)
         if own is None and by_config is not None and not entry.has("comfy_quant"):
             return by_config if looks_quantized else None
@@ -63,8 +65,3 @@ def readers_for(entries: Mapping[str, Entry], description: Description) -> dict[
         return functools.partial(unmarked.read, needs_scale=is_covered or (is_scaled and not marks_layers))
 
     return {name: reader for name, entry in entries.items() if (reader := choose(entry)) is not None}
-
-
-def _has_scales(entry: Entry) -> bool:
-    """Beside a dense weight they are leftovers."""
-    return entry.has(*SCALE_KEYS) and not entry.has_dense_weight

@@ -44,7 +44,7 @@ def reader(entry: Entry, description: Description) -> Reader | None:
     if table is not None and entry.name in table.rows:
         return lambda entry: _read(entry, metadata.validated(_Marker, table.rows[entry.name], table.place))
     covering = [prefix for prefix in description.legacy_markers if entry.name.startswith(prefix)]
-    if covering and entry.has("scale_weight", "scale_input") and not entry.has_dense_weight:
+    if covering and entry.has("scale_weight", "scale_input") and entry.has_codes:
         is_full = description.legacy_markers[max(covering, key=len)] == 2
         return functools.partial(_legacy, full_precision=is_full)
     return None

@@ -97,7 +97,7 @@ def claims(config: Config) -> Callable[[Entry], bool]:
     settings = metadata.validated(_Config, dict(config.data), config.place)
 
     def is_claimed(entry: Entry) -> bool:
-        if not entry.has_dense_weight or entry.tensors["weight"].ndim != 2:
+        if entry.has_codes or not entry.has("weight") or entry.tensors["weight"].ndim != 2:
             return False
         has_scales = bool(entry.tensors.keys() - {"weight", "bias"})
         return not _is_among(settings.ignore or [], entry) and any(
@@ -119,7 +119,7 @@ def _is_among(targets: list[str], entry: Entry) -> bool:
 
 def _read(entry: Entry, *, config: _Config, place: str) -> Stored:
     scheme = _scheme(entry, list(config.config_groups.values()))
-    if scheme is not None and scheme.weights is None and entry.has_dense_weight:
+    if scheme is not None and scheme.weights is None and not entry.has_codes:
         raise InputError(
             f"{place} quantizes its activations and not its weight, which trtquant cannot read. Quantize the "
             "weight too, or leave the layer out of that group."
