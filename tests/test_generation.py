@@ -29,6 +29,23 @@ CONFIGS = {
     ),
     "gpt2": lambda: transformers.GPT2Config(**TEXT),
 }
+LOCAL = {"attention_types": [[["global", "local"], 1]], "window_size": 4}
+SCALED_QUERIES = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4}
+SCALED_QUERIES |= {"llama_4_scaling_beta": 0.5, "rope_theta": 1e4}
+# Each has a mask, positions or a bias of its own, and 16 positions in all.
+SHORT = {k: v for k, v in TEXT.items() if k != "max_position_embeddings"}
+OTHERS = {
+    "gpt-neo": lambda: transformers.GPTNeoConfig(**SHORT, **LOCAL, max_position_embeddings=16),
+    "opt": lambda: transformers.OPTConfig(**SHORT, ffn_dim=64, init_std=0.3, max_position_embeddings=16),
+    "mpt": lambda: transformers.MptConfig(**SHORT, max_seq_len=16),
+    "ministral3": lambda: transformers.Ministral3Config(
+        **SHORT,
+        num_key_value_heads=2,
+        head_dim=16,
+        max_position_embeddings=16,
+        rope_parameters=SCALED_QUERIES,
+    ),
+}
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -52,16 +69,52 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize("name", ["llama", *map(slow, list(CONFIGS)[1:])])
-def test_a_left_padded_batch_generates_what_eager_does(name):
-    (model, lowered), inputs = pair(name), left_padded(7, 2, 1)
-    options = {"max_new_tokens": 12, "output_logits": True, "return_dict_in_generate": True}
-    ours, theirs = (m.generate(**inputs, **options) for m in (lowered.as_module(), model))
+def assert_generates_as_eager(model, lowered, inputs, count):
+    options = {"max_new_tokens": count, "output_logits": True, "return_dict_in_generate": True}
+    ours, theirs = (m.generate(**inputs, **options, use_cache=True) for m in (lowered.as_module(), model))
     assert ours.sequences.equal(theirs.sequences)
     assert len(set(theirs.sequences[0].tolist())) > 10
     assert error(torch.stack(ours.logits), torch.stack(theirs.logits)) < 1e-4
+    assert error(lowered.as_module()(**inputs).logits, eager(model, **inputs).logits[:, -1:]) < 1e-4
+
+
+def right_padded(*lengths):
+    return {name: rows.flip(1) for name, rows in left_padded(*lengths).items()}
+
+
+@pytest.mark.parametrize("name", ["llama", *map(slow, list(CONFIGS)[1:])])
+def test_a_padded_batch_generates_what_eager_does(name):
+    """On the right, the shortest row's padding is longer than a sliding window, so its end sees no token."""
+    model, lowered = pair(name)
+    for padded in (left_padded, right_padded):
+        assert_generates_as_eager(model, lowered, padded(7, 4, 1), 12)
     if name != "llama":
         assert all(row.exact for row in lowered.build().report.layers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_architectures_up_to_their_last_position(name):
+    model = transformers.AutoModelForCausalLM.from_config(OTHERS[name]()).eval()
+    model = recipes.quantize(sources.Source(model), Job("a:b", quantize="torchao-int8"))
+    lowered = trtquant.lower(model, kv_cache=True, target="sm120")
+    for padded in (left_padded, right_padded):
+        assert_generates_as_eager(model, lowered, padded(10, 7, 1), 7)
+    assert lowered.build()._signature.context == 16
+
+
+def test_the_models_own_max_new_tokens_is_the_default_as_far_as_it_fits(workplace, llama):
+    model = weight_only(transformers.AutoModelForCausalLM.from_pretrained("llama", dtype=torch.float32))
+    model.generation_config.update(max_new_tokens=2, suppress_tokens=[model.config.eos_token_id])
+    lowered = trtquant.lower(model, kv_cache=True, tokens=4, target="sm120")
+
+    def tokens(prompt, **options):
+        return lowered._complete(prompt, None, None, None, options)[0].tokens
+
+    ids = transformers.AutoTokenizer.from_pretrained("llama")(" ", return_tensors="pt").input_ids
+    assert tokens(" ") == model.generate(ids)[0, 1:].tolist()
+    assert lowered.as_module().generate(ids).equal(model.generate(ids))
+    assert [len(tokens(" ")), len(tokens(" ", max_new_tokens=3)), len(tokens(" ab"))] == [2, 3, 1]
 
 
 @pytest.mark.parametrize(

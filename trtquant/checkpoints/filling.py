@@ -11,7 +11,7 @@ from trtquant.checkpoints import leftovers, naming, scaled_activation
 from trtquant.checkpoints.contents import FOR_THIS_MODEL, Contents, naming_file_and_layer
 from trtquant.checkpoints.entry import Entry, Stored, joined, split_key
 from trtquant.checkpoints.leftovers import Leftover
-from trtquant.checkpoints.skeleton import Edit, Skeleton
+from trtquant.checkpoints.skeleton import WEIGHT_NAMES, Edit, Skeleton
 from trtquant.errors import InputError, about
 from trtquant.formats import cutting
 from trtquant.formats.assembly import FLOAT8_FORMATS, dims
@@ -77,7 +77,8 @@ class Filling:
             )
         has_place = keys_of("weight")[0] in self.slots if entry.is_tensor else bool(parts)
         is_quantized = has_place and entry.name in self.contents.readers and not self._is_own(entry, keys_of)
-        has_layer = is_quantized or (entry.has("weight") and keys_of("weight")[0] in self.slots)
+        weight = entry.spelled(*WEIGHT_NAMES)
+        has_layer = is_quantized or (entry.has(weight) and keys_of(weight)[0] in self.slots)
         if is_quantized:
             self._place_packed(entry, keys_of("weight"))
         for suffix, tensor in entry.tensors.items():

@@ -16,7 +16,8 @@ from trtquant.readers.found import Around, Packed, derives_from, is_conv1d
 Edit = Callable[[], object]
 """It cannot fail."""
 
-_NORM_NAMES = (("weight", "scale", "gamma"), ("bias", "beta"))
+WEIGHT_NAMES = ("weight", "scale", "gamma")
+_NORM_NAMES = (WEIGHT_NAMES, ("bias", "beta"))
 _QUANTIZED_CLASSES = (("optimum.quanto", "QModuleMixin"), ("modelopt", "TensorQuantizer"))
 
 

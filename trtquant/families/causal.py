@@ -28,8 +28,9 @@ def position_limit(config: Any) -> int | None:
     text = config.get_text_config()
     rope = getattr(text, "rope_parameters", None) or {}
     original = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
-    limit: int | None = original or getattr(text, "max_position_embeddings", None)
-    return limit or None
+    limits = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    limit: int | None = original or next(filter(None, limits), None)
+    return limit
 
 
 class Causal(Family):
@@ -58,7 +59,8 @@ class Causal(Family):
             raise InputError(f"a cache of {context} tokens is too short. Give --tokens (tokens=) 4 or more.")
         usual = max(2, min(tokens.span.usual, default.usual, context // 2))
         new = Axis(Span(1, usual, min(context, PASS_LIMIT)), tokens.options if context < PASS_LIMIT else ())
-        seen = Axis(Span(1, 2 * usual, context), tokens.options)
+        # Traced with a full cache, a slice of a table as long as the context would fix the length.
+        seen = Axis(Span(1, 2 * usual, context), tokens.options, example=min(2 * usual, context - 1))
         heads, size = _head_shape(config)
         cache = Input((batch, heads, context, size), float_type(model), constant(0))
         return {

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import Cache
-from transformers.masking_utils import create_masks_for_generate
 
 from trtquant import ops
 from trtquant.errors import InputError
@@ -35,9 +35,11 @@ def install(model: nn.Module) -> None:
             torch._check(tensor.shape[0] == batch)
         start = (torch.zeros_like(input_ids[:, 0]) + (total - new)).int()
         cache = Cache([_Traced(*pair, total - new, total, start) for pair in zip(keys, values, strict=True)])
-        mask = _mask(self.config, keys[0].new_empty(batch, new, 0), attention_mask, cache, position_ids)
-        arguments = {"attention_mask": mask, "position_ids": position_ids, "cache": cache, "use_cache": True}
-        logits = own(input_ids=input_ids, **arguments, logits_to_keep=1, return_dict=True).logits
+        arguments = {"attention_mask": attention_mask, "position_ids": position_ids, "cache": cache}
+        with _NoEmptyRows():
+            logits = own(
+                input_ids=input_ids, **arguments, use_cache=True, logits_to_keep=1, return_dict=True
+            ).logits
         if not all(layer.is_written for layer in cache.layers):
             raise InputError("not every layer of this model keeps keys and values. Build it without a cache.")
         return {"logits": logits}
@@ -67,11 +69,24 @@ class _Traced(Layer):
         return seen
 
 
-def _mask(config: Any, like: Tensor, attention_mask: Tensor, cache: Any, position_ids: Tensor) -> Any:
-    """Padding sees itself. TensorRT does not say what a row that sees nothing gives, and NaN would spread."""
-    masks = create_masks_for_generate(config, like, attention_mask, cache, position_ids)
-    places = torch.arange(attention_mask.shape[1], device=like.device)
-    own = places == torch.arange(like.shape[1], device=like.device)[:, None] + cache.get_seq_length()
-    by_type = masks if isinstance(masks, dict) else {"": masks}
-    by_type = {kind: mask | own if mask.dtype == torch.bool else mask for kind, mask in by_type.items()}
-    return by_type if len(by_type) > 1 else next(iter(by_type.values()))
+class _NoEmptyRows(TorchFunctionMode):
+    """Padding may see no token. PyTorch's attention gives such a row zeros.
+
+    TensorRT does not say what it gives, and NaN would spread through the cache. So the row sees every token,
+    and its result is cleared. Other rows stay as they are: after right padding, the last one gives the logits.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._masks: dict[Tensor, tuple[Tensor, Tensor]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        mask = kwargs.get("attn_mask") if func is nn.functional.scaled_dot_product_attention else None
+        if mask is None or mask.dtype != torch.bool:
+            return func(*args, **kwargs)
+        if mask not in self._masks:
+            is_empty = ~mask.any(-1, keepdim=True)
+            self._masks[mask] = mask | is_empty, is_empty
+        filled, is_empty = self._masks[mask]
+        return func(*args, **kwargs | {"attn_mask": filled}).masked_fill(is_empty, 0)

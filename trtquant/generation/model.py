@@ -68,13 +68,19 @@ class EngineForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
         self._bindings["attention_mask"].check(mask, self._rules["attention_mask"])
         if mask.shape != (batch, seen + new):
             raise InputError(f"attention_mask must cover the {seen} cached tokens and the {new} new ones.")
-        positions = torch.arange(seen, seen + new) if position_ids is None else position_ids
+        positions = self._positions(mask)[:, seen:] if position_ids is None else position_ids
         cache = self._own(cache, batch)
         logits = self._passes(ids, mask, positions.to(ids).expand(batch, new), cache.layers)
         result = CausalLMOutputWithPast(
             logits=logits.to(input_ids.device), cache=cache if use_cache else None
         )
         return result if return_dict else result.to_tuple()
+
+    def _positions(self, mask: Tensor) -> Tensor:
+        """What the model takes if it is given none. OPT does not count padding."""
+        if self.config.model_type == "opt":
+            return mask.cumsum(1) * mask - 1
+        return torch.arange(mask.shape[1])[None]
 
     def _passes(self, ids: Tensor, mask: Tensor, positions: Tensor, layers: list[Layer]) -> Tensor:
         keys, values = [layer.keys for layer in layers], [layer.values for layer in layers]

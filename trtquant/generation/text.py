@@ -108,7 +108,8 @@ def _config(model: Any, tokenizer: Any, options: Mapping[str, Any], longest: int
             f"{longest} tokens of prompt and {wanted or 1} more do not fit the cache of {context}. "
             f"Ask for fewer, or build again with a larger {spelled('tokens')}."
         )
-    config.max_length, config.max_new_tokens = None, wanted or min(_NEW_TOKENS, context - longest)
+    default = model.generation_config.max_new_tokens or _NEW_TOKENS
+    config.max_length, config.max_new_tokens = None, wanted or min(default, context - longest)
     if config.eos_token_id is None:
         config.eos_token_id = tokenizer.eos_token_id
     fillers = (config.pad_token_id, tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
