@@ -1,4 +1,4 @@
-"""A tensor that no layer takes is honoured, left out with a note, or refused by name, on every loading path."""
+"""On every loading path, a tensor that no layer takes is applied, left out with a note, or refused."""
 
 import json
 import re

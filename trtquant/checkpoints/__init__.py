@@ -133,7 +133,9 @@ def leave_notes(model: nn.Module, left_out: Sequence[str], others: Iterable[str]
     """All go into the report. Those on what is left out are logged too, since not every call gives one."""
     for note in left_out:
         progress.warning(printable(note))
-    vars(model)[modules.NOTES] = tuple(dict.fromkeys([*left_out, *others]))
+    notes, family = tuple(dict.fromkeys([*left_out, *others])), families.of(model)
+    for module in (model, family.part(model) if family else model):  # Such a part is built on its own.
+        vars(module)[modules.NOTES] = notes
 
 
 def _check_arguments(

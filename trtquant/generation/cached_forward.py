@@ -4,6 +4,7 @@ The caches are inputs as long as the whole context. The attention mask covers th
 new ones, so its length says where to write, and attention reads no further.
 """
 
+import functools
 from types import MethodType
 from typing import Any
 
@@ -73,7 +74,7 @@ class _NoEmptyRows(TorchFunctionMode):
     """Padding may see no token. PyTorch's attention gives such a row zeros.
 
     TensorRT does not say what it gives, and NaN would spread through the cache. So the row sees every token,
-    and its result is cleared. Other rows stay as they are: after right padding, the last one gives the logits.
+    and its result is cleared. Other rows must not change: with right padding, the logits come from one.
     """
 
     def __init__(self) -> None:
@@ -81,12 +82,24 @@ class _NoEmptyRows(TorchFunctionMode):
         self._masks: dict[Tensor, tuple[Tensor, Tensor]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        mask = kwargs.get("attn_mask") if func is nn.functional.scaled_dot_product_attention else None
-        if mask is None or mask.dtype != torch.bool:
-            return func(*args, **kwargs)
-        if mask not in self._masks:
-            is_empty = ~mask.any(-1, keepdim=True)
-            self._masks[mask] = mask | is_empty, is_empty
-        filled, is_empty = self._masks[mask]
-        return func(*args, **kwargs | {"attn_mask": filled}).masked_fill(is_empty, 0)
+        if func is nn.functional.scaled_dot_product_attention:
+            return self._attention(*args, **kwargs or {})
+        return func(*args, **kwargs or {})
+
+    def _attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        attend = functools.partial(nn.functional.scaled_dot_product_attention, query, key, value)
+        if attn_mask is None or attn_mask.dtype != torch.bool:
+            return attend(attn_mask, *args, **kwargs)
+        if attn_mask not in self._masks:
+            is_empty = ~attn_mask.any(-1, keepdim=True)
+            self._masks[attn_mask] = attn_mask | is_empty, is_empty
+        filled, is_empty = self._masks[attn_mask]
+        return attend(filled, *args, **kwargs).masked_fill(is_empty, 0)
