@@ -23,7 +23,7 @@ from trtquant.cli.job import Job
 IDS = torch.arange(3, 15).view(2, 6)
 ONE, LAYER = torch.ones(()), "model.layers.0"
 BESIDE = {
-    "model_type.SkyReels-V2": torch.zeros(1),
+    "model_type.Wan_lora_merged": torch.zeros(1),
     "v_pred": torch.zeros(0),
     "spiece_model": torch.arange(200, dtype=torch.uint8),
     "alphas_cumprod": torch.rand(1000),
@@ -53,6 +53,7 @@ HARMFUL_IN_LLAMA = {
     "lm_head.lora_A.weight": torch.rand(4, 64),
     "value_head.weight": torch.rand(1, 64),
     "value_head.qweight": torch.ones(8, 1, dtype=torch.int32),
+    "lycoris_lm_head.lokr_w1": torch.rand(4, 4),
     "last_norm.scale": torch.ones(64),
 }
 

@@ -19,10 +19,9 @@ from trtquant.report import some
 
 _SHOWN = 3
 _IGNORE = "If the model does not need it, name it with ignore= or --ignore."
-# The keys of a layer or of an adapter, as against a marker, a table or a blob.
-_LAYER_KEY = re.compile(
-    r"(^|[._])(q?weight|bias|lora|lokr|hada)($|[._])|\.(scales?|gamma|beta|kernel|diff(_.)?)$"
-)
+# As against a marker, a table or a blob.
+_LAYER_KEY = re.compile(r"(^|[._])(q?weight|bias)($|[._])|\.(scales?|gamma|beta|kernel|diff(_.)?)$")
+_ADAPTER_KEY = re.compile(r"(^|[._])(lora|lokr|hada)")
 _COMPUTED = ("inv_freq", "cos_cached", "sin_cached", "position_ids", "masked_bias", "num_batches_tracked")
 _CAUSAL_MASK = re.compile(r"(^|\.)(attn|attention)\.(bias|mask|causal_mask)$")
 _PRETRAINING_HEAD = re.compile(r"(.*\.)?(pooler\.dense|cls\.seq_relationship|cls\.predictions)(?=\.)")
@@ -114,7 +113,9 @@ def _is_declared(left: Leftover, model: _Model) -> bool:
 
 
 def _is_beside(left: Leftover, model: _Model) -> bool:
-    return not model.has_branch(left) and (naming.is_other_model(left.key) or not _LAYER_KEY.search(left.key))
+    is_matrix = left.tensor is None or left.tensor.ndim > 1
+    is_weight = _LAYER_KEY.search(left.key) or (is_matrix and _ADAPTER_KEY.search(left.key))
+    return not model.has_branch(left) and (naming.is_other_model(left.key) or not is_weight)
 
 
 _RULES: dict[str, Callable[[Leftover, _Model], bool]] = {
