@@ -75,7 +75,11 @@ def short_name(op):
     return op.name.removeprefix("nn.functional.")
 
 
-OPS = {op.full_name: op for op in op_db if not any(re.fullmatch("|".join(LEFT_OUT.values()), name) for name in (short_name(op), op.full_name))}
+OPS = {
+    op.full_name: op
+    for op in op_db
+    if not any(re.fullmatch("|".join(LEFT_OUT.values()), name) for name in (short_name(op), op.full_name))
+}
 
 
 @dataclass
@@ -182,7 +186,10 @@ def calls(model, program, probe):
                 count = larger[place].shape[axis]
                 larger[place] = larger[place].index_select(axis, torch.arange(count + 2) % count)
     # Repeated values would give these ties, unsorted bounds, or two writes to one place.
-    is_open = re.search("scatter|put|index_copy|unpool|searchsorted|bucketize", model.op.name) or model.op.name in UNSTABLE
+    is_open = (
+        re.search("scatter|put|index_copy|unpool|searchsorted|bucketize", model.op.name)
+        or model.op.name in UNSTABLE
+    )
     if any(a.shape != b.shape for a, b in zip(larger, model.examples, strict=True)) and not is_open:
         try:
             program.module()(probe, tuple(larger))

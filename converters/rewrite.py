@@ -20,7 +20,7 @@ from trtquant.backend import decomposition_table
 from trtquant.backend.context import device_target
 from trtquant.backend.ranges import size_range
 from trtquant.backend.reference import COMPUTES, Reference
-from trtquant.backend.torch_trt import decline_refused_nodes, run_first
+from trtquant.backend.torch_trt import decline_refused_nodes, run_first, skip_op_rewrites
 from trtquant.converters import (
     attention,
     attention_sums,
@@ -48,7 +48,7 @@ from trtquant.target import Target
 NARROWS_DOUBLES = (
     "TensorRT has no float64, so what the model computes from its inputs in float64 is computed in float32."
 )
-_PACKED = "trtquant_packed"
+_PACKED, _LEGALIZED = "trtquant_packed", "trtquant_legalized"
 _OURS = (ops.LINEAR, ops.DEQUANTIZE, ops.QUANTIZE)
 _ON_A_CONSTANT = "It quantizes a constant, which the engine holds as floats. Quantize that weight beforehand."
 
@@ -74,6 +74,7 @@ def register() -> None:
     decomposition_table.use_for(is_quantized)
     run_first(pack_quantized_weights)
     decline_refused_nodes()
+    skip_op_rewrites(lambda module: _LEGALIZED in module.meta)
 
 
 def is_quantized(module: GraphModule) -> bool:
@@ -116,6 +117,7 @@ def _pack(module: GraphModule, settings: Any, record: Record, *, replan: bool) -
             node.meta[COMPUTES] = (*node.meta.get(COMPUTES, ()), copies[former].name)
     module.graph.eliminate_dead_code()
     module.recompile()
+    module.meta[_LEGALIZED] = True
 
 
 def _is_varying_double(editor: Editor, node: Node) -> bool:

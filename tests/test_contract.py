@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import trtquant.backend
-from trtquant.backend.torch_trt import SETTINGS, torch_tensorrt
+from trtquant.backend.torch_trt import OP_REWRITES, SETTINGS, torch_tensorrt
 
 INTERPRETER = "dynamo.conversion.TRTInterpreter"
 MODULE = "runtime.TorchTensorRTModule"
@@ -29,6 +29,10 @@ CALLS = {
     "dynamo.conversion.impl.slice_scatter.emit_kv_cache_update_layer": "ctx name cache src write_indices",
     "dynamo.lowering.constant_fold_exclusions.register_constant_fold_exclusion_rule": "rule_id",
     "dynamo.lowering.get_decompositions": "",
+    "dynamo._compiler.get_decompositions": "",
+    "dynamo.conversion.DYNAMO_CONVERTERS.__getitem__": "node",
+    "dynamo.conversion.DYNAMO_CONVERTERS.qualified_name_or_str": "target",
+    f"{INTERPRETER}.run_node": "self n",
     "dynamo.lowering.passes._aten_lowering_pass._aten_lowering_pass": "* index",
     "dynamo.lowering.post_lowering": "gm settings",
     "dynamo.lowering.pre_export_lowering": "ep settings",
@@ -50,6 +54,7 @@ FIELDS = {
         "immutable_weights",
         "enable_autocast",
         "use_fp32_acc",
+        "torch_executed_ops",
     ],
     "dynamo.conversion._ConversionContext.ConversionContext": [
         *("net", "compilation_settings", "requires_output_allocator", "cpu_weights_reference_holder"),
@@ -106,6 +111,12 @@ def test_each_call_still_fits(name):
 def test_each_field_is_still_there(name):
     if missing := set(FIELDS[name]) - {field.name for field in dataclasses.fields(find(name))}:
         changed(f"{name}, which lacks {sorted(missing)}")
+
+
+def test_the_passes_that_we_skip():
+    passes = find("dynamo.lowering.passes._aten_lowering_pass").ATEN_POST_LOWERING_PASSES.passes
+    if missing := set(OP_REWRITES) - {one.__name__ for one in passes}:
+        changed(f"the passes {missing}")
 
 
 def test_the_interpreters_attributes():

@@ -40,7 +40,9 @@ def rewrite(editor: Editor) -> None:
                 if user.target is operator.getitem and user.args[1] == 0:
                     editor.replace(user, _plain(editor, node, given))
         if node.users:
-            node.meta[REFUSED] = "TensorRT's attention gives no log-sum-exp, and takes no window or mixed lengths"
+            node.meta[REFUSED] = (
+                "TensorRT's attention gives no log-sum-exp, and takes no window or mixed lengths"
+            )
         else:
             editor.graph.erase_node(node)
 

@@ -157,8 +157,8 @@ def _on_parts(op: Any, out: Any, args: Any, kwargs: Any) -> Any:
         return _joined(out, result) if out.is_complex() else result
     is_linear = (op.is_view and op is not aten.view.dtype) or name in _MOVES or name in _LINEAR
     has_other_numbers = (
-        name is aten.constant_pad_nd
-        and any(args[2:])
+        (name is aten.constant_pad_nd
+        and any(args[2:]))
         or any(isinstance(value, complex) for value in kwargs.values())
     )
     require(

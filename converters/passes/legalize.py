@@ -200,7 +200,9 @@ class _Pass:
                 args, kwargs = map_arg(
                     (node.args, node.kwargs), lambda x: given.get(x, _plain(x.meta["val"]))
                 )
-                args = [list(x) if isinstance(x, list) else x for x in args]  # Some decompositions change them.
+                args = [
+                    list(x) if isinstance(x, list) else x for x in args
+                ]  # Some decompositions change them.
                 result = recorder.run(target, args, dict(kwargs), out)
         except Unsupported as error:
             return _Template([], [], None, str(error))

@@ -33,7 +33,9 @@ def lowered(function, *inputs, dynamic=None, **buffers):
 def assert_same(ours, theirs, **limits):
     for got, expected in zip(pytree.tree_leaves(ours), pytree.tree_leaves(theirs), strict=True):
         is_wide = expected.dtype in (torch.float32, torch.float64, torch.complex64, torch.complex128)
-        torch.testing.assert_close(got, expected, **limits or ({"rtol": 1e-4, "atol": 2e-5} if is_wide else {}))
+        torch.testing.assert_close(
+            got, expected, **limits or ({"rtol": 1e-4, "atol": 2e-5} if is_wide else {})
+        )
 
 
 @torch.no_grad()

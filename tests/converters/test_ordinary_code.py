@@ -5,6 +5,7 @@ import pytest
 import torch
 from models import Function, error, quantize
 from ordinary import LENGTH, PROBE, Beside, assert_same, check, lowered
+from test_whole_models import attention_kernels, kernels  # noqa: F401
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
@@ -26,7 +27,7 @@ def turns_for(length, dtype=torch.float32):
 
 
 def sequences(*rest, dtype=torch.float32):
-    return [torch.randn(2, length, *rest, dtype=dtype) for length in (6, 2, 13)]
+    return [torch.randn(2, length, *rest, dtype=dtype) for length in (6, 3, 13)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -86,7 +87,9 @@ DYNAMIC = {
     "padding to a multiple": lambda x: F.pad(x, (0, 0, 0, -x.shape[1] % 8), value=2.0),
     "a triangle": lambda x: (x @ x.mT).tril(1),
     "a number read from a tensor": lambda x: x * x.max().item(),
-    "a row of a flattened axis": lambda x: (F.gelu(v := x[None].expand(2, -1, -1, -1)) + v).flatten(0, 2).select(0, 0),
+    "a row of a flattened axis": lambda x: (
+        (F.gelu(v := x[None].expand(2, -1, -1, -1)) + v).flatten(0, 2).select(0, 0)
+    ),
 }
 
 
@@ -100,7 +103,9 @@ def test_with_a_dynamic_length(name):
 def test_resizing_a_dynamic_picture(mode, factor):
     sides = {axis: Dim.DYNAMIC(min=4, max=48) for axis in (2, 3)}
     calls = [(torch.randn(1, 2, *size),) for size in ((7, 10), (4, 33), (21, 5))]
-    check(lambda x: F.interpolate(x, scale_factor=factor, mode=mode), *calls, dynamic=[sides], build=factor < 2)
+    check(
+        lambda x: F.interpolate(x, scale_factor=factor, mode=mode), *calls, dynamic=[sides], build=factor < 2
+    )
 
 
 @pytest.mark.parametrize("pool", [F.avg_pool2d, F.max_pool2d])
@@ -114,7 +119,9 @@ def test_ceil_mode_with_a_dynamic_picture(pool):
 @pytest.mark.parametrize("name", ["AutoencoderKLWan", "AutoencoderKLQwenImage"])
 @torch.no_grad()
 def test_a_video_decoder_with_a_dynamic_height_and_width(name):
-    vae = getattr(diffusers, name)(base_dim=8, z_dim=4, dim_mult=[1, 2], num_res_blocks=1, temperal_downsample=[False])
+    vae = getattr(diffusers, name)(
+        base_dim=8, z_dim=4, dim_mult=[1, 2], num_res_blocks=1, temperal_downsample=[False]
+    )
     model = Beside(Function(lambda self, z: self.vae.decode(z).sample, vae=vae)).eval()
     first, other = torch.randn(1, 4, 1, 4, 6), torch.randn(1, 4, 1, 7, 3)
     sides = {axis: Dim.DYNAMIC(min=2, max=16) for axis in (3, 4)}
@@ -123,24 +130,27 @@ def test_a_video_decoder_with_a_dynamic_height_and_width(name):
     assert not network.build().report.self_check.unverified
 
 
+# The size of the values, and one op.
 IN_16_BITS = {
-    "a large divisor": lambda x: x / 65536,
-    "a small factor": lambda x: x * 1e-8,
-    "log_softmax": lambda x: (x / 100).log_softmax(-1),
-    "log1p": lambda x: (x.abs() / 1e7).log1p(),
-    "expm1": lambda x: (x / 1e7).expm1(),
-    "softplus with a threshold": lambda x: F.softplus(x / 1000, beta=2, threshold=1),
-    "a mean whose sum overflows": lambda x: x.abs().mean(),
-    "a norm whose squares overflow": lambda x: F.rms_norm(x, x.shape[-1:]),
-    "a size beyond the type": lambda x: x / x.numel(),
+    "a large divisor": (3000, lambda x: x / 65536),
+    "a small factor": (3000, lambda x: x * 1e-8),
+    "log_softmax": (30, lambda x: x.log_softmax(-1)),
+    "log1p": (3e-4, torch.log1p),
+    "expm1": (3e-4, torch.expm1),
+    "softplus with a threshold": (3, lambda x: F.softplus(x, beta=2, threshold=1)),
+    "a mean whose sum overflows": (3000, lambda x: x.abs().mean()),
+    "a norm whose squares overflow": (3000, lambda x: F.rms_norm(x, x.shape[-1:], eps=1e-6)),
+    "a size beyond the type": (3000, lambda x: x / x.numel()),
 }
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", IN_16_BITS)
 def test_16_bits_compute_in_float32_inside_an_op(name, dtype):
-    x = (torch.randn(3, 32768) * 3000).to(dtype)
-    check(IN_16_BITS[name], (x,), build=False, limits={"rtol": torch.finfo(dtype).eps, "atol": 1e-7})
+    size, function = IN_16_BITS[name]
+    x = (torch.randn(3, 32768) * size).to(dtype)
+    ours = lowered(function, x).simulate(PROBE, (x,))[1]
+    assert_same(ours, function(x.float()).to(dtype), rtol=torch.finfo(dtype).eps, atol=1e-7)
 
 
 class TestAttention:
@@ -150,13 +160,15 @@ class TestAttention:
         def attend(q, k):
             mask = torch.arange(k.shape[-2]) % 3 != 1 if how == "masked" else None
             v = torch.cat([k, k * 2], -1) if how == "wider values" else k * 2
-            return F.scaled_dot_product_attention(q, k, v, mask if mask is None else mask[None], is_causal=how == "causal")
+            return F.scaled_dot_product_attention(
+                q, k, v, mask if mask is None else mask[None], is_causal=how == "causal"
+            )
 
         calls = [(torch.randn(*leading, 4, 16), torch.randn(*leading, keys, 16)) for keys in (7, 2)]
         check(attend, *calls, dynamic=[None, {len(leading): LENGTH}], build=len(leading) == 1)
 
     @pytest.mark.parametrize("kind", [torch.bool, torch.float16])
-    def test_a_row_that_masks_every_key_gives_zeros_from_layers_that_say_so(self, kind):
+    def test_a_row_that_masks_every_key_gives_zeros(self, kind):
         q, allowed = torch.randn(1, 2, 32, 64).half(), torch.rand(32, 32) > 0.5
         allowed[3] = False
         mask = allowed if kind == torch.bool else torch.where(allowed, 0, -torch.inf).half()
@@ -164,19 +176,35 @@ class TestAttention:
         assert not network.simulate(PROBE, (q, mask))[1][:, :, 3].any()
 
     @pytest.mark.parametrize("causal", [False, True])
-    def test_stays_one_kernel(self, causal):
+    def test_stays_one_kernel(self, causal, kernels):  # noqa: F811
         q, k = (torch.randn(1, 4, length, 64).half() for length in (48, 80))
-        plain = lowered(lambda q, k: q * 2, q, k).build().report
-        report = lowered(lambda q, k: F.scaled_dot_product_attention(q, k, k, is_causal=causal), q, k).build().report
-        assert report.kernels <= plain.kernels + 1
+        mask = None if causal else torch.rand(48, 80) > 0.5
+        network = lowered(
+            lambda q, k, mask: F.scaled_dot_product_attention(q, k, k, mask, is_causal=causal), q, k, mask
+        )
+        network.build()
+        assert len(attention_kernels(kernels)) == 1
 
     @pytest.mark.parametrize(
         ("op", "from_last"),
         [
             (lambda *qkv: aten._scaled_dot_product_flash_attention(*qkv, 0.0, True, scale=0.3), True),
-            (lambda *qkv: aten._scaled_dot_product_flash_attention_for_cpu(*qkv, 0.0, True, scale=0.3), False),
-            (lambda *qkv: aten._scaled_dot_product_efficient_attention(*qkv, None, False, 0.0, True, scale=0.3), False),
-            (lambda *qkv: aten._scaled_dot_product_cudnn_attention(*qkv, None, False, 0.0, True, scale=0.3), False),
+            (
+                lambda *qkv: aten._scaled_dot_product_flash_attention_for_cpu(*qkv, 0.0, True, scale=0.3),
+                False,
+            ),
+            (
+                lambda *qkv: aten._scaled_dot_product_efficient_attention(
+                    *qkv, None, False, 0.0, True, scale=0.3
+                ),
+                False,
+            ),
+            (
+                lambda *qkv: aten._scaled_dot_product_cudnn_attention(
+                    *qkv, None, False, 0.0, True, scale=0.3
+                ),
+                False,
+            ),
             (lambda *qkv: aten._scaled_dot_product_attention_math(*qkv, None, 0.0, True, scale=0.3), False),
             (
                 lambda *qkv: [
@@ -202,13 +230,19 @@ class TestAttention:
         q, k, v = (torch.randn(1, 2, length, 16) for length in (4, 7, 7))
         network = lowered(lambda *qkv: op(*qkv)[0], q, k, v)
         mask = torch.ones(4, 7, dtype=torch.bool).tril(3 if from_last else 0)
-        assert_same(network.simulate(PROBE, (q, k, v))[1], F.scaled_dot_product_attention(q, k, v, mask, scale=0.3))
+        assert_same(
+            network.simulate(PROBE, (q, k, v))[1], F.scaled_dot_product_attention(q, k, v, mask, scale=0.3)
+        )
 
     @pytest.mark.parametrize("weights", [False, True])
     def test_in_pytorchs_own_modules(self, weights):
         layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
         function = Function(
-            lambda self, x, pads: self.layer.self_attn(x, x, x, pads)[1] if weights else self.layer(x, src_key_padding_mask=pads),
+            lambda self, x, pads: (
+                self.layer.self_attn(x, x, x, pads)[1]
+                if weights
+                else self.layer(x, src_key_padding_mask=pads)
+            ),
             layer=layer,
         )
         check(function, (torch.randn(2, 5, 16), torch.arange(5) > torch.tensor([[2], [4]])), build=False)

@@ -28,7 +28,7 @@ def table(*args: Any, **kwargs: Any) -> dict[Any, Any]:
         is_users_own = library not in ("torch", "torch_tensorrt", "functools")
         if is_users_own or op.overloadpacket in _VIEWS or op is aten.scaled_dot_product_attention.default:
             chosen[op] = function
-        elif op._can_decompose():
+        elif op._can_decompose() and "upsample" not in op.name():  # Those pick other pixels than eager.
             chosen[op] = _get_decomp_for_cia(op)
     return chosen
 

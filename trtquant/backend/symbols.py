@@ -20,9 +20,15 @@ class NewGuard(Exception):
     """A pass took a branch that is right at the example shape, and not at every other."""
 
 
+class _InPython(PythonReferenceAnalysis):
+    @staticmethod
+    def trunc_to_int(x: float, dtype: object) -> int:
+        return int(x)
+
+
 def value_at(expression: Any, point: Mapping[Any, int]) -> Any:
     """With Python's own arithmetic, which rounds floats as the model's code does."""
-    return sympy_interp(PythonReferenceAnalysis, dict(point), expression)
+    return sympy_interp(_InPython, dict(point), expression)
 
 
 class Space:
@@ -53,14 +59,32 @@ class Space:
         points = map(self._point, itertools.chain(steps, guesses))
         return next((point for point in points if point != but and self._allows(point)), None)
 
+    def ignore_caps(self) -> None:
+        """Forgets the guards that end a range early, as opposed to those that leave gaps in it.
+
+        Export adds one where it fixes a size by mistake, such as a count of chunks. It leaves the range as
+        declared, and so an engine claims sizes that its graph was not traced for.
+        """
+        for symbol, span in zip(self._symbols, self._spans, strict=True):
+            beyond = [{symbol: value} for value in range(span[-1], span[-1] + _TRIES + 1)]
+            self._guards = [
+                g
+                for g in self._guards
+                if g.free_symbols != {symbol} or any(_holds(g, point) for point in beyond)
+            ]
+
     def _point(self, row: Any) -> Point:
         return dict(zip(self._symbols, row, strict=True))
 
     def _allows(self, point: Point) -> bool:
-        try:
-            return all(value_at(guard, point) for guard in self._guards)
-        except ZeroDivisionError:  # A guard that only counts once another holds.
-            return False
+        return all(_holds(guard, point) for guard in self._guards)
+
+
+def _holds(guard: Any, point: Point) -> bool:
+    try:
+        return bool(value_at(guard, point))
+    except ZeroDivisionError:  # A guard that only counts once another holds.
+        return False
 
 
 def _span(bounds: Any) -> range:

@@ -1,5 +1,6 @@
 """Imports Torch-TensorRT, with or without a driver, and wraps its registries."""
 
+import functools
 import os
 import pwd
 from collections.abc import Callable, Sequence
@@ -52,6 +53,13 @@ REFUSED = "trtquant_refused"
 """The key of a node's metadata that says why TensorRT must not compute it."""
 CONVERTS = "trtquant_conversion"
 """The key that marks a conversion to or from a type that TensorRT lacks."""
+OP_REWRITES = (
+    "complex_lowering_pass",
+    "decompose_dynamic_slice_scatter",
+    "force_causal_efficient_attention",
+    "replace_fused_rms_norm",
+    "replace_max_pool_with_indices",
+)
 
 SETTINGS = {
     # With fewer than five ops, compile would return the graph uncompiled.
@@ -93,6 +101,20 @@ def decline_refused_nodes() -> None:
         return look_up(node)
 
     registry.__getitem__ = unless_refused
+
+
+def skip_op_rewrites(has_own_rules: Callable[[GraphModule], bool]) -> None:
+    """In such a graph, these passes would find only what we refused, and hand it to the converters after all."""
+    passes = torch_tensorrt.dynamo.lowering.passes._aten_lowering_pass.ATEN_POST_LOWERING_PASSES.passes
+
+    def unless_ours(stock: Any) -> Any:
+        @functools.wraps(stock)
+        def run(module: GraphModule, settings: Any) -> Any:
+            return module if has_own_rules(module) else stock(module, settings)
+
+        return run
+
+    passes[:] = [unless_ours(one) if one.__name__ in OP_REWRITES else one for one in passes]
 
 
 def is_users_own(node: Node, settings: Any) -> bool:

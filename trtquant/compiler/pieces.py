@@ -28,7 +28,7 @@ PRODUCTS = (
     *(aten.baddbmm.default, aten.convolution.default, aten.scaled_dot_product_attention.default, ops.LINEAR),
 )
 # What both sides together take on one core, and hold at once.
-_CALL_SECONDS, _VALUE_SECONDS, _PRODUCT_SECONDS, _VALUE_BYTES = 1e-3, 2e-8, 1e-10, 24
+_VALUE_SECONDS, _PRODUCT_SECONDS, _VALUE_BYTES = 2e-8, 1e-10, 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +88,7 @@ class Piece:
             if node.target in PRODUCTS:
                 further_values, further_products = _work(node, point)
                 values, products = values + further_values, products + further_products
-        return _CALL_SECONDS + values * _VALUE_SECONDS + products * _PRODUCT_SECONDS, values * _VALUE_BYTES
+        return values * _VALUE_SECONDS + products * _PRODUCT_SECONDS, values * _VALUE_BYTES
 
 
 def size_at(size: Any, point: Point) -> Any:

@@ -95,7 +95,7 @@ def run_self_check(subject: Subject, network: Network, budget: Budget) -> SelfCh
 
 
 def _points(inputs: Sequence[Node]) -> list[symbols.Point]:
-    """The example's sizes, and where they are dynamic, the least and the greatest that export allowed."""
+    """The example's sizes, and where they are dynamic, the least and the greatest of the range."""
     sizes = [
         n
         for node in inputs
@@ -107,9 +107,9 @@ def _points(inputs: Sequence[Node]) -> list[symbols.Point]:
         return [{}]
     shape_env = sizes[0].node.shape_env
     example = {symbol: int(shape_env.backed_var_to_val[symbol]) for symbol in used}
-    least, greatest = (
-        symbols.Space(shape_env, used).end(greatest=side, but=example) for side in (False, True)
-    )
+    space = symbols.Space(shape_env, used)
+    space.ignore_caps()
+    least, greatest = (space.end(greatest=side, but=example) for side in (False, True))
     return [point for point in (example, least, None if greatest == least else greatest) if point is not None]
 
 

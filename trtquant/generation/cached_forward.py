@@ -4,13 +4,11 @@ The caches are inputs as long as the whole context. The attention mask covers th
 new ones, so its length says where to write, and attention reads no further.
 """
 
-import functools
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from transformers import Cache
 
 from trtquant import ops
@@ -37,10 +35,9 @@ def install(model: nn.Module) -> None:
         start = (torch.zeros_like(input_ids[:, 0]) + (total - new)).int()
         cache = Cache([_Traced(*pair, total - new, total, start) for pair in zip(keys, values, strict=True)])
         arguments = {"attention_mask": attention_mask, "position_ids": position_ids, "cache": cache}
-        with _NoEmptyRows():
-            logits = own(
-                input_ids=input_ids, **arguments, use_cache=True, logits_to_keep=1, return_dict=True
-            ).logits
+        logits = own(
+            input_ids=input_ids, **arguments, use_cache=True, logits_to_keep=1, return_dict=True
+        ).logits
         if not all(layer.is_written for layer in cache.layers):
             raise InputError("not every layer of this model keeps keys and values. Build it without a cache.")
         return {"logits": logits}
@@ -68,38 +65,3 @@ class _Traced(Layer):
             )
         seen: Tensor = ops.UPDATE_CACHE(cache, new, self.start, self.total)
         return seen
-
-
-class _NoEmptyRows(TorchFunctionMode):
-    """Padding may see no token. PyTorch's attention gives such a row zeros.
-
-    TensorRT does not say what it gives, and NaN would spread through the cache. So the row sees every token,
-    and its result is cleared. Other rows must not change: with right padding, the logits come from one.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._masks: dict[Tensor, tuple[Tensor, Tensor]] = {}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is nn.functional.scaled_dot_product_attention:
-            return self._attention(*args, **kwargs or {})
-        return func(*args, **kwargs or {})
-
-    def _attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Tensor:
-        attend = functools.partial(nn.functional.scaled_dot_product_attention, query, key, value)
-        if attn_mask is None or attn_mask.dtype != torch.bool:
-            return attend(attn_mask, *args, **kwargs)
-        if attn_mask not in self._masks:
-            is_empty = ~attn_mask.any(-1, keepdim=True)
-            self._masks[attn_mask] = attn_mask | is_empty, is_empty
-        filled, is_empty = self._masks[attn_mask]
-        return attend(filled, *args, **kwargs).masked_fill(is_empty, 0)

@@ -34,6 +34,9 @@ def _attention(
     width, (*batch, heads) = query.shape[-1], out.shape[:-2] or (1,)
     if scale is not None or not is_static(width):
         scale = as_tensor(width, torch.float32).rsqrt() if scale is None else scale
+    if not same(width, value.shape[-1]):  # The layer takes one size, and zeros change no product.
+        widest, scale = torch.sym_max(width, value.shape[-1]), width**-0.5 if scale is None else scale
+        query, key, value = (torch.constant_pad_nd(x, [0, widest - x.shape[-1]]) for x in (query, key, value))
     query = _four_axes(query, batch, heads)
     groups = key.shape[-3] if grouped and same(key.shape[-3], value.shape[-3]) else heads
     key, value = (_four_axes(x, batch, groups) for x in (key, value))
@@ -53,6 +56,7 @@ def _attention(
         shape=[*query.shape[:-1], value.shape[-1]],
         dtype=query.dtype,
     )
+    y = y.narrow(-1, 0, out.shape[-1])
     return (y if has_key is None else torch.where(has_key, y, 0)).reshape(out.shape)
 
 

@@ -205,7 +205,11 @@ def _diagonal_scatter(out: Tensor, x: Tensor, source: Tensor, offset: int, first
     rows, columns = places(x.shape[first], first, x.ndim), places(x.shape[second], second, x.ndim)
     # The source has the diagonal as its last axis.
     along = (rows if offset >= 0 else columns).flatten().clamp(max=source.shape[-1] - 1)
-    values = source.index_select(-1, along).unsqueeze(-1).movedim((-2, -1), (first, second) if offset >= 0 else (second, first))
+    values = (
+        source.index_select(-1, along)
+        .unsqueeze(-1)
+        .movedim((-2, -1), (first, second) if offset >= 0 else (second, first))
+    )
     return torch.where(columns - rows == offset, values.to(x.dtype), x)
 
 

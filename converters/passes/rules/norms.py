@@ -50,7 +50,16 @@ def _group_norm(
 
 
 @rule(aten._native_batch_norm_legit_no_training)
-def _batch_norm(out: Any, x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, momentum: float, epsilon: float) -> Any:
+def _batch_norm(
+    out: Any,
+    x: Tensor,
+    weight: Any,
+    bias: Any,
+    mean: Tensor,
+    variance: Tensor,
+    momentum: float,
+    epsilon: float,
+) -> Any:
     """The scale is one constant, which the builder can join with a convolution."""
     weight, bias = _factors(wide(mean), mean.shape, weight, bias)
     scale = weight * (wide(variance) + epsilon).rsqrt()

@@ -72,7 +72,10 @@ def _variance(out: Tensor, x: Tensor, dims: Any, correction: float | None, *_: A
 
 @rule(aten._softmax)
 def _softmax(out: Tensor, x: Tensor, dim: int, *_: Any) -> Tensor:
-    axis, x = dim % max(x.ndim, 1) - max(x.ndim, 1), torch.atleast_2d(x.to(out.dtype))  # The layer needs two axes.
+    axis, x = (
+        dim % max(x.ndim, 1) - max(x.ndim, 1),
+        torch.atleast_2d(x.to(out.dtype)),
+    )  # The layer needs two axes.
     return emit_like(x, aten._softmax.default, x, axis + x.ndim, False).reshape(out.shape)
 
 

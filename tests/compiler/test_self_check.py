@@ -1,0 +1,141 @@
+"""A build compares each op with PyTorch: it fails on a wrong network, and on no other."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from models import Function, mlp, quantize, tiny_llama
+from torch import nn
+from torch.export import Dim
+
+import trtquant
+from trtquant.compiler.self_check import Budget, run_self_check
+from trtquant.converters import linear
+from trtquant.converters.passes.rules.registry import RULES, aten, emit_like
+from trtquant.errors import BuildError
+
+LENGTH = ({1: Dim("length", min=2, max=24)},)
+
+
+def model_with(function):
+    """The function is the module `1`, between two quantized layers."""
+    first, _, last = mlp()
+    return quantize(nn.Sequential(first, Function(lambda self, x: function(x)), last), "nf4")
+
+
+def lower(function, **options):
+    return trtquant.lower(model_with(function), (torch.randn(2, 6, 64).half(),), target="sm120", **options)
+
+
+FAULTS = {
+    "another function": (aten.silu, lambda out, x: x * (1.05 * x).sigmoid(), nn.functional.silu),
+    "an overflow inside": (
+        aten.log1p,
+        lambda out, x: (x * 30000 / 30000 + 1).log(),
+        lambda x: x.abs().log1p(),
+    ),
+    "another axis": (aten.flip, lambda out, x, dims: x.roll(1, 1), lambda x: x.flip(1)),
+    "integers": (
+        aten.floor_divide,
+        lambda out, a, b: (a + 1).div(b, rounding_mode="trunc"),
+        lambda x: x + x.long() // 2,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_wrong_op_fails_the_build_by_its_name_and_module(name, monkeypatch):
+    op, wrong, function = FAULTS[name]
+    monkeypatch.setitem(RULES, op, wrong)
+    lowered = lower(lambda x: function(x * 4).sin())
+    with pytest.raises(
+        BuildError, match=rf"^{op}.default in 1 differs from PyTorch with input 2x6x64: \d+ of 768"
+    ):
+        lowered.build()
+    assert "no self-check" in str(lowered.build(self_check=False).report)
+
+
+def test_a_fault_that_shows_only_at_another_shape(monkeypatch):
+    def fixed_at_the_example(out, x, dim, *_):
+        return emit_like(x, aten.cumsum.default, x, dim) * (x.shape[1] / 6)
+
+    monkeypatch.setitem(RULES, aten.cumsum, fixed_at_the_example)
+    assert lower(lambda x: x.cumsum(1))._self_check().verified == 2
+    with pytest.raises(BuildError, match="aten.cumsum.default in 1 differs from PyTorch with input 2x2x64"):
+        lower(lambda x: x.cumsum(1), dynamic_shapes=LENGTH).build()
+
+
+def test_a_wrong_quantized_layer(monkeypatch):
+    right = linear.emit_linear
+    monkeypatch.setattr(
+        "trtquant.converters.packed_ops.emit_linear",
+        lambda net, x, planned, bias, **k: right(net, x, planned, None, **k),
+    )
+    with pytest.raises(BuildError, match="trtquant.linear.default in 0 differs"):
+        lower(torch.relu).build()
+
+
+HARD = {
+    "jumps": lambda x: (x * 8).floor() + (x * 3 % 0.3) + (x / 0.1 > 1),
+    "poles": lambda x: x.tan().clamp(-9, 9) + (1 / x).sin(),
+    "no numbers": lambda x: x.log().nan_to_num(0, 0, 0) + x.sqrt().isnan(),
+    "a difference of near equals": lambda x: (x * 1.001 - x).sum(-1, keepdim=True) + x,
+    "ties": lambda x: x + x.round().topk(64)[1] + x.round().argmax(-1, keepdim=True),
+    "large angles in float64": lambda x: (x.double() * 1e5).cos().half(),
+    "indices made of floats": lambda x: x.gather(-1, (x.sigmoid() * 63).long()),
+}
+
+
+@pytest.mark.parametrize("name", HARD)
+def test_rounding_never_fails_a_right_network(name):
+    result = lower(HARD[name], dynamic_shapes=LENGTH)._self_check()
+    assert result.verified == result.distinct
+
+
+def test_a_model_is_checked_once_for_each_distinct_op_and_the_report_says_so(tmp_path):
+    ids = torch.randint(300, (2, 9))
+    model = quantize(tiny_llama(), "nvfp4", ids)
+    engine = trtquant.build(model, (ids,), dynamic_shapes=LENGTH, target="sm120")
+    result = engine.report.self_check
+    assert result.verified == result.distinct < 0.6 * result.ops
+    assert result.shapes == ("input_ids 2x9", "input_ids 2x2", "input_ids 2x24")
+    assert f"Self-check: {result.verified} of {result.distinct} distinct ops" in str(engine.report)
+    engine.save(tmp_path)
+    assert trtquant.Engine.load(tmp_path).report.self_check == result
+    assert json.loads((tmp_path / "engine.json").read_text())["report"]["self_check"]["unverified"] == {}
+
+
+def test_what_is_over_the_budget_is_named():
+    lowered = lower(torch.relu)
+    result = run_self_check(lowered._subject, lowered._layers, Budget(seconds=1, memory=50_000))
+    assert result.lines()[1] == (
+        "Not verified, since it would take too much time or memory on the CPU: trtquant.linear.default in 0."
+    )
+
+
+def test_it_leaves_the_callers_random_numbers_alone():
+    lowered, before = lower(torch.relu), torch.get_rng_state()
+    lowered._self_check()
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.slow
+def test_a_length_that_export_has_fixed_by_mistake():
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+    }
+    sizes |= {f"linear_{part}_head_dim": 16 for part in ("key", "value")} | {
+        f"linear_num_{part}_heads": 2 for part in ("key", "value")
+    }
+    config = transformers.Qwen3_5TextConfig(
+        vocab_size=64, num_hidden_layers=1, layer_types=["linear_attention"], use_cache=False, **sizes
+    )
+    model = quantize(transformers.Qwen3_5ForCausalLM(config).eval(), "nf4")
+    shapes = ({1: Dim.AUTO(max=200)},)
+    with pytest.raises(BuildError, match="cannot run with input_ids"):
+        trtquant.build(model, (torch.randint(64, (1, 9)),), dynamic_shapes=shapes, target="sm120")
