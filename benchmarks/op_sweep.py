@@ -40,14 +40,16 @@ from trtquant.target import Target
 
 # What an inference model does not hold, or has no one right result.
 LEFT_OUT = {
-    "random": r"rand.*|.*dropout.*|bernoulli|multinomial|.*normal|cauchy|exponential|geometric|uniform|rrelu"
-    r"|fractional_max_pool.d",
+    "random": r"rand.*|.*dropout.*|bernoulli|multinomial|.*normal|cauchy|exponential|geometric|uniform"
+    r"|rrelu|fractional_max_pool.d",
     "uninitialized": r"(new_)?empty.*|resize.*",
-    "training": r".*loss|.*backward|.*cross_entropy.*|kl_div|_batch_norm_with_update|_native_batch_norm_legit",
+    "training": r".*loss|.*backward|.*cross_entropy.*|kl_div|_batch_norm_with_update"
+    r"|_native_batch_norm_legit",
     "factorizations": r"linalg\.(?!cross|diagonal|vecdot|vector_norm|multi_dot).*|cholesky.*|geqrf|lu.*|ormqr"
     r"|svd.*|pca_lowrank|pinverse|norm.nuc|triangular_solve|logdet|matrix_exp",
     "signal processing": r"fft\.(?!i?fftshift).*|i?stft|signal\..*",
-    "special functions": r"special\.(?!ndtr$|entr|xlog1py|erfcx|log_ndtr).*|.*gamma.*|i0|erfinv|nextafter|frexp|gcd|lcm",
+    "special functions": r"special\.(?!ndtr$|entr|xlog1py|erfcx|log_ndtr).*"
+    r"|.*gamma.*|i0|erfinv|nextafter|frexp|gcd|lcm",
     "statistics": r"hist.*|bincount|(nan)?quantile|nanmedian|mode|unique.*|cov|corrcoef|pdist|hash_tensor",
     "sparse or masked tensors": r"sparse\..*|to_sparse|masked\..*|_segment_reduce|embedding_bag",
     "Python results": r"item|allclose|equal|broadcast_shapes",

@@ -18,7 +18,8 @@ def _attention(
     query, key, value = (
         _with_known_sizes(net, x, given) for x, given in zip((query, key, value), node.args, strict=False)
     )
-    dtype, scale = node.meta["val"].dtype, node.kwargs["scale"] or query.shape[-1] ** -0.5
+    dtype = node.meta["val"].dtype
+    scale: Any = node.kwargs["scale"] or query.shape[-1] ** -0.5
     if scale != 1:  # The layer does not scale its scores.
         query = net.multiply(query, net.tensor(torch.full((1, 1, 1, 1), scale, dtype=dtype)))
     options = {} if mask is None else {"mask": net.tensor(mask)}

@@ -5,6 +5,7 @@ number as its two parts. Each op converts its arguments and its results, and two
 when the steps go into the graph. Ops on constants alone never get here, so they keep their precision.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -156,10 +157,8 @@ def _on_parts(op: Any, out: Any, args: Any, kwargs: Any) -> Any:
         result = _COMPLEX[name](*args)
         return _joined(out, result) if out.is_complex() else result
     is_linear = (op.is_view and op is not aten.view.dtype) or name in _MOVES or name in _LINEAR
-    has_other_numbers = (
-        (name is aten.constant_pad_nd
-        and any(args[2:]))
-        or any(isinstance(value, complex) for value in kwargs.values())
+    has_other_numbers = (name is aten.constant_pad_nd and any(args[2:])) or any(
+        isinstance(value, complex) for value in kwargs.values()
     )
     require(
         is_linear and not has_other_numbers,
@@ -170,7 +169,8 @@ def _on_parts(op: Any, out: Any, args: Any, kwargs: Any) -> Any:
     }
     numbers = name in (aten.add, aten.sub)
     reals, imaginaries = (
-        op(*map_aggregate(args, lambda z, i=i: _part(z, i, numbers)), **kwargs) for i in (0, 1)
+        op(*map_aggregate(args, functools.partial(_part, which=i, of_numbers=numbers)), **kwargs)
+        for i in (0, 1)
     )
     if isinstance(out, Tensor):
         return _joined(out, (reals, imaginaries))

@@ -6,27 +6,23 @@ the rules emit, and what no rule reaches is marked, so that no converter takes i
 
 import operator
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
-from torch.utils import _pytree as pytree
 
-from trtquant.backend import symbols
+from trtquant.backend.symbols import NUMBERS
 from trtquant.backend.torch_trt import CONVERTS, REFUSED, is_users_own
 from trtquant.converters.aten import LAYER
 from trtquant.converters.graph import Editor, aten, is_random
 from trtquant.converters.passes.carriers import CARRIERS
-from trtquant.converters.passes.recording import NUMBERS, Recorder, Step
+from trtquant.converters.passes.recording import Step
 from trtquant.converters.passes.rules.registry import Unsupported
 from trtquant.converters.passes.sizes import Sizes
-from trtquant.errors import summary
+from trtquant.converters.passes.templates import Templates
 
 _ORIGINS = ("nn_module_stack", "stack_trace", "torch_fn", "custom")
 _CHECKS = (
@@ -34,16 +30,6 @@ _CHECKS = (
     *(aten.sym_constrain_range, aten.sym_constrain_range_for_size),
 )
 _CASTABLE = (torch.int8, torch.uint8, torch.int32)
-
-
-@dataclass(frozen=True)
-class _Template:
-    """The steps for one distinct call. A model repeats its layers, and each is rewritten once."""
-
-    inputs: list[Step]
-    steps: list[Step]
-    result: Any
-    refusal: str = ""
 
 
 def legalize(editor: Editor, settings: Any) -> dict[Node, Node]:
@@ -54,12 +40,11 @@ def legalize(editor: Editor, settings: Any) -> dict[Node, Node]:
 class _Pass:
     def __init__(self, editor: Editor, settings: Any) -> None:
         self.editor, self.graph, self.settings = editor, editor.graph, settings
-        self.shape_env = getattr(editor.fake_mode, "shape_env", None)
-        self.sizes = Sizes(self.shape_env, self._size_node)
+        self.sizes = Sizes(editor.fake_mode.shape_env, self._size_node)
         self.new: dict[Node, Any] = {}
         self.constants: set[Node] = set()
         self.items: dict[Any, Node] = {}
-        self.templates: dict[Hashable, _Template] = {}
+        self.templates = Templates(editor.fake_mode, lambda node: self.new[node] in self.constants)
         self.made: dict[Hashable, Node] = {}
         self.at: Node = self.graph.output_node()
 
@@ -138,83 +123,17 @@ class _Pass:
             for source in dict.fromkeys([*node.all_input_nodes, *items.values()])
             if isinstance(source.meta["val"], Tensor)
         ]
-        key = self._key(node, sources)
-        if key not in self.templates:
-            self.templates[key] = self._template(node, sources, items)
-        template = self.templates[key]
-        if template.refusal:
-            raise Unsupported(template.refusal)
-        nodes: dict[Step, Node] = dict(zip(template.inputs, (self.new[x] for x in sources), strict=True))
+        template = self.templates.of(node, sources, items)
+        nodes: dict[Any, Node] = dict(zip(template.inputs, (self.new[x] for x in sources), strict=True))
 
         def argument(given: Any) -> Any:
-            return (
-                nodes[given]
-                if isinstance(given, Step)
-                else self.sizes.of(given)
-                if isinstance(given, sympy.Expr)
-                else given
-            )
+            if isinstance(given, sympy.Expr):
+                return self.sizes.of(given)
+            return nodes[given] if isinstance(given, Step) else given
 
         for step in template.steps:
             nodes[step] = self._node(step, *map_aggregate((step.args, step.kwargs), argument))
-        return map_aggregate(template.result, nodes.get)
-
-    def _key(self, node: Node, sources: list[Node]) -> Hashable:
-        def outline(source: Node) -> Any:
-            value = source.meta["val"]
-            if not isinstance(value, Tensor):
-                return _expression(value)
-            layout = (*value.stride(), value.storage_offset()) if "as_strided" in str(node.target) else ()
-            return (
-                sources.index(source),
-                self.new[source] in self.constants,
-                value.dtype,
-                *map(_expression, (*value.shape, *layout)),
-            )
-
-        shapes = [
-            list(map(_expression, x.shape))
-            for x in pytree.tree_leaves(node.meta["val"])
-            if isinstance(x, Tensor)
-        ]
-        return node.target, repr((map_arg((node.args, node.kwargs), outline), shapes, _used(node)))
-
-    def _template(self, node: Node, sources: list[Node], items: dict[Any, Node]) -> _Template:
-        out, target = node.meta["val"], node.target
-        assert isinstance(target, OpOverload)
-        devices = [x.device for x in pytree.tree_leaves(out) if isinstance(x, Tensor)]
-        if not devices or target._schema.is_mutable:
-            return _Template([], [], None, "it does not compute a new tensor")
-        recorder = Recorder(devices[0])
-        try:
-            with (
-                self.editor.fake_mode,
-                enable_python_dispatcher(),
-                symbols.without_new_guards(self.shape_env),
-            ):
-                given = {
-                    x: recorder.input(x.meta["val"], is_constant=self.new[x] in self.constants)
-                    for x in sources
-                }
-                recorder.items = {symbol: given[source] for symbol, source in items.items()}
-                args, kwargs = map_arg(
-                    (node.args, node.kwargs), lambda x: given.get(x, _plain(x.meta["val"]))
-                )
-                args = [
-                    list(x) if isinstance(x, list) else x for x in args
-                ]  # Some decompositions change them.
-                result = recorder.run(target, args, dict(kwargs), out)
-        except Unsupported as error:
-            return _Template([], [], None, str(error))
-        except symbols.NewGuard as guard:
-            return _Template([], [], None, f"its form would hold only where {guard}. Fix that size")
-        except Exception as error:  # PyTorch's decompositions raise whatever they run into.
-            return _Template([], [], None, f"it could not be decomposed ({summary(error, 1)})")
-        if not isinstance(result, Step):
-            result = [part if index in _used(node) else None for index, part in enumerate(result)]
-        steps = _needed(recorder.steps, result)
-        refusal = next((step.reason for step in steps if step.kind == "refused"), "")
-        return _Template(recorder.steps[: len(sources)], steps, result, refusal)
+        return map_aggregate(template.result, argument)
 
     def _node(self, step: Step, args: Any, kwargs: Any) -> Node:
         if step.kind == "literal":
@@ -233,12 +152,7 @@ class _Pass:
             if step.kind != "conversion" or {step.value.dtype, args[0].meta["val"].dtype}.issubset(_CASTABLE):
                 node.meta[LAYER] = True
             else:
-                lacking = (
-                    step.value.dtype
-                    if step.value.dtype not in (torch.float32, torch.int32)
-                    else args[0].meta["val"].dtype
-                )
-                node.meta[REFUSED] = f"TensorRT has no {lacking}"
+                node.meta[REFUSED] = "TensorRT has no float64, int16 or complex numbers"
             self._learn(node)
         return self.made[key]
 
@@ -268,34 +182,13 @@ def _is_claimed(node: Node) -> bool:
     return any(key.startswith("trtquant_") for key in node.meta)
 
 
-def _expression(size: Any) -> Any:
-    return size.node.expr if isinstance(size, NUMBERS) else size
-
-
-def _plain(value: Any) -> Any:
-    """A size that export has fixed is an int."""
-    return int(value) if isinstance(value, torch.SymInt) and not value.node.expr.free_symbols else value
-
-
-def _used(node: Node) -> list[Any]:
-    """Which of several results the graph reads."""
-    return [] if isinstance(node.meta["val"], Tensor) else sorted({user.args[1] for user in node.users})  # type: ignore[type-var]
-
-
-def _needed(steps: list[Step], result: Any) -> list[Step]:
-    needed = set(pytree.tree_leaves(result))
-    for step in reversed(steps):
-        if step in needed:
-            needed.update(x for x in pytree.tree_leaves((step.args, step.kwargs)) if isinstance(x, Step))
-    return [step for step in steps if step in needed and step.kind != "input"]
-
-
-def _undone(step: Step, source: Node) -> Any:
+def _undone(step: Step, source: Any) -> Node | None:
     """What a carried value was made from, if this step would only convert it back."""
     if CONVERTS not in source.meta:
         return None
     if source.target is aten.complex.default:
-        return source.args[step.op is aten.imag.default]
-    carrier: Any = source.args[0]
+        part: Node = source.args[step.op is aten.imag.default]
+        return part
+    carrier: Node = source.args[0]
     is_back = source.target is aten._to_copy.default and carrier.meta["val"].dtype == step.value.dtype
     return carrier if is_back else None

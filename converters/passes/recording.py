@@ -14,10 +14,10 @@ from torch.fx.node import map_aggregate
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 
+from trtquant.backend.symbols import NUMBERS
 from trtquant.converters.passes import carriers
 from trtquant.converters.passes.rules.registry import RECORDER, RULES, Unsupported, aten, require, same
 
-NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _MOST_AXES = 8
 _MAKE_ZEROS = (aten.zeros.default, aten.expand.default, aten.complex.default, aten._to_copy.default)
 _FACTORIES = (aten.arange.default, aten.scalar_tensor.default)
@@ -41,7 +41,7 @@ class Recorder(TorchDispatchMode):
     """Rules and decompositions run under this mode, on tensors that have shapes and no values."""
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Step] = []
         self.items: dict[Any, Tensor] = {}
         """The tensors that numbers were read from with ``item()``, by symbol."""

@@ -62,7 +62,7 @@ def test_a_fault_that_shows_only_at_another_shape(monkeypatch):
 
     monkeypatch.setitem(RULES, aten.cumsum, fixed_at_the_example)
     assert lower(lambda x: x.cumsum(1))._self_check().verified == 2
-    with pytest.raises(BuildError, match="aten.cumsum.default in 1 differs from PyTorch with input 2x2x64"):
+    with pytest.raises(BuildError, match=r"aten.cumsum.default in 1 differs from PyTorch with input 2x2x64"):
         lower(lambda x: x.cumsum(1), dynamic_shapes=LENGTH).build()
 
 
@@ -72,7 +72,7 @@ def test_a_wrong_quantized_layer(monkeypatch):
         "trtquant.converters.packed_ops.emit_linear",
         lambda net, x, planned, bias, **k: right(net, x, planned, None, **k),
     )
-    with pytest.raises(BuildError, match="trtquant.linear.default in 0 differs"):
+    with pytest.raises(BuildError, match=r"trtquant.linear.default in 0 differs"):
         lower(torch.relu).build()
 
 
@@ -120,8 +120,27 @@ def test_it_leaves_the_callers_random_numbers_alone():
     assert torch.equal(torch.get_rng_state(), before)
 
 
-@pytest.mark.slow
+def in_chunks(x):
+    """Export takes a count of one chunk for fixed, and says nothing."""
+    chunks = nn.functional.pad(x, (0, 0, 0, -x.shape[1] % 16)).unflatten(1, (-1, 16))
+    return torch.cat([chunks[:, i].cumsum(1) for i in range(chunks.shape[1])], 1)[:, : x.shape[1]]
+
+
 def test_a_length_that_export_has_fixed_by_mistake():
+    assert lower(in_chunks, dynamic_shapes=({1: Dim.AUTO(max=16)},))._self_check().verified
+    with pytest.raises(
+        BuildError, match=r" in 1 cannot run with input 2x40x64, which is within the engine's"
+    ):
+        lower(in_chunks, dynamic_shapes=({1: Dim.AUTO(max=40)},)).build()
+
+
+def test_a_length_that_must_be_a_multiple_is_checked_only_at_multiples():
+    lowered = lower(lambda x: x.unflatten(1, (-1, 3)).sum(2), dynamic_shapes=({1: Dim.AUTO(max=40)},))
+    assert lowered._self_check().shapes[-1] == "input 2x39x64"
+
+
+@pytest.mark.slow
+def test_a_dynamic_qwen3_5_is_refused():
     sizes = {
         "hidden_size": 64,
         "intermediate_size": 64,

@@ -27,8 +27,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate, map_arg
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 
+from trtquant.backend.symbols import NUMBERS
+
 Table = Mapping[Any, Callable[..., Any]]
-_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _INPUTS = (InputKind.USER_INPUT, InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _ORIGINS = ("nn_module_stack", "stack_trace", "torch_fn", "custom")
 
@@ -108,7 +109,7 @@ def _may_decompose(node: Node) -> bool:
 
 
 def _is_size(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), _NUMBERS)
+    return isinstance(node.meta.get("val"), NUMBERS)
 
 
 @contextmanager
@@ -137,7 +138,7 @@ def _value_key(value: Any) -> Hashable:
         # A tensor made from a literal carries its value, which a trace may fold.
         known = getattr(value, "constant", None)
         return value.dtype, value.device, None if known is None else id(known), *map(_value_key, sizes)
-    return value.node.expr if isinstance(value, _NUMBERS) else repr(value)
+    return value.node.expr if isinstance(value, NUMBERS) else repr(value)
 
 
 def _trace(node: Node, table: Table) -> GraphModule:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Node
@@ -14,12 +14,12 @@ from trtquant.backend import decomposition, decomposition_table
 from trtquant.backend.builder_log import capture_log
 from trtquant.backend.context import marks
 from trtquant.backend.reference import COMPUTES
+from trtquant.backend.symbols import NUMBERS
 from trtquant.backend.torch_trt import CONVERTS, REFUSED, SETTINGS, torch_tensorrt, trt
 from trtquant.errors import BuildError, InputError, TrtQuantError, summary
 from trtquant.report import some
 
 dynamo = torch_tensorrt.dynamo
-_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Definition:
     @property
     def named(self) -> dict[str, Any]:
         """The tensor that computes each node of the reference graph, by the node's name."""
-        return dict(vars(self.interpreter).get("named", {}))
+        return dict(self.interpreter.named)
 
     @property
     def is_data_dependent(self) -> bool:
@@ -114,10 +114,14 @@ def define(
 
 
 class _Interpreter(dynamo.conversion.TRTInterpreter):  # type: ignore[name-defined,misc]
+    @cached_property
+    def named(self) -> dict[str, Any]:
+        return {}
+
     def run_node(self, node: Node) -> Any:
         result = super().run_node(node)
         if isinstance(result, trt.ITensor):
-            vars(self).setdefault("named", {}).update(dict.fromkeys(node.meta.get(COMPUTES, ()), result))
+            self.named.update(dict.fromkeys(node.meta.get(COMPUTES, ()), result))
         return result
 
     def output(self, target: str, args: Any, kwargs: Any) -> Any:
@@ -139,7 +143,7 @@ def _refuse_unconvertible(module: GraphModule, settings: Any) -> None:
     if missing:
         # The numbers and the conversions around an op are refused with it, and the op says why.
         first = min(
-            missing, key=lambda node: isinstance(node.meta.get("val"), _NUMBERS) or CONVERTS in node.meta
+            missing, key=lambda node: isinstance(node.meta.get("val"), NUMBERS) or CONVERTS in node.meta
         )
         reason = first.meta.get(REFUSED, "Torch-TensorRT has no converter for it")
         raise BuildError(

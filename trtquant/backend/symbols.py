@@ -8,9 +8,11 @@ from typing import Any
 from unittest.mock import patch
 
 import sympy
+import torch
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 Point = dict[Any, int]
 """A value for each symbol."""
 _SAMPLES, _UNBOUNDED_REACH, _TRIES = 1024, 4096, 256

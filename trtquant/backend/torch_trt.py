@@ -104,7 +104,7 @@ def decline_refused_nodes() -> None:
 
 
 def skip_op_rewrites(has_own_rules: Callable[[GraphModule], bool]) -> None:
-    """In such a graph, these passes would find only what we refused, and hand it to the converters after all."""
+    """In such a graph, these passes would find only what we refused, and hand it to the converters."""
     passes = torch_tensorrt.dynamo.lowering.passes._aten_lowering_pass.ATEN_POST_LOWERING_PASSES.passes
 
     def unless_ours(stock: Any) -> Any:

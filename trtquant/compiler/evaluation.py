@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trtquant.backend.reference import Reference
-from trtquant.backend.symbols import Point
-from trtquant.compiler.pieces import NUMBERS, PRODUCTS, Piece, Pieces, aten, size_at
+from trtquant.backend.symbols import NUMBERS, Point
+from trtquant.compiler.pieces import PRODUCTS, Piece, Pieces, aten, size_at
 from trtquant.errors import summary
 
 _DEPTH, _MOST_VALUES = 4, 1 << 22
@@ -80,7 +81,7 @@ class Evaluation:
         return x.float().double() if x.dtype == torch.float64 else x
 
     def result(self, piece: Piece, inputs: Mapping[Node, Tensor]) -> Tensor:
-        with _ProductsInFloat32():
+        with _ProductsInFloat32():  # type: ignore[no-untyped-call]
             return self._run(piece, inputs, torch.device("cpu"))
 
     def check_shapes(self, piece: Piece) -> None:
@@ -141,8 +142,8 @@ class _ProductsInFloat32(TorchDispatchMode):
         dtype = getattr(args[0], "dtype", None) if args else None
         if op.overloadpacket not in _SLOW_IN_16_BITS or dtype not in (torch.float16, torch.bfloat16):
             return op(*args, **kwargs or {})
-        args, kwargs = map_aggregate(
-            (args, kwargs or {}), lambda x: x.float() if getattr(x, "dtype", None) == dtype else x
+        args, kwargs = pytree.tree_map_only(
+            Tensor, lambda x: x.float() if x.dtype == dtype else x, (args, kwargs or {})
         )
         result = op(*args, **kwargs)
         return result.to(dtype) if isinstance(result, Tensor) else (result[0].to(dtype), *result[1:])

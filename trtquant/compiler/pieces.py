@@ -16,13 +16,12 @@ from torch.fx.node import map_aggregate
 from trtquant import ops
 from trtquant.backend.definition import described
 from trtquant.backend.reference import Reference
-from trtquant.backend.symbols import Point, value_at
+from trtquant.backend.symbols import NUMBERS, Point, value_at
 from trtquant.network.layers import Layer, Network, Value, in_order
 from trtquant.network.simulator import simulate
 from trtquant.network.values import TORCH_TYPES
 
 aten = torch.ops.aten
-NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 PRODUCTS = (
     *(aten.linear.default, aten.matmul.default, aten.mm.default, aten.bmm.default, aten.addmm.default),
     *(aten.baddbmm.default, aten.convolution.default, aten.scaled_dot_product_attention.default, ops.LINEAR),

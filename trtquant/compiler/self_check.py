@@ -7,6 +7,7 @@ distinct call is run once at each shape.
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -105,7 +106,7 @@ def _points(inputs: Sequence[Node]) -> list[symbols.Point]:
     used = {symbol for size in sizes for symbol in size.node.expr.free_symbols}
     if not used:
         return [{}]
-    shape_env = sizes[0].node.shape_env
+    shape_env: Any = sizes[0].node.shape_env
     example = {symbol: int(shape_env.backed_var_to_val[symbol]) for symbol in used}
     space = symbols.Space(shape_env, used)
     space.ignore_caps()

@@ -60,7 +60,10 @@ KEPT_LIMIT = 1 << 30
 def simulate(
     network: Network, inputs: Mapping[str, Tensor] | Sequence[Tensor], kept: Values | None = None
 ) -> dict[str, Tensor]:
-    """The inputs go by name or in order. ``kept`` holds decoded weights from one call to the next, up to ``KEPT_LIMIT`` bytes."""
+    """The inputs go by name or in order.
+
+    ``kept`` holds decoded weights from one call to the next, up to ``KEPT_LIMIT`` bytes.
+    """
     values: Values = dict(kept or {})
     given = [inputs[value.name] for value in network.inputs] if isinstance(inputs, Mapping) else inputs
     for value, x in zip(network.inputs, given, strict=True):

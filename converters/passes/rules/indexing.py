@@ -252,7 +252,8 @@ def _searchsorted(
     x = x if isinstance(x, Tensor) else as_tensor(x, torch.result_type(bounds, x))
     check_pairs(bounds.shape[-1], *x.shape)
     bounds, x = bounds if bounds.ndim == 1 else bounds.unsqueeze(-2), x.unsqueeze(-1)
-    return (~(bounds > x if right or side == "right" else bounds >= x)).sum(-1).reshape(out.shape)
+    is_above: Tensor = bounds > x if right or side == "right" else bounds >= x
+    return (~is_above).sum(-1).reshape(out.shape)
 
 
 @rule(aten.bucketize)

@@ -255,25 +255,22 @@ def _filled(out: Tensor, value: Any) -> Tensor:
 
 
 _ZEROS = (aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten.empty, aten.empty_like, aten.new_empty)
-RULES.update(
-    {
-        # What an empty tensor holds is not defined, so zeros serve.
-        **dict.fromkeys(
-            (*_ZEROS, aten.empty_strided, aten.empty_permuted, aten.new_empty_strided),
-            lambda out, *_: _filled(out, 0),
-        ),
-        **dict.fromkeys((aten.ones, aten.ones_like, aten.new_ones), lambda out, *_: _filled(out, 1)),
-        **dict.fromkeys(
-            (aten.full, aten.full_like, aten.fill), lambda out, like, value, *_: _filled(out, value)
-        ),
-        aten.new_full: lambda out, x, sizes, value, *_: _filled(out, value),
-        aten.scalar_tensor: lambda out, value, *_: _filled(out, value),
-        aten.arange.default: lambda out, end, *_: _range(out, 0, 1),
-        aten.arange.start: lambda out, start, *_: _range(out, start, 1),
-        aten.arange.start_step: lambda out, start, end, step, *_: _range(out, start, step),
-        prims.iota: lambda out, length, start, step, *_: _range(out, start, step),
-    }
-)
+_FACTORIES: dict[Any, Any] = {
+    # What an empty tensor holds is not defined, so zeros serve.
+    **dict.fromkeys(
+        (*_ZEROS, aten.empty_strided, aten.empty_permuted, aten.new_empty_strided),
+        lambda out, *_: _filled(out, 0),
+    ),
+    **dict.fromkeys((aten.ones, aten.ones_like, aten.new_ones), lambda out, *_: _filled(out, 1)),
+    **dict.fromkeys((aten.full, aten.full_like, aten.fill), lambda out, like, value, *_: _filled(out, value)),
+    aten.new_full: lambda out, x, sizes, value, *_: _filled(out, value),
+    aten.scalar_tensor: lambda out, value, *_: _filled(out, value),
+    aten.arange.default: lambda out, end, *_: _range(out, 0, 1),
+    aten.arange.start: lambda out, start, *_: _range(out, start, 1),
+    aten.arange.start_step: lambda out, start, end, step, *_: _range(out, start, step),
+    prims.iota: lambda out, length, start, step, *_: _range(out, start, step),
+}
+RULES.update(_FACTORIES)
 
 
 def _range(out: Tensor, start: Any, step: Any) -> Tensor:

@@ -25,7 +25,7 @@ _OF_FLOATS = (
     *(aten.exp, aten.log, aten.sqrt, aten.erf, aten.sigmoid, aten.sin, aten.cos, aten.tan, aten.asin),
     *(aten.acos, aten.atan, aten.sinh, aten.cosh, aten.tanh, aten.asinh, aten.acosh, aten.atanh),
 )
-_ON_BOOLEANS = {
+_ON_BOOLEANS: dict[object, object] = {
     aten.add.Tensor: aten.logical_or.default,
     aten.maximum.default: aten.logical_or.default,
     aten.mul.Tensor: aten.logical_and.default,
@@ -136,7 +136,7 @@ def _less_product(a: Tensor, whole: Tensor, b: Tensor) -> Tensor:
 
 
 @rule(aten.pow)
-def _power(out: Tensor, base: Any, exponent: Any) -> Tensor:
+def _power(out: Tensor, base: Any, exponent: Any) -> Any:
     is_number = isinstance(exponent, int | float)
     dtype = computing_type(out.dtype, base, exponent)
     if is_number and exponent in (1, 2):
