@@ -50,10 +50,10 @@ LEFT_OUT = {
     "signal processing": r"fft\.(?!i?fftshift).*|i?stft|signal\..*",
     "special functions": r"special\.(?!ndtr$|entr|xlog1py|erfcx|log_ndtr).*"
     r"|.*gamma.*|i0|erfinv|nextafter|frexp|gcd|lcm",
-    "statistics": r"hist.*|bincount|(nan)?quantile|nanmedian|mode|unique.*|cov|corrcoef|pdist|hash_tensor",
-    "sparse or masked tensors": r"sparse\..*|to_sparse|masked\..*|_segment_reduce|embedding_bag",
+    "statistics": r"hist.*|bincount|(nan)?quantile|nanmedian|mode|unique.*|cov|corrcoef|hash_tensor",
+    "sparse or masked tensors": r"sparse\..*|to_sparse|masked\..*|_segment_reduce",
     "Python results": r"item|allclose|equal|broadcast_shapes",
-    "only on a GPU": r"jiterator.*|torch\._scaled_mm.*|torch.ops.aten._(flash|efficient)_attention_forward|chalf",
+    "only on a GPU": r"jiterator.*|torch\._scaled_mm.*|.*_(flash|efficient)_attention_forward|chalf",
 }
 # Samples of each op in each type.
 TYPES = {

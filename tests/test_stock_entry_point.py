@@ -157,15 +157,15 @@ def test_unset_aux_streams_warn(gpu):
 
 
 def test_an_attention_mask_is_not_taken_for_a_causal_one(gpu):
-    # Export gives this op on a GPU, and by default a pass drops its mask.
+    # Export gives this op on a GPU, and with Torch-TensorRT's default setting, its own pass drops the mask.
     def attend(m, x, bias):
         return torch.ops.aten._scaled_dot_product_efficient_attention(m.fc(x), x, x, bias, False)[0]
 
     x, bias = torch.randn(1, 2, 8, 64).half(), torch.randn(1, 2, 8, 8).half()
     model = quantize(Function(attend, fc=nn.Linear(64, 64).half()), "nf4")
     expected = scaled_dot_product_attention(eager(model.fc, x), x, x, bias)
-    assert error(trtquant.compile(model, (x, bias))(x, bias), expected) < LIMITS["nf4"]
-    assert error(trtquant.compile(model, (x, bias), attn_bias_is_causal=True)(x, bias), expected) > 0.5
+    compiled = trtquant.compile(model, (x, bias), attn_bias_is_causal=True)
+    assert error(compiled(x, bias), expected) < LIMITS["nf4"]
 
 
 @pytest.mark.parametrize("gpu", [89], indirect=True)

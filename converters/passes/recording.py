@@ -16,7 +16,15 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporaril
 
 from trtquant.backend.symbols import NUMBERS
 from trtquant.converters.passes import carriers
-from trtquant.converters.passes.rules.registry import RECORDER, RULES, Unsupported, aten, require, same
+from trtquant.converters.passes.rules.registry import (
+    RECORDER,
+    RULES,
+    Unsupported,
+    aten,
+    is_static,
+    require,
+    same,
+)
 
 _MOST_AXES = 8
 _MAKE_ZEROS = (aten.zeros.default, aten.expand.default, aten.complex.default, aten._to_copy.default)
@@ -165,13 +173,13 @@ class Recorder(TorchDispatchMode):
         require(not depends or is_plain_index or has_size, "a size in it depends on the data")
         return op(*args, **kwargs)
 
-    def _conformed(self, like: Tensor, x: Tensor) -> Tensor:
-        """A rule may leave its result in the type that it computed in."""
-        sizes = zip(like.shape, x.shape, strict=False)
-        if like.ndim != x.ndim or any(a != b for a, b in sizes if isinstance(a, int) and isinstance(b, int)):
+    def _conformed(self, like: Tensor, x: Tensor | None) -> Tensor:
+        """A rule may leave a result in the type that it computed in, or leave out one that is seldom read."""
+        sizes = zip(like.shape, () if x is None else x.shape, strict=False)
+        if x is None or like.ndim != x.ndim or any(a != b for a, b in sizes if is_static(a, b)):
             with _pop_mode_temporarily():
                 refused: Tensor = self._record(
-                    "refused", None, (), {}, like, "its decomposition has another shape"
+                    "refused", None, (), {}, like, "one of its results is for training"
                 )
                 return refused
         return x if x.dtype == like.dtype else x.to(like.dtype)

@@ -98,6 +98,20 @@ def test_with_a_dynamic_length(name):
     check(DYNAMIC[name], *zip(sequences(8)), dynamic=[{1: Dim.DYNAMIC(min=2, max=40)}])
 
 
+def test_adding_many_rows_by_index():
+    """As a mixture of experts adds up its experts' results."""
+    call = torch.randn(1024, 512), torch.randint(1024, (600,)), torch.randn(600, 512)
+    check(lambda x, index, rows: x.index_add(0, index, rows), call)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers(kind):
+    check(
+        Function(lambda self, x: self.layer(x)[0], layer=kind(8, 4, batch_first=True)),
+        (torch.randn(2, 3, 8),),
+    )
+
+
 @pytest.mark.parametrize("factor", [2.0, 3.0, 1.5, 0.7])
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
 def test_resizing_a_dynamic_picture(mode, factor):

@@ -51,7 +51,7 @@ class Space:
             corners = itertools.product(*({*span[:3], *span[-2:]} for span in self._spans))
             sample = ([*map(pick, self._spans)] for _ in range(_SAMPLES))
             rows = itertools.chain(itertools.islice(corners, _SAMPLES), sample)
-        return all(claim(point) or not self._allows(point) for point in map(self._point, rows))
+        return all(_holds(claim, point) or not self.allows(point) for point in map(self._point, rows))
 
     def end(self, *, greatest: bool, but: Point) -> Point | None:
         """The least or the greatest point other than ``but``, or one near it."""
@@ -59,7 +59,7 @@ class Space:
         steps = ([span[min(step, len(span) - 1)] for span in spans] for step in range(_TRIES))
         guesses = ([pick(span[:_TRIES]) for span in spans] for _ in range(_TRIES))
         points = map(self._point, itertools.chain(steps, guesses))
-        return next((point for point in points if point != but and self._allows(point)), None)
+        return next((point for point in points if point != but and self.allows(point)), None)
 
     def ignore_caps(self) -> None:
         """Forgets the guards that end a range early, as opposed to those that leave gaps in it.
@@ -78,14 +78,15 @@ class Space:
     def _point(self, row: Any) -> Point:
         return dict(zip(self._symbols, row, strict=True))
 
-    def _allows(self, point: Point) -> bool:
+    def allows(self, point: Point) -> bool:
         return all(_holds(guard, point) for guard in self._guards)
 
 
-def _holds(guard: Any, point: Point) -> bool:
+def _holds(claim: Any, point: Point) -> bool:
+    """``claim`` is a guard or a function."""
     try:
-        return bool(value_at(guard, point))
-    except ZeroDivisionError:  # A guard that only counts once another holds.
+        return bool(value_at(claim, point) if isinstance(claim, sympy.Basic) else claim(point))
+    except ZeroDivisionError:  # It counts only where another guard holds.
         return False
 
 

@@ -67,7 +67,7 @@ SETTINGS = {
     # Otherwise each layer that decodes its weight gets scratch memory of its own.
     "max_aux_streams": 0,
     "truncate_double": True,
-    # Otherwise an attention mask, padding included, may be replaced by a causal one.
+    # Otherwise, in a graph that our pass leaves alone, an attention mask may be replaced by a causal one.
     "attn_bias_is_causal": False,
 }
 

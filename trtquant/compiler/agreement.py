@@ -67,8 +67,8 @@ def require(
         wrong &= _differs(ours, expected, allowed + _STEPS * spread) & _differs(ours, other.to(wide), allowed)
     if wrong.any():
         raise Mismatch(
-            f"{int(wrong.sum())} of {wrong.numel()} values differ, such as {ours[wrong][0]:.6g} where PyTorch "
-            f"gives {expected[wrong][0]:.6g}"
+            f"{int(wrong.sum())} of {wrong.numel()} values differ, such as {ours[wrong][0]:.6g} where "
+            f"PyTorch gives {expected[wrong][0]:.6g}"
         )
 
 

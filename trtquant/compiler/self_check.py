@@ -81,7 +81,9 @@ def run_self_check(subject: Subject, network: Network, budget: Budget) -> SelfCh
                         _compare(piece, pieces, evaluation) if (piece, shape) in chosen else reasons[piece]
                     )
                 except (ShapeMismatch, agreement.Mismatch) as error:
-                    raise BuildError(_message(piece, shapes[shape], error)) from error
+                    raise BuildError(
+                        _message(piece, shapes[shape], error, _is_traced(inputs, points[shape]))
+                    ) from error
                 if reason:
                     reasons[piece] = reason
                 else:
@@ -95,14 +97,19 @@ def run_self_check(subject: Subject, network: Network, budget: Budget) -> SelfCh
     )
 
 
+def _dynamic_sizes(inputs: Sequence[Node]) -> list[torch.SymInt]:
+    shapes = (getattr(node.meta.get("val"), "shape", ()) for node in inputs)
+    return [size for shape in shapes for size in shape if isinstance(size, torch.SymInt)]
+
+
+def _is_traced(inputs: Sequence[Node], point: symbols.Point) -> bool:
+    """Whether export's guards hold there."""
+    return not point or symbols.Space(_dynamic_sizes(inputs)[0].node.shape_env, point).allows(point)
+
+
 def _points(inputs: Sequence[Node]) -> list[symbols.Point]:
     """The example's sizes, and where they are dynamic, the least and the greatest of the range."""
-    sizes = [
-        n
-        for node in inputs
-        for n in getattr(node.meta.get("val"), "shape", ())
-        if isinstance(n, torch.SymInt)
-    ]
+    sizes = _dynamic_sizes(inputs)
     used = {symbol for size in sizes for symbol in size.node.expr.free_symbols}
     if not used:
         return [{}]
@@ -160,8 +167,8 @@ def _compare(piece: Piece, pieces: Pieces, evaluation: Evaluation) -> str:
     return ""
 
 
-def _message(piece: Piece, shape: str, error: Exception) -> str:
-    if isinstance(error, ShapeMismatch):
+def _message(piece: Piece, shape: str, error: Exception, is_traced: bool) -> str:
+    if isinstance(error, ShapeMismatch) or not is_traced:
         return (
             f"{piece.name} cannot run with {shape}, which is within the engine's range: {error}. Export has "
             "fixed a size at its example. Build with fixed sizes, or with a narrower range."

@@ -14,6 +14,7 @@ from trtquant.converters.passes.rules.registry import (
     check_pairs,
     emit,
     emit_like,
+    is_over_limit,
     places,
     require,
     rule,
@@ -39,6 +40,37 @@ def _index_select(out: Tensor, x: Tensor, dim: int, index: Tensor) -> Tensor:
 @rule(aten.embedding)
 def _embedding(out: Tensor, table: Tensor, index: Tensor, *_: Any) -> Tensor:
     return _take(table, 0, index)
+
+
+@rule(aten._embedding_bag, aten._embedding_bag_forward_only)
+def _embedding_bag(
+    out: Any,
+    table: Tensor,
+    index: Tensor,
+    starts: Tensor,
+    by_count: bool,
+    mode: int,
+    sparse: bool,
+    factors: Any,
+    has_end: bool,
+    padding: int,
+) -> Any:
+    bags = torch.searchsorted(starts, torch.arange(index.shape[0]), right=True) - 1
+    rows = wide(_take(table, 0, index))
+    rows = rows if factors is None else rows * factors[:, None]
+    bags = bags.masked_fill(index == padding, -1)[:, None]
+    return (
+        _combined(torch.zeros(out[0].shape), 0, bags, rows, ("sum", "mean", "amax")[mode], with_self=False),
+        None,
+        None,
+        None,
+    )
+
+
+@rule(aten.cudnn_grid_sampler)
+def _grid_sample(out: Tensor, x: Tensor, grid: Tensor) -> Tensor:
+    """What a GPU exports for bilinear sampling with zeros outside and aligned corners."""
+    return torch.grid_sampler_2d(x, grid, 0, 0, True)
 
 
 @rule(aten.nonzero)
@@ -111,7 +143,11 @@ def _index_put(out: Tensor, x: Tensor, indices: Indices, values: Tensor, accumul
     values = _expanded(values.to(x.dtype), [*rest[:at], *index.shape, *rest[at:]])
     values = values.movedim(list(range(at, at + index.ndim)), list(range(index.ndim)))
     index, values = index.reshape(-1), values.reshape(index.numel(), *rest)
-    if accumulate:
+    if accumulate and x.is_floating_point() and is_over_limit(rows.shape[0], *values.shape):
+        check_pairs(rows.shape[0], index.shape[0])
+        hits = (places(rows.shape[0], 0, 2) == index).float()
+        rows = rows + (hits @ values.reshape(index.shape[0], -1).float()).reshape(rows.shape)
+    elif accumulate:
         rows = _combined(rows, 0, index.reshape(-1, *[1] * len(rest)), values, "sum")
     else:
         rows = emit_like(rows, aten.index_put.default, rows, [index], values)

@@ -64,4 +64,4 @@ def _batch_norm(
     weight, bias = _factors(wide(mean), mean.shape, weight, bias)
     scale = weight * (wide(variance) + epsilon).rsqrt()
     scale, shift = (part.reshape(-1, *[1] * (x.ndim - 2)) for part in (scale, bias - mean * scale))
-    return x * scale + shift, *(torch.zeros(unused.shape) for unused in out[1:])
+    return x * scale + shift, *(torch.zeros(0) for _ in out[1:])

@@ -76,6 +76,14 @@ def _distances(out: Tensor, a: Tensor, b: Tensor, p: float, *_: Any) -> Tensor:
     return result
 
 
+@rule(aten._pdist_forward)
+def _distances_within(out: Tensor, x: Tensor, p: float) -> Tensor:
+    require(is_static(x.shape[0]), "it needs a fixed number of rows")
+    first, second = torch.triu_indices(len(x), len(x), 1)
+    result: Tensor = torch.linalg.vector_norm(x[first] - x[second], p, dim=-1)
+    return result
+
+
 @rule(aten.convolution.default)
 def _convolution(
     out: Tensor,

@@ -87,9 +87,13 @@ def axes_of(x: Tensor, dims: int | Iterable[int] | None) -> list[int]:
     return sorted({dim % x.ndim for dim in dims}) if x.ndim else []
 
 
+def is_over_limit(*sizes: Size) -> bool:
+    """At their greatest. A size with no bound counts as its example."""
+    return math.prod(max(size_range(size)) for size in sizes) > PAIR_LIMIT
+
+
 def check_pairs(*sizes: Size) -> None:
-    count = math.prod(max(size_range(size)) for size in sizes)
     require(
-        count <= PAIR_LIMIT,
-        f"TensorRT has no layer for it, and its other form takes {count} values, over the limit of 2**28",
+        not is_over_limit(*sizes),
+        "TensorRT has no layer for it, and its other form would take over 2**28 values",
     )
