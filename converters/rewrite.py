@@ -35,7 +35,7 @@ from trtquant.converters import (
 )
 from trtquant.converters.graph import Editor, aten
 from trtquant.converters.lowerings import LOWERINGS
-from trtquant.converters.passes import attention_spellings
+from trtquant.converters.passes import attention_spellings, empty_tensors
 from trtquant.converters.passes.legalize import legalize
 from trtquant.errors import InputError, about
 from trtquant.formats import ActivationQuant
@@ -111,6 +111,7 @@ def _pack(module: GraphModule, settings: Any, record: Record, *, replan: bool) -
         editor = _normalized(module)
         _Planner(editor, record, replan=replan).run()
         module.graph.eliminate_dead_code()
+        empty_tensors.rewrite(editor)
         record.reference, copies = Reference.of(module)
         record.narrows_doubles = any(_is_varying_double(editor, node) for node in module.graph.nodes)
         for former, node in legalize(editor, settings).items():

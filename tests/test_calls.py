@@ -87,7 +87,7 @@ def test_an_axis_with_no_upper_bound_is_reported():
 def test_an_op_that_tensorrt_lacks_is_named():
     inner = Function(lambda m, x: x.lgamma())
     model = nn.Sequential(linear4bit(nn.Linear(64, 64)), inner)
-    with pytest.raises(trtquant.TrtQuantError, match=r"no converter for aten\.lgamma\.default in 1"):
+    with pytest.raises(trtquant.TrtQuantError, match=r"aten\.lgamma\.default in 1 cannot be converted"):
         trtquant.lower(model, (torch.randn(4, 64),), target="sm120")
 
 
@@ -103,9 +103,11 @@ def test_dropout_in_training_mode_is_refused():
         trtquant.lower(model, (torch.randn(4, 64),), target="sm120")
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the decomposition fails only with no GPU")
 def test_a_failure_in_torch_tensorrts_passes_is_our_error():
-    model = Function(lambda m, x: torch.empty_like(x).copy_(m.fc(x)), fc=linear4bit(nn.Linear(64, 64)))
+    """It folds constants, and this one cannot be computed."""
+    model = Function(
+        lambda m, x: m.fc(x) + torch.arange(3)[torch.arange(64)], fc=linear4bit(nn.Linear(64, 64))
+    )
     with pytest.raises(trtquant.TrtQuantError, match="Torch-TensorRT could not lower the graph"):
         trtquant.lower(model, (torch.randn(4, 64),), target="sm120")
 

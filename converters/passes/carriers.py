@@ -149,7 +149,7 @@ def _on_parts(op: Any, out: Any, args: Any, kwargs: Any) -> Any:
         if not out.is_complex():
             return (real != 0) | (imaginary != 0) if out.dtype == torch.bool else real
         return _joined(out, (real, torch.zeros_like(real) if imaginary is None else imaginary))
-    if name in (aten.zeros, aten.zeros_like, aten.new_zeros, aten.empty, aten.empty_like, aten.new_empty):
+    if name in (aten.zeros, aten.zeros_like, aten.new_zeros):
         return _joined(out, [torch.zeros(out.shape)] * 2)
     if name in (aten.ones, aten.ones_like, aten.new_ones):
         return _joined(out, (torch.ones(out.shape), torch.zeros(out.shape)))

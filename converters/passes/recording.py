@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 
 from trtquant.backend.symbols import NUMBERS
-from trtquant.converters.passes import carriers
+from trtquant.converters.passes import carriers, empty_tensors
 from trtquant.converters.passes.rules.registry import (
     RECORDER,
     RULES,
@@ -109,6 +109,8 @@ class Recorder(TorchDispatchMode):
             return self._literal(args[0])
         if op._schema.is_mutable:
             return self._in_place(op, args, kwargs)
+        if op in empty_tensors.ZEROS:
+            op, args, kwargs = empty_tensors.as_zeros(op, args, kwargs)
         if "device" in kwargs and op is not aten._to_copy.default:
             kwargs["device"] = self._device
         result = self._call(op, args, kwargs)

@@ -98,6 +98,20 @@ def test_with_a_dynamic_length(name):
     check(DYNAMIC[name], *zip(sequences(8)), dynamic=[{1: Dim.DYNAMIC(min=2, max=40)}])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_strided_and_dilated_transposed_convolution(dtype):
+    layer = nn.ConvTranspose2d(2, 4, 3, stride=2, padding=1, output_padding=1, dilation=(2, 3), dtype=dtype)
+    check(layer, (torch.randn(1, 2, 5, 4).to(dtype),))
+
+
+def test_a_tensor_that_was_never_written_puts_zeros_in_the_plan():
+    def forward(x):
+        return torch.empty(1000, 8).slice_scatter(x, 0, 0, 2)
+
+    assert not lowered(forward, torch.ones(2, 8)).simulate(PROBE, (torch.ones(2, 8),))[1][2:].any()
+    check(lambda x: F.pad(x, (1, 2), mode="circular"), (torch.randn(1, 2, 8),))
+
+
 def test_adding_many_rows_by_index():
     """As a mixture of experts adds up its experts' results."""
     call = torch.randn(1024, 512), torch.randint(1024, (600,)), torch.randn(600, 512)
@@ -180,6 +194,12 @@ class TestAttention:
 
         calls = [(torch.randn(*leading, 4, 16), torch.randn(*leading, keys, 16)) for keys in (7, 2)]
         check(attend, *calls, dynamic=[None, {len(leading): LENGTH}], build=len(leading) == 1)
+
+    def test_of_rank_3_with_a_dynamic_batch(self):
+        calls = [(torch.randn(batch, 4, 16), torch.rand(batch, 4, 4) > 0.3) for batch in (3, 5)]
+        check(
+            lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask), *calls, dynamic=[{0: LENGTH}] * 2
+        )
 
     @pytest.mark.parametrize("kind", [torch.bool, torch.float16])
     def test_a_row_that_masks_every_key_gives_zeros(self, kind):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Node
@@ -15,7 +16,7 @@ from trtquant.backend.builder_log import capture_log
 from trtquant.backend.context import marks
 from trtquant.backend.reference import COMPUTES
 from trtquant.backend.symbols import NUMBERS
-from trtquant.backend.torch_trt import CONVERTS, REFUSED, SETTINGS, torch_tensorrt, trt
+from trtquant.backend.torch_trt import CONVERTS, REFUSED, SETTINGS, get_trt_tensor, torch_tensorrt, trt
 from trtquant.errors import BuildError, InputError, TrtQuantError, summary
 from trtquant.report import some
 
@@ -63,8 +64,8 @@ def _stock_failures() -> Iterator[None]:
         raise
     except Exception as error:  # Its passes raise whatever they run into.
         raise BuildError(
-            f"Torch-TensorRT could not lower the graph ({summary(error)}). Some of its decompositions "
-            "need the model on a GPU; try there, or express that op another way."
+            f"Torch-TensorRT could not lower the graph ({summary(error)}). Check that the model runs in "
+            "PyTorch with these inputs, or express that op another way."
         ) from error
 
 
@@ -128,6 +129,9 @@ class _Interpreter(dynamo.conversion.TRTInterpreter):  # type: ignore[name-defin
         """A tensor has one name, so a result that is also an input or another result needs a copy."""
         results: list[Any] = []
         for result in args[0] if isinstance(args[0], tuple | list) else args:
+            if isinstance(result, torch.Tensor) and result.dtype == torch.uint8:  # It would be taken for FP4.
+                wide = get_trt_tensor(self.ctx, result.int(), f"{target}{len(results)}")
+                result = self.ctx.net.add_cast(wide, trt.uint8).get_output(0)
             if getattr(result, "is_network_input", False) or any(result is other for other in results):
                 result = self.ctx.net.add_identity(result).get_output(0)
             results.append(result)

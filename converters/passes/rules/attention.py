@@ -32,6 +32,13 @@ def _attention(
             False,
         )
     width, (*batch, heads) = query.shape[-1], out.shape[:-2] or (1,)
+    if not is_static(heads) or (grouped and not is_static(key.shape[-3])):
+        # The layer needs a fixed count of heads, so these become a batch. At rank 3 they are one.
+        key, value = (_with_heads(x, heads) if grouped else x for x in (key, value))
+        query, key, value, mask = (
+            x if x is None else torch.atleast_2d(x).unsqueeze(-3) for x in (query, key, value, mask)
+        )
+        batch, heads, grouped = [*batch, heads], 1, False
     if scale is not None or not is_static(width):
         scale = as_tensor(width, torch.float32).rsqrt() if scale is None else scale
     if not same(width, value.shape[-1]):  # The layer takes one size, and zeros change no product.
@@ -63,12 +70,17 @@ def _attention(
 def _four_axes(x: Tensor, batch: list[Any], heads: Any) -> Tensor:
     """With no ``heads`` it is a mask, which the layer broadcasts."""
     x = x.reshape([1] * (len(batch) + 3 - x.ndim) + list(x.shape))
-    if heads is not None and not same(x.shape[-3], heads):
-        count = x.shape[-3]
-        x = x.unsqueeze(-3).expand(*x.shape[:-2], heads // count, *x.shape[-2:]).flatten(-4, -3)
+    x = x if heads is None else _with_heads(x, heads)
     if heads is not None or (len(batch) > 1 and not all(same(size, 1) for size in x.shape[:-3])):
         x = x.expand(*batch, *x.shape[-3:])
     return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
+
+
+def _with_heads(x: Tensor, heads: Any) -> Tensor:
+    """Each head several times in a row."""
+    if same(x.shape[-3], heads):
+        return x
+    return x.unsqueeze(-3).expand(*x.shape[:-2], heads // x.shape[-3], *x.shape[-2:]).flatten(-4, -3)
 
 
 def _without_empty_rows(mask: Tensor) -> tuple[Tensor, Tensor]:

@@ -254,12 +254,9 @@ def _filled(out: Tensor, value: Any) -> Tensor:
     return as_tensor(value, out.dtype).expand(out.shape)
 
 
-_ZEROS = (aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten.empty, aten.empty_like, aten.new_empty)
 _FACTORIES: dict[Any, Any] = {
-    # What an empty tensor holds is not defined, so zeros serve.
     **dict.fromkeys(
-        (*_ZEROS, aten.empty_strided, aten.empty_permuted, aten.new_empty_strided),
-        lambda out, *_: _filled(out, 0),
+        (aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero), lambda out, *_: _filled(out, 0)
     ),
     **dict.fromkeys((aten.ones, aten.ones_like, aten.new_ones), lambda out, *_: _filled(out, 1)),
     **dict.fromkeys((aten.full, aten.full_like, aten.fill), lambda out, like, value, *_: _filled(out, value)),

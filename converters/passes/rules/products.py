@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trtquant.backend.torch_trt import IS_RTX
 from trtquant.converters.passes.rules.registry import (
     aten,
     check_pairs,
@@ -106,6 +107,16 @@ def _convolution(
     if transposed and rank == 1:
         options = [*stride, 1], [*padding, 0], [*dilation, 1], True, [*extra, 0], groups
         return torch.convolution(x.unsqueeze(-1), weight.unsqueeze(-1), bias, *options).squeeze(-1)
+    if (
+        transposed and IS_RTX and max(stride) > 1 and max(dilation) > 1
+    ):  # TensorRT-RTX takes only one of the two.
+        for axis, step in enumerate(dilation, 2):
+            spread = [*weight.shape[:axis], (weight.shape[axis] - 1) * step + 1, *weight.shape[axis + 1 :]]
+            weight = weight.new_zeros(spread).slice_scatter(weight, axis, step=step)
+        return torch.convolution(x, weight, bias, stride, padding, [1] * rank, True, extra, groups)
+    if transposed and IS_RTX and x.dtype == torch.bfloat16:  # Its builder fails on that.
+        floats = x.float(), weight.float(), None if bias is None else bias.float()
+        return torch.convolution(*floats, stride, padding, dilation, True, extra, groups)
     if transposed and any(more > less for more, less in zip(extra, padding, strict=True)):
         # TensorRT would need a negative padding, whose meaning it does not state.
         y = torch.convolution(x, weight, None, stride, [0] * rank, dilation, True, [0] * rank, groups)
