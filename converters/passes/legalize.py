@@ -132,17 +132,19 @@ class _Pass:
             return nodes[given] if isinstance(given, Step) else given
 
         for step in template.steps:
-            nodes[step] = self._node(step, *map_aggregate((step.args, step.kwargs), argument))
+            args, kwargs = map_aggregate((step.args, step.kwargs), argument)
+            nodes[step] = self._node(step, args, kwargs, is_result=step in template.ends)
         return map_aggregate(template.result, argument)
 
-    def _node(self, step: Step, args: Any, kwargs: Any) -> Node:
+    def _node(self, step: Step, args: Any, kwargs: Any, *, is_result: bool) -> Node:
+        """Ops share their inner steps, such as a mask's. The self-check needs each result to stay apart."""
         if step.kind == "literal":
             node = self.editor.constant(self.at, step.op.to(step.value.device))
             self.constants.add(node)
             return node
         if step.kind == "conversion" and (undone := _undone(step, args[0])) is not None:
             return undone
-        key = step.op, repr((args, kwargs))
+        key = step.op, repr((args, kwargs)), self.at if is_result else None
         if key not in self.made:
             node = self.made[key] = self._add(step.op or operator.getitem, args, kwargs, step.value)
             if step.kind == "folded" or self.constants.issuperset(node.all_input_nodes):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -23,6 +24,12 @@ class Template:
     steps: list[Step]
     result: Any
     """A step, or a list with one for each result that the graph reads."""
+
+    @cached_property
+    def ends(self) -> set[Step]:
+        """The results, and what carries those of a type that TensorRT lacks."""
+        results = set(filter(None, pytree.tree_leaves(self.result)))
+        return results.union(*(step.args for step in results if step.kind == "conversion"))
 
 
 class Templates:

@@ -81,6 +81,7 @@ HARD = {
     "poles": lambda x: x.tan().clamp(-9, 9) + (1 / x).sin(),
     "no numbers": lambda x: x.log().nan_to_num(0, 0, 0) + x.sqrt().isnan(),
     "a difference of near equals": lambda x: (x * 1.001 - x).sum(-1, keepdim=True) + x,
+    "two operands from one source": lambda x: (x * x.float()).half() - x.clone() * x,
     "ties": lambda x: x + x.round().topk(64)[1] + x.round().argmax(-1, keepdim=True),
     "large angles in float64": lambda x: (x.double() * 1e5).cos().half(),
     "indices made of floats": lambda x: x.gather(-1, (x.sigmoid() * 63).long()),

@@ -151,7 +151,9 @@ def _affordable(
 def _compare(piece: Piece, pieces: Pieces, evaluation: Evaluation) -> str:
     """Gives the reason if the two could not be compared."""
     try:
-        inputs = {node: evaluation.value(node) for node in piece.inputs}
+        # A copy is the same tensor in the network, so it must get the same made-up values.
+        made = {pieces.values[node]: evaluation.value(node) for node in piece.inputs}
+        inputs = {node: made[pieces.values[node]].to(node.meta["val"].dtype) for node in piece.inputs}
         expected = evaluation.result(piece, inputs)
         part, others = pieces.network_of(piece)
         fed: Mapping[Node, Tensor] = inputs | {node: evaluation.value(node) for node in others}
