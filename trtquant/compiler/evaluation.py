@@ -15,7 +15,8 @@ from trtquant.backend.symbols import NUMBERS, Point
 from trtquant.compiler.pieces import PRODUCTS, Piece, Pieces, aten, size_at
 from trtquant.errors import summary
 
-_DEPTH, _MOST_VALUES = 4, 1 << 22
+Examples = Mapping[Node, Tensor | None]
+_DEPTH, _CHEAP_BYTES, _KEPT_BYTES = 4, 50 << 20, 1 << 20
 _SLOW_IN_16_BITS = (
     aten.mm,
     aten.bmm,
@@ -36,49 +37,41 @@ def shape_at(value: Tensor, point: Point) -> list[int]:
 
 class Evaluation:
     def __init__(
-        self, reference: Reference, pieces: Pieces, examples: Mapping[Node, Any], point: Point
+        self, reference: Reference, pieces: Pieces, examples: Examples, point: Point, memory: int
     ) -> None:
-        self._constants, self._pieces, self._examples, self._point = (
-            reference.constants,
-            pieces,
-            examples,
-            point,
-        )
+        self._constants, self._pieces, self._examples = reference.constants, pieces, examples
+        self._point, self._memory = point, memory
         self._integers: dict[Node, Tensor] = {}
         self._generator = torch.Generator().manual_seed(0)
 
     def value(self, node: Node, depth: int = _DEPTH) -> Tensor:
-        """Indices and masks are those of the example call. Floats are computed from random values a few
-        cheap ops earlier, so that a square root gets no negative number and the model need not run."""
+        """Indices and masks are those of the example call.
+
+        Floats are computed from random values a few cheap ops earlier, so that a square root gets no
+        negative number and the whole model need not run.
+        """
         like = node.meta["val"]
-        shape, is_float = shape_at(like, self._point), like.is_floating_point()
-        if node in self._integers:
-            return self._integers[node]
+        shape = shape_at(like, self._point)
+        if like.is_floating_point():
+            x = self._computed(node, depth - 1, _CHEAP_BYTES) if depth else None
+            if x is None or x.isnan().any():
+                x = torch.randn(shape, generator=self._generator).to(like.dtype)
+            return x.float().double() if x.dtype == torch.float64 else x
+        if (x := self._integers.get(node)) is None:
+            example = self._examples.get(node)
+            x = self._computed(node, depth, self._memory) if example is None else _resized(example, shape)
+            x = torch.zeros(shape, dtype=like.dtype) if x is None else x
+            if x.nbytes <= _KEPT_BYTES:
+                self._integers[node] = x
+        return x
+
+    def _computed(self, node: Node, depth: int, memory: int) -> Tensor | None:
         if node.op == "placeholder":
-            example = self._examples[node]
-            x = _resized(example, shape).to(like.dtype) if example is not None else None
-        else:
-            piece = self._pieces.ending_at(node)
-            is_cheap = (
-                depth
-                and not any(step.target in PRODUCTS for step in piece.nodes)
-                and piece.cost(self._point)[1] <= 24 * _MOST_VALUES
-            )
-            inputs = (
-                {source: self.value(source, max(depth - is_float, 0)) for source in piece.inputs}
-                if is_cheap or not is_float
-                else None
-            )
-            x = None if inputs is None else self.result(piece, inputs)
-        if x is None or (is_float and x.isnan().any()):
-            x = (
-                torch.randn(shape, generator=self._generator).to(like.dtype)
-                if is_float
-                else torch.zeros(shape, dtype=like.dtype)
-            )
-        if not is_float and x.numel() <= _MOST_VALUES:
-            self._integers[node] = x
-        return x.float().double() if x.dtype == torch.float64 else x
+            return None
+        piece = self._pieces.ending_at(node)
+        if any(step.target in PRODUCTS for step in piece.nodes) or piece.cost(self._point)[1] > memory:
+            return None
+        return self.result(piece, {source: self.value(source, depth) for source in piece.inputs})
 
     def result(self, piece: Piece, inputs: Mapping[Node, Tensor]) -> Tensor:
         with _ProductsInFloat32():  # type: ignore[no-untyped-call]
@@ -96,8 +89,6 @@ class Evaluation:
         }
         try:
             shape = list(self._run(piece, inputs, torch.device("meta")).shape)
-        except NotImplementedError:
-            return
         except (RuntimeError, IndexError, ValueError) as error:
             raise ShapeMismatch(summary(error, 1)) from error
         if shape != (expected := shape_at(piece.nodes[-1].meta["val"], self._point)):

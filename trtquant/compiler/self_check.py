@@ -68,15 +68,17 @@ def run_self_check(subject: Subject, network: Network, budget: Budget) -> SelfCh
         calls[piece.key].append(piece)
     distinct = [piece for piece, *_ in calls.values()]
     given = dict(zip(inputs, examples, strict=True))
-    evaluations = [Evaluation(reference, pieces, given, point) for point in points]
+    evaluations = [Evaluation(reference, pieces, given, point, budget.memory) for point in points]
     reasons = {piece: _TOO_LARGE if piece.is_sized_by(points[0]) else _DATA_DEPENDENT for piece in distinct}
     sized = [piece for piece in distinct if reasons[piece] == _TOO_LARGE]
     chosen, verified = _affordable(sized, points, budget), set[Piece]()
+    with_shapes = {piece for piece in sized if _has_shapes(piece, evaluations[0])}
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         for shape, evaluation in enumerate(evaluations):
             for piece in sized:
                 try:
-                    evaluation.check_shapes(piece)
+                    if shape and piece in with_shapes:
+                        evaluation.check_shapes(piece)
                     reason = (
                         _compare(piece, pieces, evaluation) if (piece, shape) in chosen else reasons[piece]
                     )
@@ -146,6 +148,15 @@ def _affordable(
             chosen.add((trial.piece, trial.shape))
             left -= trial.seconds
     return chosen
+
+
+def _has_shapes(piece: Piece, example: Evaluation) -> bool:
+    """Whether PyTorch can find its shapes with no values, judged where they are known to be right."""
+    try:
+        example.check_shapes(piece)
+    except ShapeMismatch:
+        return False
+    return True
 
 
 def _compare(piece: Piece, pieces: Pieces, evaluation: Evaluation) -> str:
