@@ -1,7 +1,7 @@
 """Sweeps PyTorch's own operator samples through `lower` and the simulator, against eager.
 
     python benchmarks/op_sweep.py [OP ...]   the counts in docs/evidence.md, or those of some ops
-    --stock    also with Torch-TensorRT's own decompositions and converters
+    --stock    use Torch-TensorRT's own decompositions and converters
     --build    also run the builder on each network
     --onnx     also run each network's ONNX file in ONNX Runtime
 
@@ -30,7 +30,7 @@ from torch.testing._internal.opinfo.core import BinaryUfuncInfo, ReductionOpInfo
 from torch.utils import _pytree as pytree
 
 import trtquant
-from trtquant.backend import boundary, definition, ranges
+from trtquant.backend import boundary, decomposition, definition, ranges
 from trtquant.backend.driverless import answering_device_queries
 from trtquant.backend.torch_trt import torch_tensorrt, trt
 from trtquant.errors import BuildError, InputError
@@ -247,10 +247,9 @@ def judged(case, model, program, probe, run):
 def with_stock_converters(program):
     with answering_device_queries(Target(120)):
         settings, lowering = definition.default_settings(), torch_tensorrt.dynamo.lowering
-        program = lowering.pre_export_lowering(program, settings).run_decompositions(
-            lowering.get_decompositions()
-        )
-        module = definition.run_passes(program.module(), settings)
+        program, table = lowering.pre_export_lowering(program, settings), lowering.get_decompositions()
+        module = decomposition.by_distinct_calls(program, table) or program.run_decompositions(table).module()
+        module = definition.run_passes(module, settings)
         leaves = {
             f"x{i}": node.meta["val"] for i, node in enumerate(module.graph.find_nodes(op="placeholder"))
         }
@@ -318,19 +317,15 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
-    counts = {"trtquant": collections.Counter(), "stock": collections.Counter()}
+    counts = collections.Counter()
     names = [name for name in OPS if not options.ops or {name, short_name(OPS[name])} & set(options.ops)]
     for case in (case for name in names for case in cases(name) if re.search(options.only, case.name)):
-        if (result := outcome(case, build=options.build, onnx=options.onnx)) is not None:
-            counts["trtquant"][result[0]] += 1
+        result = outcome(case, stock=options.stock, build=options.build, onnx=options.onnx)
+        if result is not None:
+            counts[result[0]] += 1
             if result[0] != "right":
-                print(f"{result[0]:8}{case.name}: {result[1][:300]}", flush=True)
-            if options.stock:
-                counts["stock"][outcome(case, stock=True)[0]] += 1
-    print(f"{counts['trtquant'].total()} cases of {len(names)} ops")
-    for who, count in counts.items():
-        if count:
-            print(f"{who}: " + ", ".join(f"{count[kind]} {kind}" for kind in OUTCOMES))
+                print(f"{result[0]:8}{case.name}: {' '.join(result[1].split())[:300]}", flush=True)
+    print(f"{counts.total()} cases of {len(names)} ops: " + ", ".join(f"{counts[k]} {k}" for k in OUTCOMES))
 
 
 if __name__ == "__main__":
