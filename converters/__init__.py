@@ -4,6 +4,7 @@ That import is the public interface; the modules in the package are private.
 """
 
 from trtquant.converters import cache, modelopt_nodes, packed_ops, plain_ops, rewrite, sharing, slices, tied
+from trtquant.converters.passes import writes
 
 __all__: list[str] = []
 
@@ -15,3 +16,4 @@ sharing.register()
 slices.register()
 tied.register()
 rewrite.register()
+writes.register()

@@ -43,6 +43,10 @@ class PackedWeight(nn.Module):
         for name, tensor in zip(self._parts, tensors, strict=True):
             self.register_buffer(name, tensor)
 
+    @property
+    def name(self) -> str:
+        return str(json.loads(self._spec)["name"])
+
     def found(self) -> Packed:
         """As its reader gave it, so that the model can be planned again."""
         layer, outside = (

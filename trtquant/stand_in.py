@@ -2,10 +2,13 @@
 
 Whatever reads it calls one of our ops instead, in eager mode and under export alike. It derives from the
 source tensor's class, so that code which asks ``isinstance`` or for a layout's name takes the same path.
+
+Each read decodes a new copy, so a write in place would be lost, and is refused.
 """
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +19,9 @@ from trtquant.errors import InputError
 
 
 class Owner(Protocol):
+    @property
+    def name(self) -> str: ...
+
     def dense(self) -> Tensor: ...
 
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor: ...
@@ -41,6 +47,7 @@ _DESCRIPTIONS = {
     torch.numel,
 }
 _KEEP_IT_PACKED = {Tensor.data.__get__, Tensor.detach, Tensor.contiguous}  # type: ignore[attr-defined]
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class StandIn(Tensor):
@@ -57,8 +64,11 @@ class StandIn(Tensor):
                 return func(*args, **kwargs)
         if func in _KEEP_IT_PACKED:
             return args[0]
+        if func == _SET_DATA:
+            return _set_data(*args)
         if func is Tensor.t:  # bitsandbytes' callers transpose its column of bytes, and it views that again.
-            return _dense(args[0]).t().contiguous()
+            with _counting_writes():
+                return _read_only(_dense(args[0]).t().contiguous(), args[0]._owner)
         if func is torch.nn.functional.linear:
             named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
             x, weight, bias = (named.get(name) for name in ("input", "weight", "bias"))
@@ -68,14 +78,14 @@ class StandIn(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = pytree.tree_map(_dense, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        return _reading(func, args, kwargs or {})
 
     def dequantize(self, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
-        return self._owner.dense().to(device=device, dtype=dtype)
+        return self.unpack().to(device=device, dtype=dtype)
 
     def unpack(self) -> Tensor:
-        return self._owner.dense()
+        """The caller's own to change, which a graph has to show."""
+        return self._owner.dense().clone() if torch.compiler.is_compiling() else self._owner.dense()
 
     def __getattr__(self, name: str) -> Any:
         attributes = vars(self).get("_attributes", {})
@@ -94,6 +104,25 @@ class StandIn(Tensor):
     __str__ = __repr__
 
 
+class _View(Tensor):
+    """A view of a decoded weight in eager mode. In a graph, ``converters/passes/writes.py`` follows views."""
+
+    _owner: Owner
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        return _set_data(*args) if func == _SET_DATA else _reading(func, args, kwargs or {})
+
+
+def write_refusal(name: str) -> InputError:
+    return InputError(
+        f"{name}: its weight is packed, and cannot be changed in place. Change the weight before you "
+        "quantize it, or work on a copy, such as weight.clone()."
+    )
+
+
 def stand_in(
     owner: Owner, like: Tensor, source_class: type | None, attributes: Mapping[str, Any], shape: Sequence[int]
 ) -> Tensor:
@@ -110,5 +139,48 @@ def _class_for(source_class: type | None) -> Any:
     return StandIn if source_class is None else type(source_class.__name__, (StandIn, source_class), {})
 
 
+def _reading(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Calls it on decoded copies, whose version counters show any write, however it is spelled."""
+    copies: list[tuple[Tensor, int, Owner]] = []
+
+    def decoded(value: Any) -> Tensor:
+        with _counting_writes():
+            copies.append((copy := _dense(value), copy._version, value._owner))
+        return copy
+
+    def guarded(result: Tensor) -> Tensor:
+        owners = (owner for copy, _, owner in copies if torch._C._is_alias_of(result, copy))  # type: ignore[attr-defined]
+        return result if (owner := next(owners, None)) is None else _read_only(result, owner)
+
+    args, kwargs = pytree.tree_map_only((StandIn, _View), decoded, (args, kwargs))
+    result = func(*args, **kwargs)
+    for copy, version, owner in copies:
+        if copy._version != version:
+            raise write_refusal(owner.name)
+    return result if torch.compiler.is_compiling() else pytree.tree_map_only(Tensor, guarded, result)
+
+
+def _counting_writes() -> AbstractContextManager[Any]:
+    """A tensor that is made in inference mode has no version counter."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+
+
+def _read_only(tensor: Tensor, owner: Owner) -> Tensor:
+    if torch.compiler.is_compiling():
+        return tensor
+    view = tensor.as_subclass(_View)
+    view._owner = owner
+    return view
+
+
+def _set_data(tensor: Any, data: Any) -> None:
+    """``weight.data = weight.data`` changes nothing."""
+    if not (isinstance(tensor, StandIn) and isinstance(data, StandIn) and data._owner is tensor._owner):
+        raise write_refusal(tensor._owner.name)
+
+
 def _dense(value: Any) -> Any:
+    if isinstance(value, _View):
+        with torch._C.DisableTorchFunctionSubclass():
+            return value.as_subclass(Tensor)
     return value._owner.dense() if isinstance(value, StandIn) else value

@@ -33,7 +33,10 @@ with answering_device_queries(Target(120)):
         from torch_tensorrt.dynamo.lowering.constant_fold_exclusions import (
             register_constant_fold_exclusion_rule,
         )
-        from torch_tensorrt.dynamo.lowering.passes._aten_lowering_pass import _aten_lowering_pass
+        from torch_tensorrt.dynamo.lowering.passes._aten_lowering_pass import (
+            ATEN_PRE_LOWERING_PASSES,
+            _aten_lowering_pass,
+        )
     except ImportError as error:
         raise InputError(
             f"Torch-TensorRT {torch_tensorrt.__version__} lacks a name that trtquant uses ({error.msg}). "
@@ -79,6 +82,10 @@ def claim(
 
 def run_first(lowering_pass: Callable[[GraphModule, Any], GraphModule]) -> None:
     _aten_lowering_pass(index=0)(lowering_pass)
+
+
+def run_before_decomposition(lowering_pass: Callable[[GraphModule, Any], GraphModule]) -> None:
+    ATEN_PRE_LOWERING_PASSES.add_pass_with_index(lowering_pass, 0)
 
 
 def exclude_from_folding(name: str, rule: Callable[[Node], list[Node]]) -> None:

@@ -1,0 +1,1 @@
+"""Graph rewrites and checks ahead of conversion."""
