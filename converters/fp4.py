@@ -11,6 +11,7 @@ from trtquant.converters.lowering import Lowering
 from trtquant.converters.net import DataType, ITensor, Net
 from trtquant.formats import Element, QuantizedWeight
 from trtquant.formats.activation import NVFP4_BLOCK
+from trtquant.formats.zero_scales import with_positive_scales
 from trtquant.planning import Use
 from trtquant.target import Target
 
@@ -31,6 +32,7 @@ class Fp4Matmul(Lowering):
         return None
 
     def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
+        weight = with_positive_scales(weight)
         scale_codes, global_scale = _scale_parts(net, weight)
         return _decode(net, weight, net.dequantize(scale_codes, net.floats(global_scale)), dtype)
 
@@ -48,6 +50,7 @@ class Fp4Dequantize(Lowering):
         return "needs more than one row" if weight.count == weight.stored_shape[-1] else None
 
     def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
+        weight = with_positive_scales(weight)
         # Under a single scale the builder would fold the FP8 scales to floats; under one per row it does not.
         scale_codes, global_scale = _scale_parts(net, weight)
         rows, per_row = scale_codes.shape
@@ -79,5 +82,5 @@ def _scale_parts(net: Net, weight: QuantizedWeight) -> tuple[ITensor, Tensor]:
 
 
 def _decode(net: Net, weight: QuantizedWeight, scales: ITensor, dtype: DataType) -> ITensor:
-    codes = net.constant(weight.tensorrt_codes(), trt.fp4, (scales.shape[0], weight.stored_shape[-1]))
+    codes = net.constant(weight.codes, trt.fp4, (scales.shape[0], weight.stored_shape[-1]))
     return net.reshape(net.cast(net.dequantize(codes, scales, axis=1), dtype), *weight.stored_shape)

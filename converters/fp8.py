@@ -8,6 +8,7 @@ from trtquant.backend.torch_trt import trt
 from trtquant.converters.lowering import Lowering, has_row_scales
 from trtquant.converters.net import DataType, ITensor, Net
 from trtquant.formats import Element, QuantizedWeight
+from trtquant.formats.zero_scales import with_positive_scales
 from trtquant.planning import Cost, Use
 from trtquant.target import Target
 
@@ -53,6 +54,7 @@ class Fp8Dequantize(Lowering):
         )
 
     def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
+        weight = with_positive_scales(weight)
         assert isinstance(weight.scales, Tensor)
         (down, across), (tall, wide) = _blocks(weight)
         codes = net.constant(weight.codes, trt.fp8, (down * tall, across * wide))
@@ -66,6 +68,7 @@ class Fp8Dequantize(Lowering):
 
 def by_row(net: Net, weight: QuantizedWeight, element: DataType, dtype: DataType) -> ITensor:
     """The form of an 8-bit weight that the builder fuses."""
+    weight = with_positive_scales(weight)
     assert isinstance(weight.scales, Tensor)
     codes = net.constant(weight.codes, element, weight.stored_shape)
     if weight.blocks == 1:

@@ -8,6 +8,7 @@ from trtquant.converters import offsets
 from trtquant.converters.lowering import Lowering
 from trtquant.converters.net import TORCH_FLOATS, DataType, ITensor, Net
 from trtquant.formats import Element, QuantizedWeight
+from trtquant.formats.zero_scales import with_positive_scales
 from trtquant.planning import Cost, Use
 
 
@@ -37,8 +38,9 @@ class Int4Matmul(Lowering):
         )
 
     def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
+        weight = with_positive_scales(weight, TORCH_FLOATS[dtype])
         grid = _scales(weight).to(TORCH_FLOATS[dtype])
-        codes = net.constant(weight.tensorrt_codes(), trt.int4, weight.stored_shape)
+        codes = net.constant(weight.codes, trt.int4, weight.stored_shape)
         return net.dequantize(codes, net.constant(grid, dtype, grid.shape), dtype, axis=1)
 
     def leftover(self, weight: QuantizedWeight) -> Tensor | None:

@@ -14,6 +14,7 @@ from trtquant.converters.graph import Editor, aten
 from trtquant.converters.int8 import Int8WeightMatmul
 from trtquant.converters.net import ITensor, Net
 from trtquant.formats import QuantizedLayer
+from trtquant.formats.zero_scales import with_positive_scales
 from trtquant.planning import layer_tag
 
 _MARK = "trtquant_tied_layer"
@@ -44,8 +45,8 @@ def _is_plain(layer: QuantizedLayer) -> bool:
 def _columns(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
     net, layer = Net(ctx, name), current_node(ctx).meta[_MARK]
     net.metadata, ids = layer_tag(layer.name), net.tensor(args[1])
-    codes = layer.weight.codes.view(layer.weight.shape).t()
-    scales = net.floats(layer.weight.decoded_scales(), layer.weight.blocks)
+    weight = with_positive_scales(layer.weight)
+    codes, scales = weight.codes.view(weight.shape).t(), net.floats(weight.decoded_scales(), weight.blocks)
     values = net.dequantize(net.constant(codes, trt.int8, codes.shape), scales, args[0].dtype, axis=1)
     picked = net.add("gather", values, ids, 1)
     return net.add("shuffle", picked, first_transpose=(*range(1, len(ids.shape) + 1), 0))

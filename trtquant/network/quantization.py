@@ -47,7 +47,9 @@ def dequantize(
         require(scale.dtype == "E8M0", "its scales must be floats or E8M0")
         scale = scale.numbers
     require(isinstance(codes, Narrow) or codes.dtype == torch.int8, "its input must be quantized")
-    require(not (scale < 0).any(), "its scales must not be negative")
+    # A dynamic quantize layer gives a block of zeros an FP8 scale of 0, which TensorRT takes at run time.
+    may_be_dynamic = isinstance(codes, Narrow) and codes.dtype == "FP4" and scale.ndim > 1
+    require(not (scale < 0 if may_be_dynamic else scale <= 0).any(), "its scales must be positive")
     numbers = codes.numbers if isinstance(codes, Narrow) else codes.float()
     blocks, scales = _align(numbers, scale, axis, block_shape)
     return (blocks * scales).reshape(codes.shape).to(TORCH_TYPES[to_type])

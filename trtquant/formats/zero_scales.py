@@ -1,0 +1,45 @@
+"""Gives a weight the same values with no scale of 0, since TensorRT's dequantize takes only positive ones."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from trtquant.formats.elements import Element
+from trtquant.formats.weight import QuantizedWeight
+
+_FP8_ONE = 0x38
+
+
+def with_positive_scales(weight: QuantizedWeight, dtype: torch.dtype = torch.float32) -> QuantizedWeight:
+    """Each block whose scale is 0 in this type gets codes of 0 and a positive scale.
+
+    For the elements that TensorRT has, in blocks of whole bytes. The codes come in TensorRT's form. Zero
+    points and offsets are dropped, since no dequantize layer takes them.
+    """
+    codes, scales = weight.tensorrt_codes(), weight.scales
+    is_zero = weight.decoded_scales().to(dtype) == 0
+    if is_zero.any():
+        blocks, dead = codes.view(*weight.grid[:-1], -1), is_zero.view(weight.scale_grid)
+        if (blocks.amax(-1, keepdim=True) * dead).any():  # Otherwise the codes need no copy.
+            codes = blocks.masked_fill(dead, 0).flatten()
+        scales = scales.masked_fill(is_zero, 1) if isinstance(scales, Tensor) else _nested(scales, is_zero)
+    return dataclasses.replace(
+        weight,
+        codes=codes,
+        scales=scales,
+        zero_points=None,
+        offset=None,
+        high_first=False,
+        twos_complement=weight.element is Element.INT4,
+    )
+
+
+def _nested(scales: QuantizedWeight, is_zero: Tensor) -> QuantizedWeight:
+    """NVFP4's: FP8 codes under one float."""
+    assert isinstance(scales.scales, Tensor)
+    return dataclasses.replace(
+        scales,
+        codes=scales.codes.masked_fill(is_zero, _FP8_ONE),
+        scales=scales.scales.masked_fill(scales.scales == 0, 1),
+    )
