@@ -10,16 +10,17 @@ from trtquant.formats.activation import INT8_RANGE, LEAST_SCALE
 
 
 def for_narrow_matmul(
-    net: Net, x: ITensor, activation: ActivationQuant, columns: int
+    net: Net, x: ITensor, activation: ActivationQuant, columns: int, like: ITensor
 ) -> tuple[ITensor, list[ITensor | float]]:
     """The operand from a matrix, and the factors that the product has yet to be multiplied by.
 
     TensorRT wants a constant scale. So an input with a run-time one is divided by it first, in float32.
+    ``like`` is the input before it was flattened.
     """
     if activation.scale is not None:
         return _pair(net, x, activation, activation.scale, columns), []
     values = net.cast(net.copy(x) if net.shares_kernels else x, trt.float32)
-    largest = _largest(net, values, activation)
+    largest = _largest(net, values, activation, like)
     codes = net.binary("DIV", values, _scale_for(net, largest, activation))
     # Not the scale itself, which would get a kernel of its own for having two readers.
     return _pair(net, codes, activation, 1.0, columns), [largest, 1 / activation.largest]
@@ -44,7 +45,9 @@ def needs_width(activation: ActivationQuant) -> bool:
     return bool(activation.block or activation.outliers or isinstance(activation.span, int))
 
 
-def rounded(net: Net, x: ITensor, activation: ActivationQuant, scale: ITensor | None = None) -> ITensor:
+def rounded(
+    net: Net, x: ITensor, activation: ActivationQuant, scale: ITensor | None, like: ITensor | None = None
+) -> ITensor:
     """The rounded values, in a form that the builder takes for plain floats. With blocks, x is a matrix."""
     width = x.shape[-1] if len(x.shape) else 1
     if activation.block is not None and scale is None and (activation.scale or activation.format != "nvfp4"):
@@ -56,7 +59,7 @@ def rounded(net: Net, x: ITensor, activation: ActivationQuant, scale: ITensor | 
     if scale is not None:
         factor = net.binary("MAX", scale, LEAST_SCALE)
     else:
-        factor = activation.scale or _scale_for(net, _largest(net, values, activation), activation)
+        factor = activation.scale or _scale_for(net, _largest(net, values, activation, like), activation)
     codes = net.binary("DIV", values, factor)
     if activation.is_integer:
         codes = _clip(net, net.add("unary", codes, trt.UnaryOperation.ROUND), *activation.bounds)
@@ -114,13 +117,18 @@ def _scale_for(net: Net, largest: ITensor, activation: ActivationQuant) -> ITens
     return net.binary("MAX", net.binary("DIV", largest, activation.largest), LEAST_SCALE)
 
 
-def _largest(net: Net, values: ITensor, activation: ActivationQuant) -> ITensor:
+def _largest(net: Net, values: ITensor, activation: ActivationQuant, like: ITensor | None) -> ITensor:
     sizes, rank = _abs(net, values), len(values.shape)
     if activation.outliers:
         sizes = net.add(
             "select", net.binary("LESS", sizes, activation.outliers), sizes, net.floats(0.0, 1, 1)
         )
-    return net.reduce("MAX", sizes, range(rank) if activation.span == "tensor" else [rank - 1])
+    largest = net.reduce("MAX", sizes, range(rank) if activation.span == "tensor" else [rank - 1])
+    if like is None or activation.span != "row" or len(axes := activation.shared_axes(len(like.shape))) == 1:
+        return largest
+    by_row = net.unflatten_rows(largest, like, 1)
+    # The second maximum only broadcasts the first back to each row.
+    return net.reshape(net.binary("MAX", by_row, net.reduce("MAX", by_row, axes)), -1, 1)
 
 
 def _abs(net: Net, x: ITensor) -> ITensor:

@@ -65,6 +65,18 @@ def absorb_input_quantizer(editor: Editor, node: Node) -> None:
     editor.replace(node, product)
 
 
+def settle_first_ranks(editor: Editor) -> None:
+    """A ModelOpt quantizer that was never called takes its axes from its first call in the graph."""
+    ranks: dict[str, int] = {}
+    for node in editor.nodes(ops.LINEAR):
+        planned = editor.planned(node)
+        if planned is not None and (activation := planned.layer.activation) and activation.first_rank == 0:
+            rank = ranks.setdefault(planned.layer.name, node.meta["val"].ndim)
+            activation = dataclasses.replace(activation, first_rank=rank)
+            layer = dataclasses.replace(planned.layer, activation=activation)
+            node.update_arg(3, dataclasses.replace(planned, layer=layer).spec())
+
+
 def share_inputs(editor: Editor) -> None:
     """Layers whose inputs are computed in the same way read one node, as the builder will have them do."""
     first: dict[str, Node] = {}

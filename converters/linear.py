@@ -3,9 +3,10 @@
 import functools
 
 import torch
+from torch import Tensor
 
 from trtquant.backend.torch_trt import trt
-from trtquant.converters import activations, offsets
+from trtquant.converters import activations, headroom, offsets
 from trtquant.converters.fp4 import Fp4Matmul
 from trtquant.converters.int8 import Int8WeightMatmul
 from trtquant.converters.lowering import has_row_scales
@@ -34,29 +35,37 @@ def emit_weight(net: Net, planned: PlannedLayer, dtype: DataType) -> ITensor:
 
 
 def emit_linear(
-    net: Net, x: ITensor, planned: PlannedLayer, bias: ITensor | None, *, is_result: bool
+    net: Net, x: ITensor, planned: PlannedLayer, bias: Tensor | ITensor | None, *, is_result: bool
 ) -> ITensor:
     layer, lowering = planned.layer, BY_NAME[planned.lowering]
     weight, x = layer.weight, _own_copy(net, x) if lowering.decodes else x
+    has_large_bias = x.dtype == trt.float16 and headroom.can_cancel_overflow(bias)
+    dtype = trt.float32 if has_large_bias and _reads_codes(planned) else x.dtype
     # Q, K and V quantize their input once. The builder would otherwise rearrange its scales for each.
     own = layer.name if layer.transforms_input or layer.weight_rounding else None
-    key = own, planned.lowering, planned.activation, weight.shape[-1], weight.padding
-    rows, factors = net.once(x, key, lambda: _left_operand(net, x, planned))
+    key = own, planned.lowering, planned.activation, weight.shape[-1], weight.padding, dtype
+    rows, factors = net.once(x, key, lambda: _left_operand(net, x, planned, dtype))
+    terms, leftover = lowering.terms(weight, TORCH_FLOATS[rows.dtype]), lowering.leftover(weight)
+    if rows.dtype == trt.float16 and (len(terms) > 1 or leftover is not None or has_large_bias):
+        is_sum = len(terms) > 1 or leftover is not None
+        rows, factor = headroom.shrunk(net, rows, terms, leftover) if is_sum else headroom.halved(net, rows)
+        factors = [*factors, factor]
     if planned.lowering == Int8WeightMatmul.name and len(x.shape) > 2 and planned.activation is None:
         rows = net.barrier(rows)  # Moved to rank 3, the matmul would not fuse.
     ones, outputs = [1] * (len(rows.shape) - 2), weight.shape[0]
-    terms = lowering.terms(weight, TORCH_FLOATS[rows.dtype])
     y = functools.reduce(net.plus, [_product(net, rows, planned, term) for term in terms])
-    y = net.cast(functools.reduce(net.multiply, factors, y), x.dtype)
+    if leftover is not None:
+        y = net.plus(y, offsets.product(net, rows, leftover, TORCH_FLOATS[x.dtype]))
+    y = functools.reduce(net.multiply, factors, net.cast(y, trt.float32) if factors else y)
+    y = y if has_large_bias else net.cast(y, x.dtype)
     if planned.lowering == Fp4Matmul.name:
         # With a later slice or transpose moved into it, TensorRT-RTX 1.6 decodes the weight or fails.
         y = net.barrier(y)
-    if (leftover := lowering.leftover(weight)) is not None:
-        y = net.plus(y, offsets.product(net, rows, leftover, TORCH_FLOATS[x.dtype]))
     if bias is not None:
-        y = net.plus(y, net.reshape(bias, *ones, 1, outputs))
+        y = net.plus(y, net.cast(net.reshape(net.tensor(bias), *ones, 1, outputs), y.dtype))
     elif is_result and not (lowering.narrow or lowering.decodes) and len(x.shape) > 2 and -1 in x.shape:
         y = net.barrier(y)  # Writing straight into such an output, as a head does, the matmul would not fuse.
+    y = net.cast(y, x.dtype)
     return y if ones else net.unflatten_rows(y, x, outputs)
 
 
@@ -85,27 +94,43 @@ def _decoded(net: Net, planned: PlannedLayer, weight: QuantizedWeight, dtype: Da
     return values if rounding is None else activations.standalone(net, values, rounding, None, None)
 
 
-def _left_operand(net: Net, x: ITensor, planned: PlannedLayer) -> tuple[ITensor, list[ITensor | float]]:
+def _reads_codes(planned: PlannedLayer) -> bool:
+    """Whether the matmul reads the input's codes. W4A8's does, once a kernel has decoded its weight."""
+    activation, rounding = planned.activation, kept(planned.layer.weight_rounding, planned.target)
+    is_w4a8 = rounding and activation and has_row_scales(activation, "fp8") and activation.scale
+    return BY_NAME[planned.lowering].narrow or bool(is_w4a8)
+
+
+def _left_operand(
+    net: Net, x: ITensor, planned: PlannedLayer, dtype: DataType
+) -> tuple[ITensor, list[ITensor | float]]:
     """The quantized input, as a rule a matrix, and factors for the product if its scale is left out.
 
-    Its width comes from the weight, and so is static.
+    Its width comes from the weight, and so is static. ``dtype`` is what its codes are dequantized to.
     """
     layer, activation = planned.layer, planned.activation
     features, stored, shape = layer.weight.shape[-1], layer.weight.stored_shape[-1], tuple(x.shape)
     is_plain_fp4 = planned.lowering == Fp4Matmul.name and not layer.transforms_input and features == stored
     if is_plain_fp4 and activation and activation.scale and shape[2:] == (stored,) and -1 in shape:
-        return activations.blocks(net, x, activation, activation.scale), []  # Flattening would cost a kernel.
+        # Flattening would cost a kernel.
+        return activations.blocks(net, net.cast(x, dtype), activation, activation.scale), []
     rows = _multiplied(net, net.reshape(x, -1, features), layer)
     rows = _rotated(net, rows if layer.order is None else _columns(net, rows, layer.order), layer)
     if activation is None:
         return net.resize_columns(rows, stored), []
-    is_w4a8 = (
-        kept(layer.weight_rounding, planned.target) and has_row_scales(activation, "fp8") and activation.scale
-    )
-    if BY_NAME[planned.lowering].narrow or is_w4a8:
+    if _reads_codes(planned):
         rows = rows if activation.block else net.resize_columns(rows, stored)
-        return activations.for_narrow_matmul(net, rows, activation, stored)
-    return net.resize_columns(activations.rounded(net, rows, activation), stored), []
+        return activations.for_narrow_matmul(net, net.cast(rows, dtype), activation, stored, x)
+    rows = net.resize_columns(activations.rounded(net, rows, activation, None, x), stored)
+    return (rows if activation.is_integer or BY_NAME[planned.lowering].decodes else _as_floats(net, rows)), []
+
+
+def _as_floats(net: Net, rows: ITensor) -> ITensor:
+    """Hides the dequantize layer that they came from, which TensorRT-RTX 1.6 finds even behind a barrier.
+
+    It would fuse that with the weight's, and fail since the two are of different kinds.
+    """
+    return net.multiply(rows, net.spread(torch.ones(rows.shape[1]), rows.dtype, 1, rows.shape[1]))
 
 
 def _multiplied(net: Net, rows: ITensor, layer: QuantizedLayer) -> ITensor:

@@ -70,7 +70,7 @@ def _convert_linear(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
     net, planned = _planned(ctx, spec, tensors, name, "linear", TORCH_FLOATS.get(x.dtype, x.dtype))
     x, net.shares_kernels = net.tensor(x), sharing.is_marked(ctx)
     is_result = any(user.op == "output" for user in current_node(ctx).users)
-    y = emit_linear(net, x, planned, None if bias is None else net.tensor(bias), is_result=is_result)
+    y = emit_linear(net, x, planned, bias, is_result=is_result)
     marks(ctx).append((planned.layer.name, x, y))
     return y
 

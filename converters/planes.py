@@ -35,11 +35,12 @@ class Int4Planes(Int4Matmul):
             return f"needs a table that {_MOST_PLANES} planes hold as well as {use.dtype} does"
         if len(terms) > 1 and use.least_rows > _MOST_ROWS:
             return f"needs inputs of {_MOST_ROWS} rows or fewer"
-        if self.cost(weight, use).error > torch.finfo(use.dtype).eps / 2 or offsets.overflow(
-            weight, use.dtype
-        ):
+        if reason := super().refusal(terms[-1], use):
+            return reason
+        fits = self.cost(weight, use).error <= torch.finfo(use.dtype).eps / 2
+        if not fits or offsets.overflow(weight, use.dtype):
             return f"needs scales that {use.dtype} can hold"
-        return super().refusal(terms[-1], use)
+        return None
 
     def terms(self, weight: QuantizedWeight, dtype: torch.dtype) -> list[QuantizedWeight]:
         digits = _expansion(_table(weight), dtype)[1]

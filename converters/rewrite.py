@@ -123,6 +123,7 @@ def _normalized(module: GraphModule) -> Editor:
         for node in editor.nodes(op):
             step(editor, node)
         module.graph.eliminate_dead_code()
+    fusion.settle_first_ranks(editor)
     fusion.share_inputs(editor)
     return editor
 

@@ -16,6 +16,7 @@ _GPU_NAMES = {
     120: r"rtx50[5-9]0|rtxpro[2456][05]00(blackwell)?",
     121: r"gb10|dgxspark",
 }
+_KNOWN = ", ".join(f"sm{sm}" for sm in _GPU_NAMES)
 _VARIANT = r"(ti|super|laptop|gpu|pcie|sxm\d?|nvl|hbm3e?|\d\d\d?gb)*"
 
 
@@ -50,9 +51,8 @@ class Target:
         for sm, names in _GPU_NAMES.items():
             if re.fullmatch(rf"(sm)?{sm}a?|({names}){_VARIANT}", key):
                 return cls(sm)
-        known = ", ".join(f"sm{sm}" for sm in _GPU_NAMES)
         raise InputError(
-            f"unknown target {text!r}. Use one of {known}, or a GPU's name such as rtx5090, h100 or b200."
+            f"unknown target {text!r}. Use one of {_KNOWN}, or a GPU's name such as rtx5090, h100 or b200."
         )
 
     @classmethod
@@ -73,6 +73,11 @@ class Target:
             raise InputError(
                 "no target was given and this machine has no GPU. Name the GPU that the engine is for, "
                 'such as target="sm120" or --target rtx5090.'
+            )
+        if target.sm not in _GPU_NAMES:
+            raise InputError(
+                f"this machine's GPU is {target}, which trtquant does not build for. Name the GPU that the "
+                f"engine is for, as target= or --target: one of {_KNOWN}."
             )
         return target
 

@@ -47,6 +47,8 @@ class ActivationQuant:
     """The least and greatest integer code, less the zero point."""
     outliers: float = 0.0
     """As in LLM.int8: a column that reaches this magnitude in any row stays as it is. 0 for none."""
+    first_rank: int | None = None
+    """ModelOpt's scale per row keeps the axes of its first call. This is that call's rank, or 0 before it."""
 
     @classmethod
     def calibrated(cls, format: str, scale: Tensor | float, **rest: Any) -> "ActivationQuant":
@@ -65,7 +67,13 @@ class ActivationQuant:
         return None if layout is None else cls(**{**layout, "bounds": tuple(layout["bounds"])})
 
     def layout(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        fields = dataclasses.asdict(self)
+        return {name: value for name, value in fields.items() if name != "first_rank" or value is not None}
+
+    def shared_axes(self, rank: int) -> list[int]:
+        """Those along which a run-time scale holds, in an input of this rank or in its blocks."""
+        own = (self.first_rank or rank) - 1
+        return list(range(0 if self.span == "tensor" or own >= rank else own, rank))
 
     @property
     def is_integer(self) -> bool:
@@ -100,7 +108,7 @@ class ActivationQuant:
         sizes = values.abs()
         if self.outliers:
             sizes = sizes.masked_fill(sizes >= self.outliers, 0)
-        largest = sizes.amax() if self.span == "tensor" else sizes.amax(-1, keepdim=True)
+        largest = sizes.amax(self.shared_axes(sizes.ndim), keepdim=True)
         return (largest / self.largest).clamp(min=LEAST_SCALE)
 
     def _rounded(self, values: Tensor, scale: Tensor) -> Tensor:

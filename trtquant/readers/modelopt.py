@@ -159,7 +159,14 @@ def _span(q: Any) -> Span | None:
     sizes = {axis: size for axis, size in blocks.items() if isinstance(axis, int)}
     if sizes == {-1: None}:
         return "row" if q._dynamic else None
+    if q.block_sizes and None in sizes.values():  # Its first call has yet to turn these into axes.
+        return None
     return "tensor" if q.axis is None and (not sizes or blocks.get("type") == "dynamic") else None
+
+
+def _first_rank(q: Any) -> int:
+    """Of a quantizer with a scale per row. Its first call turns "all axes but the last" into a list."""
+    return 0 if q.block_sizes else len(q.axis or ()) + 1
 
 
 def _quantizer(q: Any) -> Quantizer | None:
@@ -197,4 +204,6 @@ def _quantizer(q: Any) -> Quantizer | None:
         )
     bounds = bounds_of(q.num_bits, unsigned=q._unsigned, narrow_range=q._narrow_range)
     amax = None if amax is None else amax.detach()
-    return Quantizer(format, amax, block if has_blocks else None, bounds, _span(q) or "tensor")
+    span = _span(q) or "tensor"
+    first_rank = _first_rank(q) if span == "row" else None
+    return Quantizer(format, amax, block if has_blocks else None, bounds, span, first_rank)

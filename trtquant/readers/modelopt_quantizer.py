@@ -64,6 +64,7 @@ class Quantizer:
     """The blocks of NVFP4 and MX. Other blocks show in the shapes of the operand and of amax."""
     bounds: tuple[int, int] = INT8_RANGE
     span: Span = "tensor"
+    first_rank: int | None = None
 
     def __post_init__(self) -> None:
         if self.amax is not None and not (self.amax.isfinite() & (self.amax >= 0)).all():
@@ -83,7 +84,9 @@ class Quantizer:
 
     def activation(self) -> ActivationQuant:
         """Where there is more than one scale, ``scale()`` has to go with it."""
-        activation = ActivationQuant(self.format, span=self.span, bounds=self.bounds)
+        activation = ActivationQuant(
+            self.format, span=self.span, bounds=self.bounds, first_rank=self.first_rank
+        )
         if activation.block not in (None, self.block):
             raise unsupported(
                 f"{self.format.upper()} activations in blocks of {self.block} (TensorRT has only "
