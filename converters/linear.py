@@ -71,7 +71,9 @@ def emit_linear(
 
 def _product(net: Net, rows: ITensor, planned: PlannedLayer, weight: QuantizedWeight) -> ITensor:
     ones, tag = [1] * (len(rows.shape) - 2), layer_tag(planned.layer.name)
+    net.metadata = tag  # So that the log shows which kernel decodes the weight, if one does.
     matrix = net.reshape(_decoded(net, planned, weight, rows.dtype), *ones, *weight.stored_shape)
+    net.metadata = ""
     if net.settings.use_fp32_acc and rows.dtype == trt.float16:
         rows, matrix = net.cast(rows, trt.float32), net.cast(matrix, trt.float32)
     return net.times_transposed(rows, matrix, metadata=tag)

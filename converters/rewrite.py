@@ -35,6 +35,7 @@ from trtquant.converters import (
 )
 from trtquant.converters.graph import Editor, aten
 from trtquant.converters.lowerings import LOWERINGS
+from trtquant.converters.workarounds import turing
 from trtquant.errors import InputError, about
 from trtquant.formats import ActivationQuant
 from trtquant.options import Prefer
@@ -98,6 +99,7 @@ def _pack(module: GraphModule, settings: Any, record: Record, *, replan: bool) -
     with torch.no_grad(), torch.utils._python_dispatch._disable_current_modes():
         editor = _normalized(module)
         _Planner(editor, record, replan=replan).run()
+        turing.rewrite(editor, record.target, settings)
         slices.mark(editor)
     module.graph.eliminate_dead_code()
     module.recompile()

@@ -15,6 +15,7 @@ from trtquant import resources, stages, writing
 from trtquant.backend import builder
 from trtquant.backend.driverless import answering_device_queries
 from trtquant.backend.torch_trt import SETTINGS, torch_tensorrt
+from trtquant.compiler.dense_guard import guarding_stock_builds
 from trtquant.engine.engine import Engine
 from trtquant.errors import InputError
 from trtquant.lowered import Lowered
@@ -141,6 +142,6 @@ def compile(
         args, kwargs = tuple(leaf for leaf in leaves if isinstance(leaf, Tensor | torch_tensorrt.Input)), {}
     # Truncation moves the example inputs to the GPU, which a dry run may lack.
     options = {"ir": "dynamo", **SETTINGS, "truncate_double": torch.cuda.is_available(), **options}
-    with answering_device_queries(gpu):
+    with answering_device_queries(gpu), guarding_stock_builds():
         compiled: nn.Module = torch_tensorrt.compile(model, arg_inputs=args, kwarg_inputs=kwargs, **options)
     return compiled

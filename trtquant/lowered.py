@@ -15,6 +15,7 @@ from trtquant import mapping, resources
 from trtquant.backend import builder, definition
 from trtquant.backend.builder_log import BuilderLog, capture_log
 from trtquant.backend.torch_trt import FLAVOUR, VERSION, trt
+from trtquant.compiler.dense_guard import DenseGuard
 from trtquant.engine.engine import Engine
 from trtquant.engine.manifest import Manifest, TensorRT
 from trtquant.errors import BuildError
@@ -24,13 +25,10 @@ from trtquant.network.layers import Network
 from trtquant.network.reading import read_network
 from trtquant.network.simulator import Values, simulate
 from trtquant.planning import layer_tag
-from trtquant.report import LayerReport, Report, decoded_each_run, read_once, some
+from trtquant.report import LayerReport, Report, decoded_each_run, read_once
 from trtquant.runnable import Runnable
 from trtquant.signature import Signature
 from trtquant.target import Target
-
-# The builder pads and rearranges constants. Decoding even FP8 weights would double them.
-_GROWTH, _SLACK = 1.5, 2 << 20
 
 
 class Lowered(Runnable):
@@ -89,7 +87,7 @@ class Lowered(Runnable):
                 f"{directory}: could not write the plan ({error.strerror}). {resources.MORE_DISK}"
             ) from error
         report = self._measured(len(plan), log)
-        self._check_size(report)
+        report = dataclasses.replace(report, notes=report.notes + DenseGuard(self._definition).check(log))
         bundle = self._tokenizer_bundle
         manifest = Manifest(
             str(target),
@@ -132,21 +130,11 @@ class Lowered(Runnable):
             kernels=None if log.kernels is None else len(log.kernels),
         )
 
-    def _check_size(self, report: Report) -> None:
-        planned = self._definition.constant_bytes
-        if report.weight_bytes is not None and report.weight_bytes > _GROWTH * planned + _SLACK:
-            unfused = [row.name for row in report.layers if row.weights and not row.fused]
-            raise BuildError(
-                f"TensorRT grew {planned / 1e6:.1f} MB of weights to {report.weight_bytes / 1e6:.1f} MB, "
-                f"so it has decoded some while building (not fused: {some(unfused) or 'none'}). "
-                "Leave those layers unquantized, and report this as a fault in trtquant."
-            )
-
 
 def _as_built(row: LayerReport, log: BuilderLog) -> LayerReport:
     tag = layer_tag(row.name)
     fused, note = log.fused(tag, row.weights), ""
-    if log.folded(tag, row.weights):
+    if row.weights and log.dense_bytes(tag, row.weights):
         note = "TensorRT decoded this weight while building, so the plan holds it dense."
         row = read_once(row, row.fp16_bytes)
     elif fused and row.bytes_read and row.bytes_written:

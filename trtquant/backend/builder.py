@@ -1,15 +1,19 @@
 """Runs TensorRT's builder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import IO, Any
+from unittest.mock import patch
 
 import torch
 from torch.fx import GraphModule
 
 from trtquant import rebuilding
+from trtquant.backend import refused_op
 from trtquant.backend.builder_log import BuilderLog, capture_log
+from trtquant.backend.context import device_target
 from trtquant.backend.definition import Definition
-from trtquant.backend.torch_trt import IS_RTX, trt
+from trtquant.backend.torch_trt import IS_RTX, torch_tensorrt, trt
 from trtquant.errors import BuildError, InputError
 from trtquant.target import Target
 
@@ -59,29 +63,105 @@ def build_plan(definition: Definition, target: Target, file: IO[bytes]) -> Build
     if IS_RTX:
         config.num_compute_capabilities = 1
         config.set_compute_capability(_rtx_capability(target), 0)
-    writer = _Writer(file)
-    with capture_log() as log:
-        done = definition.interpreter.builder.build_serialized_network_to_stream(
-            definition.network, config, writer
-        )
-    if writer.failure is not None:
-        raise writer.failure
-    if not done:
-        reason = log.errors[0] if log.errors else "it gave no reason"
-        raise BuildError(f"TensorRT could not build the network for {target}: {reason}")
+    log, is_built = _build(definition, config, file.write)
+    if not is_built:
+        raise _refusal(definition, config, target, log)
+    _check_kernels(log, target)
     file.flush()
     return log
 
 
+@contextmanager
+def watching_stock_builds(check_for: Callable[[Definition], Callable[[BuilderLog], None]]) -> Iterator[None]:
+    """Gives each engine of ``torch_tensorrt.compile`` the checks and the errors that ``build_plan`` has.
+
+    ``check_for`` sees a network just before it is built, and what it returns sees that build's log.
+    """
+    interpreters = torch_tensorrt.dynamo.conversion.TRTInterpreter
+    populate, capture = interpreters._populate_trt_builder_config, ExitStack()
+    last: list[tuple[Definition, Any, BuilderLog, Callable[[BuilderLog], None]]] = []
+
+    def finish() -> None:
+        capture.close()
+        if last:
+            definition, _, log, check = last.pop()
+            _check_kernels(log, _device(definition))
+            check(log)
+
+    def configure(interpreter: Any, *args: Any, **kwargs: Any) -> Any:
+        """The interpreter's last step before a build."""
+        finish()
+        definition, config = Definition(interpreter), populate(interpreter, *args, **kwargs)
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+        last.append((definition, config, capture.enter_context(capture_log()), check_for(definition)))
+        return config
+
+    try:
+        with patch.object(interpreters, "_populate_trt_builder_config", configure), capture:
+            yield
+    except (RuntimeError, AssertionError) as error:  # The interpreter's two ways to say that it got no plan.
+        if last and (log := last[0][2]).errors and "Weights" not in log.totals:
+            definition, config, *_ = last[0]
+            raise _refusal(definition, config, _device(definition), log) from error
+        raise
+    finish()
+
+
+def _device(definition: Definition) -> Target:
+    return device_target(definition.interpreter.compilation_settings)
+
+
+def _build(definition: Definition, config: Any, write: Callable[[bytes], int]) -> tuple[BuilderLog, bool]:
+    writer = _Writer(write)
+    with capture_log() as log:
+        is_built = definition.interpreter.builder.build_serialized_network_to_stream(
+            definition.network, config, writer
+        )
+    if writer.failure is not None:
+        raise writer.failure
+    return log, bool(is_built)
+
+
+def _refusal(definition: Definition, config: Any, target: Target, log: BuilderLog) -> BuildError:
+    def first_error() -> str | None:
+        attempt, is_built = _build(definition, config, len)
+        return None if is_built else next(iter(attempt.errors), "")
+
+    reason = next(iter(log.errors), "")
+    return BuildError(
+        f"{refused_op.find(definition, reason, first_error)}: TensorRT could not build the network for "
+        f"{target} ({reason or 'it gave no reason'}). Express that step another way or fix its sizes, or "
+        "use trtquant.compile with torch_executed_ops to leave it to PyTorch."
+    )
+
+
+def _check_kernels(log: BuilderLog, target: Target) -> None:
+    """For a float32 matmul that the graph did not show, since a converter or the builder made it."""
+    if lacks_float32_matmul(target) and (found := [k for k in log.kernels or () if k.is_float32_matmul]):
+        raise BuildError(f"{found[0].name}: {no_float32_matmul(target)}")
+
+
+def lacks_float32_matmul(target: Target) -> bool:
+    """And 3-D convolutions. TensorRT-RTX builds both for Turing, and the engine then fails or gives zeros."""
+    return IS_RTX and target.sm < 80
+
+
+def no_float32_matmul(target: Target) -> str:
+    return (
+        f"TensorRT-RTX has no float32 matmul or attention on {target}, and the engine would return zeros. "
+        "Compute it in float16 (model.half(), or --dtype float16), or build with standard TensorRT."
+    )
+
+
 class _Writer(trt.IStreamWriter):  # type: ignore[misc]
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, write: Callable[[bytes], int]) -> None:
         super().__init__()
-        self._file = file
+        self._write = write
         self.failure: BaseException | None = None
 
     def write(self, data: bytes) -> int:
         try:
-            return self._file.write(data)
+            return self._write(data)
         except BaseException as error:  # It must not unwind through TensorRT.
             self.failure = error
             return -1

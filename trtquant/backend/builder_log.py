@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -13,17 +13,28 @@ from trtquant.mapping import trim_heap
 _LOGGER = logging.getLogger("torch_tensorrt [TensorRT Conversion Context]")
 _NOT_KERNELS = ("signal", "wait", "shape_call", "allocate", "deallocate")
 _SUM_OF_PRODUCTS = "sum_of_products"
-_MATMULS = ("gemm", "runtime_fusion", "correlation", _SUM_OF_PRODUCTS)
-_PACKED_TYPES = ("FP4E2M1", "FP8", "Int4", "Int8")
-_FLOAT_TYPES = ("Half", "BFloat16", "Float")
+_GEMMS = ("gemm", "runtime_fusion", "correlation")
+_MATMULS = (*_GEMMS, _SUM_OF_PRODUCTS)
+_PACKED_BITS = {"FP4E2M1": 4, "Int4": 4, "FP8": 8, "Int8": 8}
+_WIDE_BITS = {"Half": 16, "BFloat16": 16, "Float": 32, "Int32": 32, "Int64": 64}
+_NARROWEST_CODE = 2
+
+Tensors = tuple[tuple[str, int], ...]
+"""The type and element count of each. A dynamic shape counts as 0."""
 
 
 @dataclass(frozen=True)
 class Kernel:
+    name: str
     kind: str
-    constants: tuple[tuple[str, int], ...]
-    """The type and element count of each constant that it reads."""
+    inputs: Tensors
+    constants: Tensors
     metadata: str
+
+    @property
+    def is_float32_matmul(self) -> bool:
+        is_matmul = self.kind == "gemm" or (self.kind == "runtime_fusion" and "Fc" in self.name)
+        return is_matmul and {dtype for dtype, _ in (*self.inputs, *self.constants)} == {"Float"}
 
 
 class BuilderLog(logging.Handler):
@@ -52,14 +63,28 @@ class BuilderLog(logging.Handler):
         """Whether the tagged layer's matmuls read its packed weight. None if the log does not show it."""
         if not any(tag in kernel.metadata for kernel in self.kernels or ()):
             return None
-        packed = self._matmuls_read(tag, _PACKED_TYPES, weights)
+        packed = self._matmuls_read(tag, _PACKED_BITS, weights)
         return bool(packed) and all(packed)
 
-    def folded(self, tag: str, weights: int) -> bool:
-        """Whether the builder has decoded the tagged layer's weight, and stored it as floats."""
-        return not self.fused(tag, weights) and any(self._matmuls_read(tag, _FLOAT_TYPES, max(weights, 2)))
+    def dense_bytes(self, tag: str, weights: int) -> int:
+        """What the plan holds of the tagged layer's weight as wide numbers. 0 if it is still packed.
 
-    def _matmuls_read(self, tag: str, types: tuple[str, ...], weights: int) -> list[bool]:
+        The builder renames, joins and splits constants, so they are told by their kernels and their sizes.
+        """
+        kernels = [kernel for kernel in self.kernels or () if tag in kernel.metadata]
+        if _bits(kernels, _PACKED_BITS) >= _NARROWEST_CODE * weights:
+            # It may still be dense for another call of the layer: a matmul that neither reads nor is given it.
+            kernels = [
+                kernel
+                for kernel in kernels
+                if kernel.kind in _GEMMS
+                and _bits([kernel], _PACKED_BITS) < _NARROWEST_CODE * weights
+                and not any(count and count % weights == 0 for _, count in kernel.inputs)
+            ]
+        count = _bits(kernels, dict.fromkeys(_WIDE_BITS, 1))
+        return _bits(kernels, _WIDE_BITS) * weights // count // 8 if count >= weights else 0
+
+    def _matmuls_read(self, tag: str, types: Collection[str], weights: int) -> list[bool]:
         """A sum of products that reads no weight of this size is a neighbour's, such as an adapter's."""
         reads = (
             (kernel.kind, {dtype for dtype, count in kernel.constants if count >= weights})
@@ -67,6 +92,11 @@ class BuilderLog(logging.Handler):
             if tag in kernel.metadata and kernel.kind in _MATMULS
         )
         return [not found.isdisjoint(types) for kind, found in reads if found or kind != _SUM_OF_PRODUCTS]
+
+
+def _bits(kernels: list[Kernel], widths: dict[str, int]) -> int:
+    """Of their constants of these types, single numbers aside."""
+    return sum(widths.get(dtype, 0) * n for kernel in kernels for dtype, n in kernel.constants if n > 1)
 
 
 @contextmanager
@@ -90,12 +120,16 @@ def capture_log(*, quiet: bool = False) -> Iterator[BuilderLog]:
 
 def _kernel(line: str) -> Kernel | None:
     match = re.search(
-        r", LayerType: (\w+), .*, Constants: \[(.*?)\], Outputs: .*?, Metadata: (.*)", line, re.DOTALL
+        r", LayerType: (\w+), (.*), Constants: \[(.*?)\], Outputs: .*?, Metadata: (.*)", line, re.DOTALL
     )
     if match is None or match[1] in _NOT_KERNELS:
         return None
-    tensors = re.findall(r"Dimensions: \[([-\d,]*)\].*?Datatype: (\w+)", match[2])
-    constants = tuple((dtype, math.prod(int(d) for d in dims.split(",") if d)) for dims, dtype in tensors)
+    name = line[: match.start()]
     # For a single row, the builder may write the product itself, as one kernel that multiplies and sums.
-    is_product = match[1] == "kgen" and re.search(r"Mul\w*Sum", line[: match.start()])
-    return Kernel(_SUM_OF_PRODUCTS if is_product else match[1], constants, match[3])
+    kind = _SUM_OF_PRODUCTS if match[1] == "kgen" and re.search(r"Mul\w*Sum", name) else match[1]
+    return Kernel(name, kind, _tensors(match[2]), _tensors(match[3]), match[4])
+
+
+def _tensors(text: str) -> Tensors:
+    found = re.findall(r"Dimensions: \[([-\d,]*)\].*?Datatype: (\w+)", text)
+    return tuple((dtype, math.prod(max(int(d), 0) for d in dims.split(",") if d)) for dims, dtype in found)

@@ -1,0 +1,1 @@
+"""From a model to an exported program, a network and a plan."""
