@@ -27,7 +27,8 @@ def can_cancel_overflow(bias: Tensor | ITensor | None) -> bool:
 
 def halved(net: Net, rows: ITensor) -> tuple[ITensor, float]:
     """The input and the factor for its product. No bias cancels more than float16's whole range."""
-    return net.multiply(rows, net.spread(torch.tensor(0.5), rows.dtype, *[1] * len(rows.shape))), 2.0
+    half = net.spread(torch.full((rows.shape[1],), 0.5), rows.dtype, 1, rows.shape[1])
+    return net.multiply(rows, half), 2.0
 
 
 def shrunk(

@@ -128,11 +128,12 @@ def _left_operand(
 
 
 def _as_floats(net: Net, rows: ITensor) -> ITensor:
-    """Hides the dequantize layer that they came from, which TensorRT-RTX 1.6 finds even behind a barrier.
+    """Hides the dequantize layer that they came from: one in blocks by the barrier, others by the product.
 
-    It would fuse that with the weight's, and fail since the two are of different kinds.
+    TensorRT-RTX 1.6 would fuse it with the weight's, and fail since the two are of different kinds.
     """
-    return net.multiply(rows, net.spread(torch.ones(rows.shape[1]), rows.dtype, 1, rows.shape[1]))
+    ones = net.spread(torch.ones(rows.shape[1]), rows.dtype, 1, rows.shape[1])
+    return net.multiply(net.barrier(rows), ones)
 
 
 def _multiplied(net: Net, rows: ITensor, layer: QuantizedLayer) -> ITensor:

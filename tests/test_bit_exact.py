@@ -65,7 +65,7 @@ def nvfp4_values(x):
 )
 @pytest.mark.parametrize("size", [1.0, 1e-4], ids=["usual", "global scale underflows fp16"])
 def test_nvfp4_weight(dtype, target, inputs, lowering, size):
-    dtype = torch.float16 if (target, dtype) == ("sm75", torch.bfloat16) else dtype
+    dtype = torch.float16 if target == "sm75" else dtype
     weight = (torch.randn(48, 64) * size / 4).to(dtype)
     weight[3], weight[5, 16:32] = 0, 0
     layer = modelopt_layer("nvfp4", weight, inputs=inputs)

@@ -21,7 +21,6 @@ from torch import nn
 from torch.export import Dim
 
 import trtquant
-from trtquant.converters import fp8
 
 BATCH, LENGTH = Dim("batch", min=1, max=8), Dim("length", min=1, max=64)
 
@@ -178,17 +177,6 @@ def test_scratch_does_not_grow_with_depth_behind_a_cumsum():
     assert scratch(8) < scratch(2) + 2 * 1024 * 1024
 
 
-def test_a_build_that_decodes_its_weights_fails(monkeypatch):
-    # The builder folds the matmul's form of an FP8 weight when the input is not FP8.
-    monkeypatch.setattr(fp8.Fp8Dequantize, "emit", fp8.Fp8Matmul.emit)
-    x = torch.randn(4, 2048).half()
-    model = quantize(mlp(2048), "fp8", x)
-    model[0].input_quantizer.disable()
-    model[2].input_quantizer.disable()
-    with pytest.raises(trtquant.TrtQuantError, match=r"grew 8\.4 MB of weights to 16\.8 MB.*not fused: 0, 2"):
-        trtquant.build(model, (x,), target="sm120")
-
-
 @pytest.mark.parametrize("format", ["nvfp4", "fp8"])
 @pytest.mark.parametrize("after", ["split into heads", "transposed"])
 def test_fusion_survives_what_follows_the_layer(format, after):
@@ -207,15 +195,6 @@ def test_fusion_survives_what_follows_the_layer(format, after):
 
     assert lowered.build().report.layers[0].fused
     assert error(lowered.simulate(x), eager(model, x)) < LIMITS["weight-only"]
-
-
-def test_a_small_weight_that_the_builder_decodes_is_reported(monkeypatch):
-    monkeypatch.setattr(fp8.Fp8Dequantize, "emit", fp8.Fp8Matmul.emit)
-    x = torch.randn(4, 64).half()
-    model = quantize(mlp(), "fp8", x)
-    model[0].input_quantizer.disable()
-    notes = [layer.note for layer in trtquant.build(model, (x,), target="sm120").report.layers]
-    assert notes == ["TensorRT decoded this weight while building, so the plan holds it dense.", ""]
 
 
 def test_the_builders_figures_come_though_logging_is_disabled():

@@ -73,7 +73,7 @@ class BuilderLog(logging.Handler):
         """
         kernels = [kernel for kernel in self.kernels or () if tag in kernel.metadata]
         if _bits(kernels, _PACKED_BITS) >= _NARROWEST_CODE * weights:
-            # It may still be dense for another call of the layer: a matmul that neither reads nor is given it.
+            # Another call of the layer may have it dense: a matmul that neither reads it nor is given it.
             kernels = [
                 kernel
                 for kernel in kernels
