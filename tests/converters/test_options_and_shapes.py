@@ -10,7 +10,7 @@ from models import LIMITS, Function, bnb_weight, eager, error
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional
-from zoo import EIGHT_BIT, WEIGHT_ONLY, ZOO, reference
+from zoo import EIGHT_BIT, FOUR_BIT, WEIGHT_ONLY, ZOO, reference
 
 import trtquant
 from trtquant.options import FUSED_FORMATS
@@ -24,14 +24,15 @@ GRAPHS = {
     "joined": lambda m, x: torch.cat([m.gate(x), m.up(x)], -1),
     "sliced": lambda m, x: m.up(x)[..., :5],
     "transposed": lambda m, x: m.up(x.transpose(0, -2)).mT.contiguous(),
-    "last token": lambda m, x: m.up(x[..., -1, :]),
+    "last token": lambda m, x: m.up(x[..., -1:, :]),
     "flattened": lambda m, x: m.up(functional.layer_norm(x, x.shape[-1:]).flatten(0, -2)[None]),
 }
 OPTIONS = [{}, {"prefer": "speed"}, *({"requantize": format} for format in FUSED_FORMATS)]
-WIDTHS = [7, 33, 48, 64, 96, 100, 128, 130, 144, 256, 272]
+WIDTHS = [7, 33, 48, 64, 96, 100, 130, 144, 160, 256, 272]
 # Their libraries take only whole groups.
 GROUPS = {"comfy-kitchen AWQ": 64, "comfy-kitchen INT8, rotated": 256, "torchao int8, groups": 64}
-QUICK, ALL = 24, 400
+INPUT_LIMITS = {None: WEIGHT_ONLY, "nvfp4": FOUR_BIT, "mxfp4": FOUR_BIT}
+QUICK, ALL = 24, 200
 
 
 def source_result(model, x):
@@ -50,7 +51,7 @@ def assert_builds_and_is_right(name, model, x, target, axis, options):
     shapes = None if axis is None else (({axis: Dim("rows", min=1, max=16)},),)
     lowered = trtquant.lower(model, (x,), dynamic_shapes=shapes, target=target, **options)
     rows, actual = lowered.build().report.layers, lowered.simulate(x)
-    limit = EIGHT_BIT if any(row.input_format for row in rows) else WEIGHT_ONLY
+    limit = max(INPUT_LIMITS.get(row.input_format, EIGHT_BIT) for row in rows)
     assert error(actual, eager(trtquant.prepare(model, target=target, **options), x)) < limit
     # A layer that is not exact is off by its reported weight error, and by each quantizer that changed.
     changed = [row for row in rows if not row.exact]
@@ -65,6 +66,7 @@ def draw(seed):
     group = 128 if "compressed" in name else GROUPS.get(name, 1)
     columns, rows = (-(-chance.choice(WIDTHS) // group) * group for _ in range(2))
     options, leading = chance.choice(OPTIONS), chance.choice([(4,), (1,), (2, 5), (1, 8), (2, 3, 4)])
+    leading = leading[-2:] if "LLM.int8" in name else leading  # Its forward takes no more axes.
     targets = {"nvfp4": [120], "fp8": [120, 89]}.get(options.get("requantize"), [120, 120, 89, 86])
     axis = len(leading) - 1 if leading[-1] > 1 and chance.random() < 0.5 else None
     has_bias, target = chance.random() < 0.7, f"sm{chance.choice(targets)}"

@@ -18,7 +18,10 @@ def with_positive_scales(weight: QuantizedWeight, dtype: torch.dtype = torch.flo
     points and offsets are dropped, since no dequantize layer takes them.
     """
     codes, scales = weight.tensorrt_codes(), weight.scales
-    is_zero = weight.decoded_scales().to(dtype) == 0
+    if isinstance(scales, QuantizedWeight) and scales.blocks == 1 and scales.element is Element.FP8:
+        is_zero = (scales.code_values() * scales.decoded_scales() == 0)[scales.codes.int()]
+    else:
+        is_zero = weight.decoded_scales().to(dtype) == 0
     if is_zero.any():
         blocks, dead = codes.view(*weight.grid[:-1], -1), is_zero.view(weight.scale_grid)
         if (blocks.amax(-1, keepdim=True) * dead).any():  # Otherwise the codes need no copy.
