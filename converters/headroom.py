@@ -41,9 +41,10 @@ def shrunk(
     limit = 4.0 ** math.floor(math.log(_ROOM / max(gain, 1), 4))
 
     def shrink() -> tuple[ITensor, ITensor]:
-        largest = net.reduce("MAX", net.add("unary", rows, trt.UnaryOperation.ABS), [1])
-        factors = net.binary("MAX", net.binary("DIV", net.cast(largest, trt.float32), limit), 1.0)
-        return net.cast(net.binary("DIV", net.cast(rows, trt.float32), factors), rows.dtype), factors
+        values = net.cast(net.copy(rows) if net.shares_kernels else rows, trt.float32)
+        excess = net.multiply(net.add("unary", values, trt.UnaryOperation.ABS), 1 / limit)
+        factors = net.reduce("MAX", net.binary("MAX", excess, 1.0), [1])
+        return net.cast(net.binary("DIV", values, factors), rows.dtype), factors
 
     return net.once(rows, ("shrunk", limit), shrink)
 
