@@ -145,7 +145,8 @@ def _reading(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
     def decoded(value: Any) -> Tensor:
         with _counting_writes():
-            copies.append((copy := _dense(value), copy._version, value._owner))
+            copy: Tensor = _dense(value)
+        copies.append((copy, copy._version, value._owner))
         return copy
 
     def guarded(result: Tensor) -> Tensor:
