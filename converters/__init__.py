@@ -4,6 +4,7 @@ That import is the public interface; the modules in the package are private.
 """
 
 from trtquant.converters import aten, cache, modelopt_nodes, packed_ops, rewrite, sharing, tied
+from trtquant.converters.passes import writes
 
 __all__: list[str] = []
 
@@ -14,3 +15,4 @@ aten.register()
 sharing.register()
 tied.register()
 rewrite.register()
+writes.register()

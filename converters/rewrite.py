@@ -37,6 +37,7 @@ from trtquant.converters.graph import Editor, aten
 from trtquant.converters.lowerings import LOWERINGS
 from trtquant.converters.passes import attention_spellings, empty_tensors
 from trtquant.converters.passes.legalize import legalize
+from trtquant.converters.workarounds import turing
 from trtquant.errors import InputError, about
 from trtquant.formats import ActivationQuant
 from trtquant.options import Prefer
@@ -110,6 +111,7 @@ def _pack(module: GraphModule, settings: Any, record: Record, *, replan: bool) -
     with torch.no_grad(), torch.utils._python_dispatch._disable_current_modes():
         editor = _normalized(module)
         _Planner(editor, record, replan=replan).run()
+        turing.rewrite(editor, record.target, settings)
         module.graph.eliminate_dead_code()
         empty_tensors.rewrite(editor)
         record.reference, copies = Reference.of(module)
@@ -146,6 +148,7 @@ def _normalized(module: GraphModule) -> Editor:
         for node in editor.nodes(op):
             step(editor, node)
         module.graph.eliminate_dead_code()
+    fusion.settle_first_ranks(editor)
     fusion.share_inputs(editor)
     return editor
 
@@ -188,6 +191,8 @@ class _Planner:
             reader, inputs = self._reader(node)
             layer = dataclasses.replace(layer, activation=inputs)
         dtype, name, uses = node.meta["val"].dtype, layer.name, 1
+        if node.target is ops.LINEAR and dtype == torch.float64:
+            raise InputError(f"{name}: its input is torch.float64, which TensorRT lacks. Use float32.")
         codes = layer.weight.codes.data_ptr()
         prefer = "speed" if "speed" in (self.record.prefer, planned.prefer) else planned.prefer
         self.prefers_size &= prefer == "size"

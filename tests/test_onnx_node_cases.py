@@ -29,6 +29,7 @@ THE_PARSER_DIFFERS = {
     r"attention_.*(nonpad|window)|spacetodepth_crd": "it ignores an input or attribute of a later opset",
     r"triu(_.*)?$": "it takes the lower triangle by default",
     r"(averagepool|maxpool)_2d_ceil_(last_window|output_size)": "it keeps a window that starts on padding",
+    r"attention_23_boolmask_fullymasked": "TensorRT does not say what a row gives that masks every key",
     r"cast_FLOAT8E4M3FN_to_FLOAT": "it casts codes, which only a dequantize layer may read",
     r"globallppool": "it leaves out the absolute value",
     r"hammingwindow": "it has other coefficients",

@@ -218,7 +218,7 @@ def test_a_quantized_tensor_that_no_reader_knows():
         ({"target": "sm120", "requantize": "int3"}, "requantize is 'int3'"),
         ({"target": "sm120", "inputs": {"input": X}}, "inputs is a dict"),
         ({"target": "sm120", "inputs": (X[:, :32],)}, "0 takes 64 features, not 32"),
-        ({"target": "sm120", "inputs": (X.double(),)}, "input .* is torch.float64"),
+        ({"target": "sm120", "inputs": (X.double(),)}, "0: its input is torch.float64"),
         ({"target": "sm75", "inputs": (X.bfloat16(),)}, "sm75 has no bfloat16"),
         ({"target": "h100"}, "TensorRT-RTX cannot build for sm90.*datacenter"),
     ],

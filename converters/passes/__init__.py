@@ -1,1 +1,1 @@
-"""Graph rewrites that run ahead of conversion."""
+"""Graph rewrites and checks ahead of conversion."""

@@ -12,7 +12,7 @@ import torch
 from torch._export.utils import _get_decomp_for_cia
 from torch.fx import GraphModule
 
-from trtquant.backend.torch_trt import torch_tensorrt
+from trtquant.backend.torch_trt import run_before_decomposition, torch_tensorrt
 
 aten = torch.ops.aten
 dynamo = torch_tensorrt.dynamo
@@ -43,5 +43,5 @@ def use_for(is_quantized: Callable[[GraphModule], bool]) -> None:
     def get_decompositions(*args: Any, **kwargs: Any) -> Any:
         return (table if _IS_QUANTIZED.get() else dynamo.lowering.get_decompositions)(*args, **kwargs)
 
-    dynamo.lowering.passes._aten_lowering_pass.ATEN_PRE_LOWERING_PASSES.add_pass_with_index(note_if_quantized)
+    run_before_decomposition(note_if_quantized)
     dynamo._compiler.get_decompositions = get_decompositions
