@@ -298,11 +298,12 @@ def test_what_has_no_right_form_is_refused_by_its_op_and_module(function, reason
         lowered(nn.Sequential(Function(lambda self, x: function(x))), torch.randn(2, 8))
 
 
-def test_a_layer_on_a_row_of_a_flattened_dynamic_axis_builds():
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_a_layer_on_a_row_of_a_flattened_dynamic_axis_builds(format):
     def forward(self, x):
         v = x[None].expand(2, -1, -1)
         return self.fc((F.gelu(v) + v).flatten(0, 1).select(0, 0)[None])
 
     x = torch.randn(4, 64).half()
-    model = quantize(Function(forward, fc=nn.Linear(64, 64).half()), "fp8", x)
+    model = quantize(Function(forward, fc=nn.Linear(64, 64).half()), format, x)
     assert trtquant.build(model, (x,), dynamic_shapes=(({0: LENGTH},),), target="sm120").report.kernels

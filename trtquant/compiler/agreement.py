@@ -1,6 +1,8 @@
 """Whether an op's result in the network is PyTorch's, up to what rounding can explain."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -62,7 +64,7 @@ def require(
     if wrong.any() and _rounds_to_codes(piece) and _relative(ours, expected) <= _QUANTIZED_LIMIT:
         return
     # Where a last bit of an input changes PyTorch's own result, as at a jump or a pole, ours may differ too.
-    for other in map(again, _nudged(inputs)) if wrong.any() else ():
+    for other in _other_results(inputs, again) if wrong.any() else ():
         spread = (other.to(wide) - expected).abs()
         wrong &= _differs(ours, expected, allowed + _STEPS * spread) & _differs(ours, other.to(wide), allowed)
     if wrong.any():
@@ -87,6 +89,16 @@ def _rounds_to_codes(piece: Piece) -> bool:
     if piece.op.target is aten.scaled_dot_product_attention.default:
         nodes += piece.inputs
     return any(getattr(node.target, "namespace", "") in ("trtquant", "tensorrt") for node in nodes)
+
+
+def _other_results(inputs: Inputs, again: Callable[[Inputs], Tensor]) -> Iterator[Tensor]:
+    """The first is in float32, since some of PyTorch's 16-bit kernels round more often than the network."""
+    widened = {
+        node: x.float() if x.dtype in (torch.float16, torch.bfloat16) else x for node, x in inputs.items()
+    }
+    for changed in itertools.chain([widened], _nudged(inputs)) if inputs else ():
+        with suppress(RuntimeError, IndexError):  # An op may take only the values or the types that it had.
+            yield again(changed)
 
 
 def _nudged(inputs: Inputs) -> Iterator[Inputs]:

@@ -18,6 +18,7 @@ from trtquant.converters.passes.rules.registry import (
     is_static,
     places,
     prims,
+    require,
     rule,
     same,
     same_shape,
@@ -281,6 +282,12 @@ def _range(out: Tensor, start: Any, step: Any) -> Tensor:
     index = index if is_whole else index.float()
     index = index if same(step, 1) else index * step
     return index if same(start, 0) else index + start
+
+
+@rule(aten.linspace, aten.logspace)
+def _linspace(out: Tensor, *_: Any) -> Any:
+    require(out.is_floating_point(), "PyTorch rounds its integers from float64. Ask for floats")
+    return NotImplemented
 
 
 @rule(aten.tril)

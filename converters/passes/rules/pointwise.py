@@ -104,12 +104,12 @@ def _floor_divide(out: Tensor, a: Any, b: Any) -> Tensor:
 
 @rule(aten.remainder)
 def _remainder(out: Tensor, a: Any, b: Any) -> Tensor:
-    return _quotient_and_rest(out.dtype, a, b, floor=True)[1]
+    return _quotient_and_rest(out.dtype, *(as_tensor(x, out.dtype) for x in (a, b)), floor=True)[1]
 
 
 @rule(aten.fmod)
 def _fmod(out: Tensor, a: Any, b: Any) -> Tensor:
-    return _quotient_and_rest(out.dtype, a, b, floor=False)[1]
+    return _quotient_and_rest(out.dtype, *(as_tensor(x, out.dtype) for x in (a, b)), floor=False)[1]
 
 
 def _quotient_and_rest(dtype: torch.dtype, a: Any, b: Any, *, floor: bool) -> tuple[Tensor, Tensor]:
