@@ -60,7 +60,7 @@ def test_a_search_that_runs_out_of_time_gives_a_range(model, monkeypatch):
         trtquant.build(model, (X,), target="sm120", **options)
 
 
-def test_a_row_of_a_flattened_dynamic_axis_builds_or_names_its_module():
+def test_a_row_of_a_flattened_dynamic_axis_into_nf4_names_its_module():
     def pick(m, x):
         v = x[None].expand(2, -1, -1)
         return (nn.functional.gelu(v) + v).flatten(0, 1).select(0, 0)[None]
@@ -68,8 +68,5 @@ def test_a_row_of_a_flattened_dynamic_axis_builds_or_names_its_module():
     model = quantize(nn.Sequential(mlp(), Function(pick), nn.Linear(64, 64).half()), "nf4")
     lowered = trtquant.lower(model, (X,), dynamic_shapes=({0: Dim("rows", min=1, max=8)},), target="sm120")
     assert error(lowered.simulate(X), eager(model, X)) < 0.012
-    try:
-        outcome = str(lowered.build().report.layers[-1].name)
-    except trtquant.TrtQuantError as refusal:
-        outcome = str(refusal).partition(" (")[0]
-    assert outcome in ("1", "2")
+    with pytest.raises(trtquant.TrtQuantError, match=rf"^2 {REFUSED}"):
+        lowered.build()

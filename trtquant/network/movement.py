@@ -119,10 +119,6 @@ def gather(data: Tensor, index: Tensor, *, axis: int, mode: str, num_elementwise
     return picked.reshape((*data.shape[:axis], *index.shape, *data.shape[axis + 1 :]))
 
 
-def non_zero(x: Tensor, *, indices_type: str) -> Tensor:
-    return x.nonzero().T.to(TORCH_TYPES[indices_type])
-
-
 def scatter(data: Tensor, index: Tensor, updates: Tensor, *, mode: str, axis: int) -> Tensor:
     same_type(data, updates)
     if mode == "ND":

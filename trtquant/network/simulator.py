@@ -31,7 +31,6 @@ _KERNELS: dict[str, Callable[..., Data | tuple[Data, ...]]] = {
     "IDENTITY": movement.identity,
     "KV_CACHE_UPDATE": movement.kv_cache_update,
     "MATRIX_MULTIPLY": arithmetic.matrix_multiply,
-    "NON_ZERO": movement.non_zero,
     "NORMALIZATION": arithmetic.normalization,
     "PADDING": spatial.padding,
     "PARAMETRIC_RELU": arithmetic.parametric_relu,

@@ -113,13 +113,7 @@ def _slice(out: Tensor, x: Tensor, dim: int, start: Size | None, end: Size | Non
 @rule(aten.select.int)
 def _select(out: Tensor, x: Tensor, dim: int, index: Size) -> Tensor:
     axis = dim % x.ndim
-    start = (
-        index
-        if statically_known_true(index >= 0)
-        else index % x.shape[axis]
-        if not is_static(index)
-        else index + x.shape[axis]
-    )
+    start = index if statically_known_true(index >= 0) else index % x.shape[axis]
     return _window(x, axis, start, 1).reshape(out.shape)
 
 

@@ -229,7 +229,6 @@ WRITERS: dict[str, Any] = {
     "FILL": fill,
     "GATHER": gather,
     "IDENTITY": lambda graph, layer, x: graph.name(x),
-    "NON_ZERO": lambda graph, layer, x, *, indices_type: graph.cast(graph.add("NonZero", x), indices_type),
     "SCATTER": scatter,
     "SELECT": select,
     "SHAPE": lambda graph, layer, x: graph.add("Shape", x),
