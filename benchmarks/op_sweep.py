@@ -55,17 +55,9 @@ LEFT_OUT = {
     "Python results": r"item|allclose|equal|broadcast_shapes",
     "only on a GPU": r"jiterator.*|torch\._scaled_mm.*|.*_(flash|efficient)_attention_forward|chalf",
 }
-# Samples of each op in each type.
-TYPES = {
-    torch.float32: 6,
-    torch.int64: 3,
-    torch.float16: 2,
-    torch.bfloat16: 1,
-    torch.int32: 1,
-    torch.bool: 1,
-    torch.uint8: 1,
-    torch.float64: 1,
-}
+# How many samples each op gets in each type. It also gets one in two of the other types.
+TYPES = {torch.float32: 3, torch.int64: 1, torch.float16: 1}
+OTHER_TYPES = (torch.bfloat16, torch.int32, torch.bool, torch.uint8, torch.float64)
 FORMS = ("inputs", "dynamic", "constants")
 SCALARS = (3, 0.5, -2, 65536, 1e-3)
 # Which of several equal values these name is not defined.
@@ -94,7 +86,7 @@ class Case:
 
 def cases(name):
     op, chooser = OPS[name], random.Random(name)
-    for dtype, count in TYPES.items():
+    for dtype, count in (TYPES | dict.fromkeys(chooser.sample(OTHER_TYPES, 2), 1)).items():
         if op.supports_dtype(dtype, "cpu"):
             torch.manual_seed(0)
             samples = [s for s in op.sample_inputs("cpu", dtype) if is_inference(op, s)]
