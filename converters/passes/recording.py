@@ -23,10 +23,10 @@ from trtquant.converters.passes.rules.registry import (
     aten,
     is_static,
     require,
-    same,
 )
 
 _MOST_AXES = 8
+# What an empty result of dynamic size is made with.
 _MAKE_ZEROS = (aten.zeros.default, aten.expand.default, aten.complex.default, aten._to_copy.default)
 _FACTORIES = (aten.arange.default, aten.scalar_tensor.default)
 _QUESTIONS = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset, aten.is_same_size)
@@ -94,12 +94,6 @@ class Recorder(TorchDispatchMode):
 
     def is_item(self, expression: Any) -> bool:
         return expression in self.items
-
-    def require_own_memory(self, x: Tensor) -> None:
-        """Strides count in the model's tensor, whose layout the network does not have."""
-        value = _reference(x).value
-        is_plain = len(self._open) > 1 or (value.is_contiguous() and same(value.storage_offset(), 0))
-        require(is_plain, "it reads the memory behind a view. Call contiguous() first")
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

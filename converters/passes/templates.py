@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from trtquant.backend.symbols import NUMBERS, NewGuard, without_new_guards
 from trtquant.converters.passes.recording import Recorder, Step
-from trtquant.converters.passes.rules.registry import Unsupported, require
+from trtquant.converters.passes.rules.registry import Unsupported, require, same
 from trtquant.errors import summary
 
 
@@ -58,7 +58,7 @@ class Templates:
             value = source.meta["val"]
             if not isinstance(value, Tensor):
                 return _expression(value)
-            layout = (*value.stride(), value.storage_offset()) if "as_strided" in str(node.target) else ()
+            layout = (*value.stride(), value.storage_offset()) if _reads_memory(node) else ()
             sizes = map(_expression, (*value.shape, *layout))
             return sources.index(source), self._is_constant(source), value.dtype, *sizes
 
@@ -68,6 +68,10 @@ class Templates:
     def _recorded(self, node: Node, sources: list[Node], items: Mapping[Any, Node]) -> Template:
         op: Any = node.target
         require(_results(node) and not op._schema.is_mutable, "it does not compute a new tensor")
+        if _reads_memory(node):  # Its strides count in the model's tensor, and a network has no layout.
+            x = sources[0].meta["val"]
+            is_plain = x.is_contiguous() and same(x.storage_offset(), 0)
+            require(is_plain, "it reads the memory behind a view. Call contiguous() first")
         recorder, shape_env = Recorder(_results(node)[0].device), self._fake_mode.shape_env
         with self._fake_mode, enable_python_dispatcher(), without_new_guards(shape_env):
             given = {x: recorder.input(x.meta["val"], is_constant=self._is_constant(x)) for x in sources}
@@ -82,6 +86,10 @@ class Templates:
         for step in steps:
             require(step.kind != "refused", step.reason)
         return Template(recorder.steps[: len(sources)], steps, result)
+
+
+def _reads_memory(node: Node) -> bool:
+    return "as_strided" in str(node.target)
 
 
 def _results(node: Node) -> list[Tensor]:

@@ -289,9 +289,13 @@ class TestAttention:
         (lambda x: torch.fft.rfft(x).abs(), "aten._fft_r2c.default in function.0 cannot be converted"),
         (lambda x: x.view(torch.int32), "aten.view.dtype in function.0 .* bytes as another type"),
         (lambda x: x.repeat(1, 600).sort()[0], "aten.sort.default in function.0 .* at most 3840"),
+        (
+            lambda x: torch.as_strided_copy(x.T, [2], [3]),
+            "aten.as_strided_copy.default in function.0 .* a view",
+        ),
         (lambda x: x[x > 0], "aten.index.Tensor in function.0 .* depends on the data"),
     ],
-    ids=["random", "fft", "bits", "a long sort", "a size from data"],
+    ids=["random", "fft", "bits", "a long sort", "strides", "a size from data"],
 )
 def test_what_has_no_right_form_is_refused_by_its_op_and_module(function, reason):
     with pytest.raises(BuildError, match=reason):

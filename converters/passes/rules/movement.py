@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trtquant.converters.passes.rules.registry import (
-    RECORDER,
     RULES,
     Size,
     aten,
@@ -181,7 +180,6 @@ def _unfold(out: Tensor, x: Tensor, dim: int, size: int, step: int) -> Tensor:
 
 @rule(aten.as_strided)
 def _as_strided(out: Tensor, x: Tensor, sizes: Any, strides: Any, offset: Size | None) -> Tensor:
-    RECORDER.get().require_own_memory(x)
     return x.flatten()[_strided_index(sizes, strides, offset)]
 
 
@@ -189,7 +187,6 @@ def _as_strided(out: Tensor, x: Tensor, sizes: Any, strides: Any, offset: Size |
 def _as_strided_scatter(
     out: Tensor, x: Tensor, source: Tensor, sizes: Any, strides: Any, offset: Any
 ) -> Tensor:
-    RECORDER.get().require_own_memory(x)
     return x.flatten().index_put([_strided_index(sizes, strides, offset)], source).reshape(out.shape)
 
 
