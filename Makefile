@@ -46,7 +46,7 @@ accuracy: $(READY)
 	$(BIN)/python benchmarks/pretrained.py
 
 bench: $(READY)
-	for name in engines build_time memory startup; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in engines build_time self_check_cost memory startup; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 lint: $(READY) lint-docker
 	$(BIN)/ruff check .

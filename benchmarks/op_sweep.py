@@ -295,7 +295,8 @@ def outcome(case, *, stock=False, build=False, onnx=False):
             result = judged(case, model, program, probe, in_onnx_runtime(lowered))
         return result
     except Exception as error:
-        return "crashed", f"{type(error).__name__}: {error}"
+        kind = "refused" if "Export has fixed a size" in str(error) else "crashed"
+        return kind, f"{type(error).__name__}: {error}"
 
 
 def main():

@@ -94,6 +94,11 @@ def _reverse_subtract(out: Tensor, a: Tensor, b: Any, alpha: Any) -> Tensor:
 def _divide(out: Tensor, a: Any, b: Any, mode: str | None = None) -> Tensor:
     if mode is None:
         return _arithmetic(aten.div.Tensor, out, a, b)
+    if (
+        mode == "trunc" and out.is_floating_point()
+    ):  # Of the rounded quotient, where floor takes the exact one.
+        is_number = not isinstance(b, Tensor) or not b.ndim
+        return (as_tensor(a, torch.float32 if is_number else out.dtype) / b).trunc()
     return _quotient_and_rest(out.dtype, a, b, floor=mode == "floor")[0]
 
 
