@@ -17,7 +17,7 @@ def stock_seconds(fp8):
 
 
 def our_seconds(recipe, layers=None):
-    """Of lowering, and of the builder. As for the peer, importing is not counted."""
+    """Of lowering, and of the builder with the self-check. As for the peer, importing is not counted."""
     import smollm
 
     from trtquant import lower

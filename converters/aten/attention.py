@@ -7,8 +7,9 @@ import torch
 from torch.fx import Node
 
 from trtquant.backend.context import softmax_scale
-from trtquant.backend.torch_trt import trt
-from trtquant.converters.graph import aten
+from trtquant.backend.torch_trt import IS_RTX, trt
+from trtquant.converters.attention import MOVES
+from trtquant.converters.graph import aten, skipping
 from trtquant.converters.net import ITensor, Net
 
 
@@ -19,6 +20,8 @@ def _attention(
         _with_known_sizes(net, x, given) for x, given in zip((query, key, value), node.args, strict=False)
     )
     dtype = node.meta["val"].dtype
+    if IS_RTX and _would_crash_the_builder(node):
+        query, key, value = map(net.barrier, (query, key, value))
     scale: Any = node.kwargs["scale"] or query.shape[-1] ** -0.5
     if scale != 1:  # The layer does not scale its scores.
         query = net.multiply(query, net.tensor(torch.full((1, 1, 1, 1), scale, dtype=dtype)))
@@ -38,6 +41,13 @@ def _attention(
         decomposable=step is None,
         **options,
     )
+
+
+def _would_crash_the_builder(node: Node) -> bool:
+    """It moves a cast to float32, or a product that queries and keys share, into the layer."""
+    query, key = (skipping(x, MOVES) for x in node.args[:2])
+    is_shared_product = query is key and query.target in (aten.mul.Tensor, aten.div.Tensor)
+    return bool(node.meta["val"].dtype == torch.float32 or is_shared_product)
 
 
 def _with_known_sizes(net: Net, x: Any, given: Any) -> ITensor:

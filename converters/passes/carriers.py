@@ -16,6 +16,7 @@ from torch.fx.node import map_aggregate
 from torch.utils import _pytree as pytree
 
 from trtquant.converters.passes.rules.registry import RECORDER, aten, prims, require
+from trtquant.converters.passes.rules.scalars import as_tensor
 
 CARRIERS = {
     torch.float64: torch.float32,
@@ -39,7 +40,8 @@ _MOVES = {
     *(aten.reshape, aten._reshape_copy, aten._unsafe_view, aten.repeat, aten.flip, aten.roll, aten.copy),
     *(aten.slice_scatter, aten.select_scatter, aten.index_copy, aten.constant_pad_nd, aten.tril, aten.triu),
 }
-_LINEAR = {aten.add, aten.sub, aten.neg, aten.sum, aten.mean, aten.cumsum, aten.index_put}
+_COMPARISONS = {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge}
+_LINEAR = {aten.rsub, aten.add, aten.sub, aten.neg, aten.sum, aten.mean, aten.cumsum, aten.index_put}
 Parts = tuple[Any, Any]
 
 
@@ -54,6 +56,9 @@ def rewritten(op: Any, out: Any, args: Any, kwargs: Any) -> Any:
     for dtype in types:
         require(dtype in _NATIVE or dtype in CARRIERS, f"TensorRT cannot compute in {dtype}")
     require(op is not aten.view.dtype, "TensorRT cannot read a tensor's bytes as another type")
+    if op.overloadpacket in _COMPARISONS and type(args[1]) is int and not args[0].is_floating_point():
+        limits = torch.iinfo(args[0].dtype)  # PyTorch wraps the number around too.
+        args = args[0], (args[1] - limits.min) % (1 << limits.bits) + limits.min
     args, kwargs = map_aggregate((args, kwargs), _carried)
     result, moves = op(*args, **kwargs), op.is_view or op.overloadpacket in _MOVES
     if isinstance(out, Tensor):
@@ -73,8 +78,9 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 def _carried(argument: Any) -> Any:
     if isinstance(argument, Tensor):
         return _cast(argument, CARRIERS[argument.dtype]) if argument.dtype in CARRIERS else argument
-    if isinstance(argument, float) and math.isfinite(argument):  # The lowest float64 stays a finite mask.
-        return math.copysign(min(abs(argument), torch.finfo(torch.float32).max), argument)
+    if isinstance(argument, float) and argument and math.isfinite(argument):
+        limits = torch.finfo(torch.float32)  # A mask stays finite, and an epsilon stays above zero.
+        return math.copysign(min(max(abs(argument), limits.tiny), limits.max), argument)
     return CARRIERS.get(argument, argument) if isinstance(argument, torch.dtype) else argument
 
 
@@ -153,6 +159,12 @@ def _on_parts(op: Any, out: Any, args: Any, kwargs: Any) -> Any:
         return _joined(out, [torch.zeros(out.shape)] * 2)
     if name in (aten.ones, aten.ones_like, aten.new_ones):
         return _joined(out, (torch.ones(out.shape), torch.zeros(out.shape)))
+    if name in (aten.full, aten.full_like, aten.new_full):
+        return _joined(out, [torch.full(out.shape, part or 0.0) for part in _parts(args[-1])])
+    if name is aten.masked_fill:
+        return torch.where(args[1], as_tensor(args[2], out.dtype), args[0])
+    if name is aten.pow and isinstance(args[1], int) and args[1] > 0:
+        return functools.reduce(torch.mul, [args[0]] * args[1])
     if name in _COMPLEX and not kwargs:
         result = _COMPLEX[name](*args)
         return _joined(out, result) if out.is_complex() else result
@@ -167,7 +179,12 @@ def _on_parts(op: Any, out: Any, args: Any, kwargs: Any) -> Any:
     kwargs = {
         key: value.to_real() if isinstance(value, torch.dtype) else value for key, value in kwargs.items()
     }
-    numbers = name in (aten.add, aten.sub)
+    numbers = name in (aten.add, aten.sub, aten.rsub)
+    if numbers and len(args) > 2:  # The factor is the same for both parts.
+        op, args, kwargs = getattr(torch, name.__name__), args[:2], {"alpha": args[2]}
+    if name in (aten.cat, aten.stack, aten.where, aten.copy, aten.slice_scatter):  # These take mixed types.
+        values = pytree.tree_map_only(Tensor, lambda x: x.to(out.dtype), args[name is aten.where :])
+        args = (*args[: name is aten.where], *values)
     reals, imaginaries = (
         op(*map_aggregate(args, functools.partial(_part, which=i, of_numbers=numbers)), **kwargs)
         for i in (0, 1)

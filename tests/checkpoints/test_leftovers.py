@@ -160,7 +160,12 @@ def test_one_file_in_the_original_names(name, tmp_path):
     loaded = trtquant.load(tmp_path / WEIGHTS)
     torch.testing.assert_close(loaded.state_dict(), expected, rtol=0, atol=0)
     assert all(key in notes(loaded) for key in ("alphas_cumprod", "vae.decoder", f"{dense}.scale_weight"))
-    for key in (f"{dense}.gain", ".".join([*dense.split(".")[:2], "gain"]), "adapter.0.weight"):
+    for key in (
+        f"{dense}.gain",
+        ".".join([*dense.split(".")[:2], "gain"]),
+        "adapter.0.weight",
+        "text_encoder_proj.weight",
+    ):
         save(tmp_path, tensors | {key: torch.rand(4)})
         with pytest.raises(trtquant.TrtQuantError, match=re.escape(key)):
             trtquant.load(tmp_path / WEIGHTS)

@@ -112,6 +112,40 @@ def test_a_tensor_that_was_never_written_puts_zeros_in_the_plan():
     check(lambda x: F.pad(x, (1, 2), mode="circular"), (torch.randn(1, 2, 8),))
 
 
+Z = torch.polar(torch.rand(2, 4) + 1, torch.linspace(0, 6, 8).view(2, 4))
+EDGES = {
+    "the floor of a logarithm": (lambda x: x.log2().floor(), 2.0 ** torch.arange(30)),
+    "a tiny float64 epsilon": (
+        lambda x: (x.double() / (x.double().abs() + 1e-60)).float(),
+        torch.arange(3.0),
+    ),
+    "bytes against a negative number": (lambda x: x > -1, torch.tensor([0, 255], dtype=torch.uint8)),
+    "complex beside integers": (
+        lambda z: torch.cat([z, z.real.long()]).where(z.real[:1] > 0, torch.tensor(3)),
+        Z,
+    ),
+    "complex arithmetic": (
+        lambda z: torch.rsub(z**2, 1, alpha=2).masked_fill(z.imag > 0, 2) + z.new_full([4], 1j),
+        Z,
+    ),
+    "sorted bounds": (lambda x: torch.bucketize(x.flip(0) + 0.5, x), torch.arange(9.0)),
+}
+
+
+@pytest.mark.parametrize("name", EDGES)
+def test_at_the_edges(name):
+    function, x = EDGES[name]
+    check(function, (x,), build=False)._self_check()
+
+
+def test_ceil_mode_whose_last_window_depends_on_the_size():
+    def pool(x):
+        return F.max_pool2d(x, 2, 2, 1, ceil_mode=True)
+
+    with pytest.raises(BuildError, match="export fixes whether its last window counts"):
+        lowered(pool, torch.randn(1, 2, 6, 6), dynamic=[{2: Dim.AUTO(max=20)}])
+
+
 def test_adding_many_rows_by_index():
     """As a mixture of experts adds up its experts' results."""
     call = torch.randn(1024, 512), torch.randint(1024, (600,)), torch.randn(600, 512)
@@ -194,6 +228,22 @@ class TestAttention:
 
         calls = [(torch.randn(*leading, 4, 16), torch.randn(*leading, keys, 16)) for keys in (7, 2)]
         check(attend, *calls, dynamic=[None, {len(leading): LENGTH}], build=len(leading) == 1)
+
+    @pytest.mark.parametrize(
+        "attend",
+        [
+            lambda q, k: F.scaled_dot_product_attention(
+                F.normalize(q, dim=-1), F.normalize(k, dim=-1), k, scale=8.0
+            ),
+            lambda q, k: F.scaled_dot_product_attention(y := q * 3, y, k),
+            lambda q, k: F.scaled_dot_product_attention(q.float(), k.float(), k.float()).to(q.dtype),
+            lambda q, k: F.scaled_dot_product_attention(q, k, k, 100 + torch.arange(32.0).sin()[None]),
+        ],
+        ids=["a large scale", "a shared product", "cast to float32", "a float32 mask"],
+    )
+    def test_forms_that_must_not_crash_the_builder(self, attend):
+        call = tuple(torch.randn(2, 1, 2, 32, 64).bfloat16())
+        check(attend, call, limits={"rtol": 0.02, "atol": 0.02})
 
     def test_of_rank_3_with_a_dynamic_batch(self):
         calls = [(torch.randn(batch, 4, 16), torch.rand(batch, 4, 4) > 0.3) for batch in (3, 5)]

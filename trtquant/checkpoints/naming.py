@@ -10,7 +10,7 @@ from trtquant.report import some
 Split = Mapping[str, Sequence[str]]
 
 _OTHER_MODELS = (
-    "text_encoder",
+    *(f"text_encoder{end}." for end in ("", "s", "_2", "_3", "_4")),
     "vae.",
     "conditioner.",
     "cond_stage_model.",

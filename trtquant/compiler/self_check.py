@@ -5,7 +5,8 @@ distinct call is run once at each shape.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,15 +18,23 @@ from trtquant.backend import symbols
 from trtquant.backend.reference import Reference
 from trtquant.compiler import agreement
 from trtquant.compiler.evaluation import Evaluation, ShapeMismatch, shape_at
-from trtquant.compiler.pieces import Piece, Pieces
+from trtquant.compiler.pieces import Piece, Pieces, aten
 from trtquant.errors import BuildError, SimulationError, summary
 from trtquant.network.layers import Network
 from trtquant.report import SelfCheck
 from trtquant.resources import Needs
 
 _TOO_LARGE = "it would take too much time or memory on the CPU"
-_NO_INPUTS = "PyTorch could not run it on made-up values"
+_NO_INPUTS = "it cannot run on made-up values"
 _DATA_DEPENDENT = "its size depends on the data"
+# The argument that must be sorted or must add up to a size, which made-up values do not.
+_ORDERED: dict[object, int] = {
+    aten.searchsorted: 0,
+    aten.bucketize: 1,
+    aten.repeat_interleave: 0,
+    aten._embedding_bag: 2,
+    aten._embedding_bag_forward_only: 2,
+}
 
 
 @dataclass(frozen=True)
@@ -73,7 +82,7 @@ def run_self_check(subject: Subject, network: Network, budget: Budget) -> SelfCh
     sized = [piece for piece in distinct if reasons[piece] == _TOO_LARGE]
     chosen, verified = _affordable(sized, points, budget), set[Piece]()
     with_shapes = {piece for piece in sized if _has_shapes(piece, evaluations[0])}
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), _in_order():
         for shape, evaluation in enumerate(evaluations):
             for piece in sized:
                 try:
@@ -97,6 +106,20 @@ def run_self_check(subject: Subject, network: Network, budget: Budget) -> SelfCh
     return SelfCheck(
         sum(map(len, calls.values())), len(distinct), len(verified), tuple(shapes), dict(unverified)
     )
+
+
+@contextmanager
+def _in_order() -> Iterator[None]:
+    """Made-up indices may repeat, and then the last write must win on both sides."""
+    was, warned = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(was, warn_only=warned)
 
 
 def _dynamic_sizes(inputs: Sequence[Node]) -> list[torch.SymInt]:
@@ -161,6 +184,9 @@ def _has_shapes(piece: Piece, example: Evaluation) -> bool:
 
 def _compare(piece: Piece, pieces: Pieces, evaluation: Evaluation) -> str:
     """Gives the reason if the two could not be compared."""
+    ordered = _ORDERED.get(getattr(piece.op.target, "overloadpacket", None))
+    if ordered is not None and piece.op.args[ordered] in piece.inputs:
+        return _NO_INPUTS
     try:
         # A copy is the same tensor in the network, so it must get the same made-up values.
         made = {pieces.values[node]: evaluation.value(node) for node in piece.inputs}

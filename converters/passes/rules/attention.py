@@ -35,22 +35,21 @@ def _attention(
     if not is_static(heads) or (grouped and not is_static(key.shape[-3])):
         # The layer needs a fixed count of heads, so these become a batch. At rank 3 they are one.
         key, value = (_with_heads(x, heads) if grouped else x for x in (key, value))
-        query, key, value, mask = (
-            x if x is None else torch.atleast_2d(x).unsqueeze(-3) for x in (query, key, value, mask)
-        )
+        query, key, value = (x.unsqueeze(-3) for x in (query, key, value))
+        mask = None if mask is None else torch.atleast_2d(mask).unsqueeze(-3)
         batch, heads, grouped = [*batch, heads], 1, False
-    if scale is not None or not is_static(width):
-        scale = as_tensor(width, torch.float32).rsqrt() if scale is None else scale
+    if scale is None and not is_static(width):
+        scale = as_tensor(width, torch.float32).rsqrt()
     if not same(width, value.shape[-1]):  # The layer takes one size, and zeros change no product.
         widest, scale = torch.sym_max(width, value.shape[-1]), width**-0.5 if scale is None else scale
         query, key, value = (torch.constant_pad_nd(x, [0, widest - x.shape[-1]]) for x in (query, key, value))
     query = _four_axes(query, batch, heads)
     groups = key.shape[-3] if grouped and same(key.shape[-3], value.shape[-3]) else heads
     key, value = (_four_axes(x, batch, groups) for x in (key, value))
-    if scale is not None and not (isinstance(scale, float) and 0 < scale <= 1):
-        # The layer takes a query that is scaled already, which must not overflow.
-        query, key, value = (wide(query) * scale), wide(key), wide(value)
-        scale = 1.0
+    if mask is not None and mask.dtype not in (torch.bool, query.dtype):  # 16 bits would not hold its values.
+        query, key, value = map(wide, (query, key, value))
+    if scale is not None and not (isinstance(scale, float) and scale > 0):
+        query, scale = query * scale, 1.0
     has_key = None
     if mask is not None:
         mask, has_key = _without_empty_rows(mask if mask.dtype == torch.bool else mask.to(query.dtype))

@@ -21,6 +21,12 @@ def _expm1(x: Tensor) -> Tensor:
     return torch.where(x.abs() < 0.5, 2 * (x / 2).exp() * (x / 2).sinh(), x.exp() - 1)
 
 
+def _logarithm(x: Tensor, base: float) -> Tensor:
+    """A power of the base gives a whole number, since code often takes the floor of it."""
+    y = x.log() / math.log(base)
+    return torch.where(torch.pow(base, y.round()) == x, y.round(), y)
+
+
 def _scaled_erfc(x: Tensor) -> Tensor:
     """``exp(x * x) * erfc(x)``, which above 1.5 is a continued fraction."""
     fraction = x
@@ -37,8 +43,8 @@ def _is_negative(x: Tensor) -> Tensor:
 _OF_ONE: dict[object, Callable[[Tensor], Tensor]] = {
     aten.log1p: _log1p,
     aten.expm1: _expm1,
-    aten.log2: lambda x: x.log() / math.log(2),
-    aten.log10: lambda x: x.log() / math.log(10),
+    aten.log2: lambda x: _logarithm(x, 2.0),
+    aten.log10: lambda x: _logarithm(x, 10.0),
     aten.exp2: lambda x: torch.pow(2.0, x),
     aten.reciprocal: lambda x: torch.div(as_tensor(1.0, x.dtype), x),
     aten.rsqrt: lambda x: 1 / x.sqrt(),
@@ -79,7 +85,8 @@ def _atan2(out: Tensor, y: Tensor, x: Tensor) -> Tensor:
 def _hypot(out: Tensor, a: Tensor, b: Tensor) -> Tensor:
     a, b = a.float().abs(), b.float().abs()
     large = a.maximum(b)
-    return large * (1 + torch.where(a == b, 1.0, a.minimum(b) / large) ** 2).sqrt()
+    length = large * (1 + torch.where(a == b, 1.0, a.minimum(b) / large) ** 2).sqrt()
+    return torch.where(a.isinf() | b.isinf(), math.inf, length)
 
 
 @rule(aten.fmax)

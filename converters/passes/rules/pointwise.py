@@ -98,7 +98,7 @@ def _divide(out: Tensor, a: Any, b: Any, mode: str | None = None) -> Tensor:
         mode == "trunc" and out.is_floating_point()
     ):  # Of the rounded quotient, where floor takes the exact one.
         is_number = not isinstance(b, Tensor) or not b.ndim
-        return (as_tensor(a, torch.float32 if is_number else out.dtype) / b).trunc()
+        return torch.div(as_tensor(a, torch.float32 if is_number else out.dtype), b).trunc()
     return _quotient_and_rest(out.dtype, a, b, floor=mode == "floor")[0]
 
 
@@ -148,12 +148,11 @@ def _power(out: Tensor, base: Any, exponent: Any) -> Any:
         return base.to(dtype) * base.to(dtype) if exponent == 2 else base
     if dtype.is_floating_point:
         return layer(aten.pow.Tensor_Tensor, as_tensor(base, dtype), as_tensor(exponent, dtype))
+    bits = exponent.bit_length() if isinstance(exponent, int) else 63
     base, exponent = as_tensor(base, torch.int64), as_tensor(exponent, torch.int64)
-    # Beyond an exponent of 63, only 0, 1 and -1 fit the type, and only they outlast a negative one.
-    bits = torch.where((exponent < 0) | (exponent > 63), 62 + exponent % 2, exponent)
     result = ((exponent >= 0) | (base.abs() == 1)).long()
-    for bit in range(6):
-        result, base = torch.where(bits // 2**bit % 2 == 1, result * base, result), base * base
+    for bit in range(bits):  # By squaring.
+        result, base = torch.where(exponent // 2**bit % 2 == 1, result * base, result), base * base
     return result
 
 

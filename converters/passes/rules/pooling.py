@@ -8,7 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtquant.converters.passes.rules.registry import RULES, Size, aten, emit_like, is_static, same, wide
+from trtquant.converters.passes.rules.registry import (
+    RULES,
+    Size,
+    aten,
+    emit_like,
+    is_static,
+    require,
+    same,
+    wide,
+)
 
 _AVERAGE = {2: aten.avg_pool2d.default, 3: aten.avg_pool3d.default}
 _MAXIMUM = {2: aten.max_pool2d.default, 3: aten.max_pool3d.default}
@@ -33,6 +42,15 @@ def _overhang(out: Tensor, x: Tensor, kernel: list[int], stride: list[int], padd
     ]
 
 
+def _check_rounding(ceil: bool, x: Tensor, kernel: list[int], stride: list[int], padding: list[int]) -> None:
+    """PyTorch drops a last window that starts in the padding, and export keeps what the example did."""
+    sizes: Sequence[Size] = x.shape[-len(kernel) :]
+    for size, k, s, p in zip(sizes, kernel, stride, padding, strict=True):
+        # The size's own expression, since `same` would trust the guard that export has added.
+        is_decided = not ceil or p + s <= k or is_static(size) or (size.node.expr % s).is_number
+        require(is_decided, "export fixes whether its last window counts. Use a multiple of the stride")
+
+
 def _sides(padding: list[int]) -> list[int]:
     return [side for amount in padding[::-1] for side in (amount, amount)]
 
@@ -53,6 +71,7 @@ def _average(
     kernel, stride, padding = (_each(rank, n) for n in (kernel, stride or kernel, padding))
     if not ceil and divisor is None:
         return _pooled(_AVERAGE[rank], out, x, kernel, stride, padding, False, padded)
+    _check_rounding(ceil, x, kernel, stride, padding)
     overhang = _overhang(out, x, kernel, stride, padding)
 
     def means(values: Tensor, border: int) -> Tensor:
@@ -70,6 +89,9 @@ def _maximum(
 ) -> tuple[Tensor, Tensor]:
     kernel, stride, padding, dilation = (
         _each(rank, n) for n in (kernel, stride or kernel, padding, dilation)
+    )
+    _check_rounding(
+        ceil, x, [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)], stride, padding
     )
     windows = []
     for new, old, k, s, p, d in zip(

@@ -42,10 +42,11 @@ def _linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
 
 
 def _plus_product(x: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
-    """A scaled product is taken in float32, since PyTorch scales it before it rounds it."""
+    """PyTorch scales the product before it rounds it, so a small factor goes in first, where it prevents
+    an overflow."""
     if not a.is_floating_point():
         alpha, beta = int(alpha), int(beta)
-    product = a @ b if alpha == 1 else wide(a) @ wide(b) * alpha
+    product = a @ b if alpha == 1 else (a * alpha) @ b if abs(alpha) < 1 else a @ b * alpha
     return product if beta == 0 else torch.add(product, x, alpha=beta)
 
 

@@ -48,6 +48,8 @@ def as_tensor(value: Any, dtype: torch.dtype) -> Tensor:
         return value if value.dtype == dtype else value.to(dtype)
     if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         return _computed(value.node.expr).to(dtype)
+    if dtype.is_complex:
+        return torch.scalar_tensor(value, dtype=dtype)
     if isinstance(value, int) and not dtype.is_floating_point:
         return torch.scalar_tensor(value, dtype=torch.int64).to(dtype)
     # By way of float64, since PyTorch's factories refuse a number that the type rounds to infinity.
