@@ -101,7 +101,8 @@ def test_a_language_model_at_three_shapes():
     ]
     actual = trtquant.lower(model, (ids,), kwargs=mask, target="sm120").simulate(ids, **mask).logits
     assert result.outputs[0].relative_l2 == pytest.approx(error(actual, eager(model, ids, **mask).logits))
-    assert all(row.top1 > 0.9 and 0 < row.kl < 1e-4 for row in result.outputs)
+    assert all(row.top1 > 0.9 and 0 <= row.kl < 1e-4 for row in result.outputs)
+    assert result.outputs[0].kl > 0  # A single token can match bit for bit.
     errors = [row["relative_l2"] for row in data["layers"]]
     assert (len(errors), errors) == (14, sorted(errors, reverse=True))
     assert model.config.use_cache

@@ -112,4 +112,4 @@ def test_the_builder_takes_no_run_time_global_scale(monkeypatch):
     monkeypatch.setattr(activations, "for_narrow_matmul", at_run_time)
     x = torch.randn(8, 64).half()
     with pytest.raises(trtquant.TrtQuantError, match="build-time constant"):
-        trtquant.build(ZOO["ModelOpt NVFP4"].quantize(mlp(), x), (x,), target="sm120")
+        trtquant.build(ZOO["ModelOpt NVFP4"].quantize(mlp(), x), (x,), target="sm120", self_check=False)
