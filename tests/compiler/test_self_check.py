@@ -88,12 +88,14 @@ HARD = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HARD)
 def test_rounding_never_fails_a_right_network(name):
     result = lower(HARD[name], dynamic_shapes=LENGTH)._self_check()
     assert result.verified == result.distinct
 
 
+@pytest.mark.slow
 def test_a_model_is_checked_once_for_each_distinct_op_and_the_report_says_so(tmp_path):
     ids = torch.randint(300, (2, 9))
     model = quantize(tiny_llama(), "nvfp4", ids)

@@ -31,6 +31,7 @@ def engines(compiled):
     return [module for module in compiled.children() if isinstance(module, Partition)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["torch_tensorrt.compile", "trtquant.compile", "left to PyTorch"])
 @pytest.mark.parametrize("name", CALLS)
 @torch.no_grad()

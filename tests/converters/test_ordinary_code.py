@@ -13,6 +13,7 @@ from torch.nn import functional as F
 import trtquant
 from trtquant.errors import BuildError
 
+pytestmark = pytest.mark.slow
 aten = torch.ops.aten
 
 
@@ -177,7 +178,6 @@ def test_ceil_mode_with_a_dynamic_picture(pool):
     check(lambda x: pool(x, 3, 2, 1, ceil_mode=True), *calls, dynamic=[sides])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["AutoencoderKLWan", "AutoencoderKLQwenImage"])
 @torch.no_grad()
 def test_a_video_decoder_with_a_dynamic_height_and_width(name):
