@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
+from trtquant.backend.decomposition import ORIGINS
 from trtquant.backend.symbols import NUMBERS
 from trtquant.backend.torch_trt import CONVERTS, REFUSED, is_users_own
 from trtquant.converters.aten import LAYER
@@ -24,7 +25,6 @@ from trtquant.converters.passes.rules.registry import Unsupported
 from trtquant.converters.passes.sizes import Sizes
 from trtquant.converters.passes.templates import Templates
 
-_ORIGINS = ("nn_module_stack", "stack_trace", "torch_fn", "custom")
 _CHECKS = (
     *(aten._assert_scalar, aten._assert_tensor_metadata, aten._assert_async, aten._functional_assert_async),
     *(aten.sym_constrain_range, aten.sym_constrain_range_for_size),
@@ -166,7 +166,7 @@ class _Pass:
     def _add(self, op: Any, args: Any, kwargs: Any, value: Any) -> Node:
         with self.graph.inserting_before(self.at):
             node = self.graph.call_function(op, tuple(args), dict(kwargs))
-        node.meta = {key: self.at.meta[key] for key in _ORIGINS if key in self.at.meta} | {"val": value}
+        node.meta = {key: self.at.meta[key] for key in ORIGINS if key in self.at.meta} | {"val": value}
         # Torch-TensorRT empties this as it converts.
         node.meta["nn_module_stack"] = dict(node.meta.get("nn_module_stack", {}))
         return node

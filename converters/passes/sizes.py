@@ -26,7 +26,6 @@ _OPERATORS = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
     **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
 }
-OPS = {aten.sym_size.int, *_OPERATORS.values()}
 _ROUNDINGS = ("TruncToInt", "FloorToInt", "CeilToInt", "RoundToInt", "floor", "ceiling")
 
 

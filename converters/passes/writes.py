@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 
 from trtquant import ops
 from trtquant.backend.torch_trt import run_before_decomposition
+from trtquant.converters.graph import arguments
 from trtquant.stand_in import write_refusal
 
 
@@ -52,7 +53,7 @@ def _follow(module: GraphModule, aliases: dict[Node, str]) -> None:
 def _aliased_operands(node: Node) -> Iterator[tuple[Node, bool]]:
     """Those that the op's schema says it views or writes, each with whether it writes it."""
     parameters = node.target._schema.arguments  # type: ignore[union-attr]
-    given = dict(zip((p.name for p in parameters), node.args, strict=False)) | node.kwargs
+    given = arguments(node)
     for parameter in parameters:
         if parameter.alias_info is not None:
             value = given.get(parameter.name)

@@ -31,7 +31,7 @@ from trtquant.backend.symbols import NUMBERS
 
 Table = Mapping[Any, Callable[..., Any]]
 _INPUTS = (InputKind.USER_INPUT, InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
-_ORIGINS = ("nn_module_stack", "stack_trace", "torch_fn", "custom")
+ORIGINS = ("nn_module_stack", "stack_trace", "torch_fn", "custom")
 
 
 def by_distinct_calls(program: ExportedProgram, table: Table) -> GraphModule | None:
@@ -61,7 +61,7 @@ def by_distinct_calls(program: ExportedProgram, table: Table) -> GraphModule | N
 def _split(table: Table, graph: Graph) -> tuple[Table, Table]:
     """The composite ops that are to stay whole or have another decomposition than their own, and the rest.
 
-    Export would look through every library's ops for them, and replace each, which takes a third of a second.
+    Export would look through every library's ops for them, and replace each.
     """
     custom = (
         node.target
@@ -162,7 +162,7 @@ def _splice(module: GraphModule, node: Node, traced: GraphModule) -> bool:
     """Puts the trace in the node's place. False if it holds what a copy cannot."""
     graph: Graph = module.graph
     copies = dict(zip(traced.graph.find_nodes(op="placeholder"), node.all_input_nodes, strict=True))
-    origin = {key: node.meta[key] for key in _ORIGINS if key in node.meta}
+    origin = {key: node.meta[key] for key in ORIGINS if key in node.meta}
     with graph.inserting_before(node):
         for step in traced.graph.nodes:
             if step.op == "get_attr" or step.meta.get("unbacked_bindings"):

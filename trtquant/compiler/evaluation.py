@@ -124,7 +124,7 @@ def _resized(x: Tensor, shape: list[int]) -> Tensor:
 
 
 class _ProductsInFloat32(TorchDispatchMode):
-    """Many CPUs take a hundred times as long in 16 bits. A GPU sums in float32 too."""
+    """Many CPUs have no instructions for 16-bit products. The simulator sums in float32 too."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.namespace == "trtquant":  # So that the product inside it comes here too.

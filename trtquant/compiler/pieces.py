@@ -95,7 +95,6 @@ def size_at(size: Any, point: Point) -> Any:
 
 
 def _count(node: Node, point: Point) -> int:
-    """A constant that is only read takes no memory of its own until it is widened."""
     value = node.meta.get("val")
     return math.prod(size_at(size, point) for size in value.shape) if isinstance(value, Tensor) else 0
 

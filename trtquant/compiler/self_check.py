@@ -1,4 +1,4 @@
-"""Compares a network with its exported program, op by op, before it is built. See docs/accuracy.md.
+"""Compares a network with its exported program, op by op, before it is built. See docs/operators.md.
 
 Both sides of an op get the same inputs, so rounding cannot compound. A model repeats its layers, so each
 distinct call is run once at each shape.

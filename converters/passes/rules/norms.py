@@ -60,7 +60,7 @@ def _batch_norm(
     momentum: float,
     epsilon: float,
 ) -> Any:
-    """The scale is one constant, which the builder can join with a convolution."""
+    """With constant statistics, the scale and the shift each fold to one constant."""
     weight, bias = _factors(wide(mean), mean.shape, weight, bias)
     scale = weight * (wide(variance) + epsilon).rsqrt()
     scale, shift = (part.reshape(-1, *[1] * (x.ndim - 2)) for part in (scale, bias - mean * scale))

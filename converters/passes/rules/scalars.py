@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trtquant.backend.symbols import NUMBERS
 from trtquant.converters.passes.rules.registry import RECORDER, Unsupported, aten, emit
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -46,7 +47,7 @@ def python_type(number: Any) -> type:
 def as_tensor(value: Any, dtype: torch.dtype) -> Tensor:
     if isinstance(value, Tensor):
         return value if value.dtype == dtype else value.to(dtype)
-    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+    if isinstance(value, NUMBERS):
         return _computed(value.node.expr).to(dtype)
     if dtype.is_complex:
         return torch.scalar_tensor(value, dtype=dtype)
