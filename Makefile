@@ -8,7 +8,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 HADOLINT ?= .tools/hadolint/bin/hadolint
 COMPOSE ?= .tools/compose/bin/docker-compose
 
-.PHONY: install demo test test-all test-quick test-gpu test-install replay accuracy bench lint lint-docker lint-compose
+.PHONY: install demo test test-quick sweep test-gpu test-install replay accuracy bench lint lint-docker lint-compose
 
 install: $(READY)
 
@@ -25,13 +25,13 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(PYTEST) -m "not exhaustive"
-
-test-all: $(READY)
 	$(PYTEST)
 
 test-quick: $(READY)
 	$(PYTEST) -m "not slow"
+
+sweep: $(READY)
+	$(BIN)/python benchmarks/op_sweep.py
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu -q -rs

@@ -13,18 +13,22 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def seconds(function, recipe):
     """The model and its inputs are those of the command. Imports, loading and quantizing are not counted."""
+    import torch
+
     import trtquant
-    from trtquant.cli import recipes, samples, sources
+    from trtquant.cli import check_inputs, quantizing, sources
     from trtquant.cli.job import Job
 
+    torch.set_num_threads(1)
     with contextlib.redirect_stdout(sys.stderr):
-        job, work = Job(MODEL, "check", quantize=recipe), getattr(trtquant, function)
+        job, work = Job(MODEL, quantize=recipe), getattr(trtquant, function)
         source = sources.load(job)
-        model = recipes.quantize(source, job)
-        text = {"_text": samples.text(job, source)} if function == "check" else {}
-        start = time.perf_counter()
-        work(model, target="sm120", **text)
-        return time.perf_counter() - start
+        quantizing.quantize(source, job)
+        text = {"_text": check_inputs.text(job, source)} if function == "check" else {}
+        start = time.process_time()
+        result = work(source.model, target="sm120", **text)
+        assert function == "lower" or result.passed, result
+        return time.process_time() - start
 
 
 if __name__ == "__main__":

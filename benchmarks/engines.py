@@ -7,7 +7,7 @@ import sys
 
 from measuring import header, in_new_process, row
 
-from trtquant.cli.recipe_table import RECIPES
+from trtquant.core.libraries import RECIPES
 
 TRADES = [
     {"prefer": "speed"},

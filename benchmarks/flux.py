@@ -32,11 +32,11 @@ def dense(config, dtype=torch.bfloat16):
 
 
 def quantized(recipe, config, dtype=torch.bfloat16):
-    from trtquant.cli import job, recipes, sources
+    from trtquant.recipes.calibration_data import Data
+    from trtquant.recipes.quantize import Quantization
 
     model, example = dense(config, dtype)
-    source = sources.Source(model, kwargs=example["kwargs"])
-    return recipes.quantize(source, job.Job("flux:dense", quantize=recipe)), example
+    return Quantization(recipe).apply(model, Data.of_call(**example["kwargs"])), example
 
 
 def skeleton(config, dtype=torch.bfloat16):

@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from trtquant.mapping import trim_heap
+from trtquant.core.mapped_files import trim_heap
 
 
 def in_new_process(function, *args):

@@ -6,7 +6,8 @@
     --onnx     also run each network's ONNX file in ONNX Runtime
 
 A case is one sample in one type and one form: its tensors as inputs, some of them as constants, or with
-dynamic shapes, which are then tried at a second size.
+dynamic shapes, which are then tried at a second size. The exit status is 1 if a case is wrong or crashes,
+or if the whole sweep gets less than 95% right. `make sweep` runs all of it, and `make test` an eighth.
 """
 
 import argparse
@@ -15,17 +16,20 @@ import itertools
 import logging
 import random
 import re
+import sys
 import tempfile
 import warnings
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
 import torch
 from optimum import quanto
 from torch import nn
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.common_utils import SEED
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, ReductionOpInfo, SampleInput, UnaryUfuncInfo
 from torch.utils import _pytree as pytree
 
@@ -33,10 +37,10 @@ import trtquant
 from trtquant.backend import boundary, decomposition, definition, ranges
 from trtquant.backend.driverless import answering_device_queries
 from trtquant.backend.torch_trt import torch_tensorrt, trt
-from trtquant.errors import BuildError, InputError
-from trtquant.network.reading import read_network
+from trtquant.core.errors import BuildError, InputError
+from trtquant.core.target import Target
+from trtquant.network.from_tensorrt import read_network
 from trtquant.network.simulator import simulate
-from trtquant.target import Target
 
 # What an inference model does not hold, or has no one right result.
 LEFT_OUT = {
@@ -63,6 +67,7 @@ SCALARS = (3, 0.5, -2, 65536, 1e-3)
 # Which of several equal values these name is not defined.
 UNSTABLE = ("topk", "sort", "kthvalue", "median")
 OUTCOMES = ("right", "refused", "wrong", "crashed")
+LEAST_RIGHT = 0.95
 
 
 def short_name(op):
@@ -88,8 +93,8 @@ def cases(name):
     op, chooser = OPS[name], random.Random(name)
     for dtype, count in (TYPES | dict.fromkeys(chooser.sample(OTHER_TYPES, 2), 1)).items():
         if op.supports_dtype(dtype, "cpu"):
-            torch.manual_seed(0)
-            samples = [s for s in op.sample_inputs("cpu", dtype) if is_inference(op, s)]
+            torch.default_generator.manual_seed(0)
+            samples = [s for s in pytorchs_samples(op, dtype) if is_inference(op, s)]
             chosen = [
                 *chooser.sample(samples, min(count, len(samples))),
                 *extra_samples(op, dtype, samples, chooser),
@@ -97,6 +102,17 @@ def cases(name):
             forms = itertools.islice(itertools.cycle(FORMS), chooser.randrange(3), None)
             for index, (sample, form) in enumerate(zip(chosen, forms, strict=False)):
                 yield Case(f"{name} {str(dtype)[6:]} {index} {form}", op, sample, form)
+
+
+def pytorchs_samples(op, dtype):
+    """What ``op.sample_inputs`` gives. It also reads the call stack for each sample, which takes minutes."""
+    samples = iter(op.sample_inputs_func(op, "cpu", dtype, False))
+    while True:
+        for seed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
+            seed(SEED)
+        if (sample := next(samples, None)) is None:
+            return
+        yield sample
 
 
 def is_inference(op, sample):
@@ -249,7 +265,7 @@ def with_stock_converters(program):
         names = [binding.name for binding in signature.outputs]
         defined = definition.define(module, ranges.inputs_for(signature), settings, names)
     network = read_network(trt, defined.network, defined)
-    return lambda probe, tensors: trtquant.structure.restore(
+    return lambda probe, tensors: trtquant.manifest.result_structure.restore(
         signature.returns, simulate(network, dict(zip(leaves, (probe, *tensors), strict=True)))
     )
 
@@ -308,8 +324,6 @@ def main():
     for flag in ("--stock", "--build", "--onnx"):
         parser.add_argument(flag, action="store_true")
     options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    logging.disable(logging.CRITICAL)
     counts = collections.Counter()
     names = [name for name in OPS if not options.ops or {name, short_name(OPS[name])} & set(options.ops)]
     for case in (case for name in names for case in cases(name) if re.search(options.only, case.name)):
@@ -319,7 +333,12 @@ def main():
             if result[0] != "right":
                 print(f"{result[0]:8}{case.name}: {' '.join(result[1].split())[:300]}", flush=True)
     print(f"{counts.total()} cases of {len(names)} ops: " + ", ".join(f"{counts[k]} {k}" for k in OUTCOMES))
+    least = 0 if options.ops or options.only else LEAST_RIGHT
+    is_sound = not counts["wrong"] and not counts["crashed"] and counts["right"] >= least * counts.total()
+    return 0 if counts and (is_sound or options.stock) else 1
 
 
 if __name__ == "__main__":
-    main()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
+    sys.exit(main())

@@ -20,9 +20,11 @@ from torch.nn.functional import cross_entropy
 import trtquant
 from trtquant.accuracy import reference
 from trtquant.accuracy.samples import Sample
-from trtquant.cli import recipes, sources
+from trtquant.cli import quantizing, sources
 from trtquant.cli.job import Job
-from trtquant.target import Target
+from trtquant.core.target import Target
+from trtquant.recipes.calibration_data import Data
+from trtquant.recipes.quantize import Quantization
 
 MODELS = {"text": "HuggingFaceTB/SmolLM2-135M-Instruct", "pictures": "google/vit-base-patch16-224"}
 # How much perplexity trtquant may add to eager's.
@@ -86,11 +88,12 @@ def loaded(kind, recipe=None):
     job = Job(MODELS[kind], quantize=recipe, dtype="bfloat16")
     source = sources.load(job)
     if recipe is None or kind == "text":
-        return source.model if recipe is None else recipes.quantize(source, job)
-    source.args = (torch.cat([scaled(picture.flip(2)) for picture in photographs()[:8]]),)
+        quantizing.quantize(source, job)
+        return source.model
+    data = Data.of_call(torch.cat([scaled(picture.flip(2)) for picture in photographs()[:8]]))
     # The head stays float, as a language model's does. quanto's CPU kernel cannot take its 1000 rows.
     head, source.model.classifier = source.model.classifier, torch.nn.Identity()
-    model = recipes.quantize(source, job)
+    model = Quantization(recipe).apply(source.model, data)
     model.classifier = head
     return model
 

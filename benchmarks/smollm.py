@@ -7,7 +7,7 @@ import transformers
 from torch.export import Dim
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from trtquant.cli.recipe_table import RECIPES
+from trtquant.core.libraries import key_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -24,17 +24,18 @@ def dense(dtype=torch.float16, layers=None):
 
 def quantized(recipe, dtype=torch.float16, layers=None):
     """It calibrates on the call's tokens. The imports register trtquant's converters, so a peer must not."""
-    from trtquant.cli import job, recipes, sources
+    from trtquant.recipes.calibration_data import Data
+    from trtquant.recipes.quantize import Quantization
 
     model, call = dense(dtype, layers)
-    return recipes.quantize(sources.Source(model, call["inputs"]), job.Job(MODEL, quantize=recipe)), call
+    return Quantization(recipe, keeps_head=True).apply(model, Data.of_call(*call["inputs"])), call
 
 
 def checkpoint_bytes(model, recipe):
     """The tensors that the source library saves, a tied one once. ModelOpt's are packed in place first."""
     if recipe == "w4a8-awq":  # ModelOpt packs that only in whole blocks of 128, and the width is 576.
         return None
-    if RECIPES[recipe].library == "modelopt":
+    if key_of(recipe) == "modelopt":
         import modelopt.torch.quantization as mtq
 
         mtq.compress(model)

@@ -24,8 +24,8 @@ def median_seconds(*arguments):
 
 def inspected(directory):
     """The bytes fetched from the disk, with none of the checkpoint in the page cache."""
-    from trtquant.checkpoints.listing import report_of
-    from trtquant.target import Target
+    from trtquant.compiler.checkpoint_report import report_of
+    from trtquant.core.target import Target
 
     os.sync()
     for path in directory.iterdir():

@@ -15,7 +15,7 @@ from modelopt.torch.quantization.utils import export_torch_mode
 from trtquant.backend.builder_log import capture_log
 from trtquant.backend.driverless import answering_device_queries
 from trtquant.backend.torch_trt import SETTINGS, torch_tensorrt, trt
-from trtquant.target import Target
+from trtquant.core.target import Target
 
 dynamo = torch_tensorrt.dynamo
 

@@ -3,16 +3,34 @@
 That import is the public interface; the modules in the package are private.
 """
 
-from trtquant.converters import aten, cache, modelopt_nodes, packed_ops, rewrite, sharing, tied
-from trtquant.converters.passes import writes
+import pkgutil
+from typing import Any
+
+from trtquant.backend import entry_points
+from trtquant.converters import aten
+from trtquant.converters.aten import kv_cache
+from trtquant.converters.lowerings import op_converters
+from trtquant.converters.passes import in_place_writes, modelopt_nodes, rewrite
+from trtquant.converters.workarounds import kernel_sharing, tied_embedding
 
 __all__: list[str] = []
 
-packed_ops.register()
-cache.register()
+
+def _hook(name: str) -> entry_points.Hook:
+    """The hook is imported on its first call, because ``trtquant.compiler`` itself imports this package."""
+
+    def call(*args: Any, **options: Any) -> Any:
+        return pkgutil.resolve_name(f"trtquant.compiler.stock_entry_point:{name}")(*args, **options)
+
+    return call
+
+
+entry_points.install(trace=_hook("trace"), compile=_hook("compile"))
+op_converters.register()
+kv_cache.register()
 modelopt_nodes.register()
 aten.register()
-sharing.register()
-tied.register()
+kernel_sharing.register()
+tied_embedding.register()
 rewrite.register()
-writes.register()
+in_place_writes.register()

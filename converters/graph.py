@@ -1,5 +1,6 @@
-"""Finds and evaluates the constants of an FX graph, and puts our ops into it."""
+"""Helpers that the graph passes share: evaluating an FX graph's constants, and inserting nodes into it."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -11,17 +12,30 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from trtquant import ops
 from trtquant.formats import QuantizedLayer
-from trtquant.planning import PlannedLayer
+from trtquant.ops import library as ops
+from trtquant.ops.planning import PlannedLayer
 
 aten = torch.ops.aten
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default, aten._reshape_copy.default)
 COPIES = (aten.alias.default, aten.detach.default, aten.clone.default, aten.contiguous.default)
+ATTENTION = aten.scaled_dot_product_attention.default
+MOVES = (
+    *COPIES,
+    *RESHAPES,
+    aten.expand.default,
+    aten.permute.default,
+    aten.slice.Tensor,
+    aten.unsqueeze.default,
+)
+"""Ops that only copy, rearrange or select values, and compute nothing."""
 
 
 class Editor:
-    """A node is constant if no input of the graph leads to it. Its name plays no part."""
+    """Edits a graph, and keeps each node's fake value (``meta["val"]``) and the set of constants up to date.
+
+    A node is a constant if it depends on no input of the graph and on no random op. Its name plays no part.
+    """
 
     def __init__(self, module: GraphModule) -> None:
         self._module, self.graph = module, module.graph
@@ -39,29 +53,22 @@ class Editor:
         return isinstance(node, Node) and node in self._constants
 
     def value(self, node: Any) -> Any:
-        """Of a constant node. Anything else stands for itself."""
-        if not isinstance(node, Node):
-            return node
-        values: dict[Node, Any] = {}
+        """Computes a constant node. An argument that is not a node is returned as it is."""
 
+        @functools.cache
         def evaluate(node: Node) -> Any:
-            if node not in values:
-                if isinstance(node.target, str):
-                    values[node] = operator.attrgetter(node.target)(self._module)
-                else:
-                    values[node] = node.target(
-                        *map_arg(node.args, evaluate), **map_arg(node.kwargs, evaluate)
-                    )
-            return values[node]
+            if isinstance(node.target, str):
+                return operator.attrgetter(node.target)(self._module)
+            return node.target(*map_arg(node.args, evaluate), **map_arg(node.kwargs, evaluate))
 
-        return evaluate(node)
+        return evaluate(node) if isinstance(node, Node) else node
 
     def call(self, before: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
-        """A new node, which the report takes for part of the same module as ``before``."""
+        """Inserts a call of ``op``. The report attributes it to the same module as ``before``."""
         with self.graph.inserting_before(before):
             node = self.graph.call_function(op, args, kwargs)
         values, named = map_arg((args, kwargs), lambda argument: argument.meta["val"])
-        # Without the Python dispatcher, some ops would fix a dynamic size at its example.
+        # Without the Python dispatcher, some ops would specialize a dynamic size to the example's value.
         with self.fake_mode or nullcontext(), enable_python_dispatcher():
             node.meta["val"] = op(*values, **named)
         node.meta["nn_module_stack"] = dict(before.meta.get("nn_module_stack", {}))
@@ -69,7 +76,7 @@ class Editor:
         return node
 
     def constant(self, before: Node, tensor: Tensor) -> Node:
-        """The same memory always becomes the same buffer."""
+        """Inserts a node that reads the tensor. A tensor that is inserted twice gets only one buffer."""
         key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         if key not in self._buffers:
             index = len(self._module._buffers)
@@ -91,7 +98,7 @@ class Editor:
         return new
 
     def planned(self, node: object) -> PlannedLayer | None:
-        """Of one of our nodes whose weight is a constant."""
+        """The layer of a ``trtquant::`` linear or dequantize node with a constant weight, or else None."""
         if not isinstance(node, Node) or node.target not in (ops.LINEAR, ops.DEQUANTIZE):
             return None
         args: Any = node.args
@@ -118,7 +125,10 @@ class Editor:
         return size if isinstance(size, int) else self.call(before, aten.sym_size.int, x, axis)
 
     def sizes(self, before: Node, x: Node, like: Node) -> list[Any]:
-        """The shape of ``like``, for a reshape of x. Where it is dynamic, the two have the same rank."""
+        """The shape of ``like``, as the argument for a reshape of ``x``.
+
+        If several sizes are dynamic they are read from ``x``, which must then have the rank of ``like``.
+        """
         shape = like.meta["val"].shape
         if sum(not isinstance(size, int) for size in shape) <= 1:
             return [size if isinstance(size, int) else -1 for size in shape]
@@ -137,11 +147,12 @@ class Editor:
 
 
 def _spec(layer: QuantizedLayer, like: PlannedLayer | None) -> str:
-    return (PlannedLayer(layer) if like is None else PlannedLayer(layer, like.target, like.prefer)).spec()
+    """The JSON argument of a new op, which keeps the target of the layer that it replaces."""
+    return PlannedLayer(layer, like.target if like else None).spec()
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """By name, with the defaults."""
+    """The node's arguments by their names in the op's schema, with defaults filled in."""
     schema = node.target._schema.arguments  # type: ignore[union-attr]
     defaults = {argument.name: argument.default_value for argument in schema}
     return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
@@ -152,12 +163,7 @@ def is_random(node: Node) -> bool:
 
 
 def skipping(node: Any, targets: Sequence[object]) -> Any:
-    """The first node up the chain of first arguments that is none of these ops."""
+    """Follows first arguments back through these ops, and returns the first node that is not one of them."""
     while isinstance(node, Node) and node.target in targets:
         node = node.args[0]
     return node
-
-
-def module_path(node: Node) -> str:
-    """Of the module that made the node. It serves the report and decides nothing."""
-    return next((str(path) for path, _ in reversed(node.meta.get("nn_module_stack", {}).values())), "")

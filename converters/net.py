@@ -1,16 +1,15 @@
-"""Shorthands for adding layers to the network, on tensors in and tensors out."""
+"""``Net``: shorthands for adding TensorRT layers. Its methods take tensors and return the layer's output."""
 
 import math
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
-from trtquant.backend.context import keep_alive, shared
+from trtquant.backend.context import current_node, keep_alive, shared
 from trtquant.backend.torch_trt import get_trt_tensor, trt
-from trtquant.errors import InputError
+from trtquant.core.errors import InputError
 
 ITensor: TypeAlias = Any
 """A ``tensorrt.ITensor``."""
@@ -30,7 +29,7 @@ TORCH_FLOATS = {tensorrt: pytorch for pytorch, tensorrt in FLOAT_TYPES.items()}
 
 
 class Net:
-    """The layers of one graph node."""
+    """Adds the layers for one graph node. Each call of a converter makes its own ``Net``."""
 
     def __init__(self, ctx: Any, name: str) -> None:
         self.settings = ctx.compilation_settings
@@ -39,28 +38,29 @@ class Net:
                 "Torch-TensorRT cannot refit packed weights or their scales, and its engine cache relies on "
                 "refitting. Compile with immutable_weights=True."
             )
-        if self.settings.max_aux_streams is None:
-            warnings.warn(
-                "max_aux_streams is unset, so each layer may get scratch memory of its own. "
-                "Pass **trtquant.settings() to torch_tensorrt.compile.",
-                stacklevel=1,
-            )
         self._ctx, self._name = ctx, name
-        self.shares_kernels = False
+        self.node = current_node(ctx)
+        """The graph node that is being converted."""
         self.last: Any = None
-        """The layer added last."""
+        """The layer that was added last."""
         self.metadata = ""
-        """Goes on each layer from here on, and from there into the builder's log."""
+        """A tag for every layer that is added from now on. The builder's log shows it on their kernels."""
 
-    def add(self, kind: str, *arguments: Any, **attributes: Any) -> ITensor:
+    def add(
+        self, kind: str, *arguments: Any, inputs: dict[int, ITensor | None] | None = None, **attributes: Any
+    ) -> ITensor:
+        """Calls the network's ``add_<kind>``. ``inputs`` has any tensors for ``set_input``, by position."""
         self.last = getattr(self._ctx.net, f"add_{kind}")(*arguments)
         self.last.name = f"{self._name}:{kind}{self._ctx.net.num_layers}"
         for attribute, value in {"metadata": self.metadata, **attributes}.items():
             setattr(self.last, attribute, value)
+        for position, tensor in (inputs or {}).items():
+            if tensor is not None:
+                self.last.set_input(position, tensor)
         return self.last.get_output(0)
 
     def once(self, source: ITensor, key: Hashable, make: Callable[[], T]) -> T:
-        """What another node has made of the same tensor under the same key, if one has."""
+        """Calls ``make`` once for each tensor and key in the whole network, so nodes share its result."""
         made = shared(self._ctx)
         if (id(source), key) not in made:
             made[id(source), key] = source, make()
@@ -68,20 +68,27 @@ class Net:
         return result
 
     def tensor(self, value: Tensor | ITensor) -> ITensor:
-        """An operand that may have been folded to a constant."""
+        """An operand as a TensorRT tensor. Constant folding may have turned it into a PyTorch tensor."""
         return get_trt_tensor(self._ctx, value, f"{self._name}:operand{self._ctx.net.num_layers}")
 
     def constant(self, data: Tensor, dtype: DataType, shape: Sequence[int]) -> ITensor:
-        """Hands the bytes over as they are. The network keeps only a pointer to them."""
+        """A constant that reads the bytes of ``data`` as ``dtype``. The network only points to them."""
         data = data.cpu().contiguous()
         keep_alive(self._ctx, data)
         return self.add("constant", tuple(shape), trt.Weights(dtype, data.data_ptr(), math.prod(shape)))
 
+    def literal(self, values: Tensor) -> ITensor:
+        """A constant with the tensor's own type and shape."""
+        return self.constant(values, TYPES[values.dtype], values.shape)
+
     def floats(self, values: Tensor | float, *shape: int) -> ITensor:
         return self.constant(torch.as_tensor(values, dtype=torch.float32), trt.float32, shape)
 
-    def spread(self, values: Tensor, dtype: DataType, *shape: int) -> ITensor:
-        """As floats of this type, of which one fills any shape. Many integers stay bytes in the plan."""
+    def floats_as(self, values: Tensor, dtype: DataType, *shape: int) -> ITensor:
+        """A constant of the float type ``dtype``. A single value gets a shape of ones, so it broadcasts.
+
+        A tensor of int8 values stays one byte a value in the plan, and is converted at run time.
+        """
         shape = (1,) * len(shape) if values.numel() == 1 else shape
         if values.dtype == torch.int8 and values.numel() > 1:
             return self.dequantize(self.constant(values, trt.int8, shape), self.floats(1.0), dtype)
@@ -90,8 +97,11 @@ class Net:
     def cast(self, x: ITensor, dtype: DataType) -> ITensor:
         return x if x.dtype == dtype else self.add("cast", x, dtype)
 
+    def unary(self, op: str, x: ITensor) -> ITensor:
+        return self.add("unary", x, getattr(trt.UnaryOperation, op))
+
     def binary(self, op: str, a: ITensor, b: ITensor | float) -> ITensor:
-        """``op`` names a ``trt.ElementWiseOperation``. A number stands for a float32."""
+        """``op`` names a ``trt.ElementWiseOperation``. A Python number becomes a float32 constant."""
         b = self.floats(b, *[1] * len(a.shape)) if isinstance(b, int | float) else b
         return self.add("elementwise", a, b, getattr(trt.ElementWiseOperation, op))
 
@@ -108,12 +118,12 @@ class Net:
         plain, transposed = trt.MatrixOperation.NONE, trt.MatrixOperation.TRANSPOSE
         return self.add("matrix_multiply", a, plain, b, transposed, **attributes)
 
-    def barrier(self, x: ITensor) -> ITensor:
-        """Changes no value, but the builder moves no reshape, slice or transpose across it."""
+    def no_op(self, x: ITensor) -> ITensor:
+        """A leaky ReLU of slope 1. The builder moves no reshape, slice or transpose across this layer."""
         return self.add("activation", x, trt.ActivationType.LEAKY_RELU, alpha=1.0)
 
     def copy(self, x: ITensor) -> ITensor:
-        """The greatest of one value, which the builder neither drops nor looks through."""
+        """A maximum over a new axis of size 1: a copy that the builder neither removes nor sees through."""
         rank = len(x.shape)
         return self.reduce("MAX", self.add("shuffle", x, reshape_dims=(*[0] * rank, 1)), [rank], keep=False)
 
@@ -124,45 +134,43 @@ class Net:
         return self.add("dequantize", codes, scales, dtype, **how)
 
     def reshape(self, x: ITensor, *shape: int) -> ITensor:
-        """The tensor itself if it has that shape, for which -1 stands for any one size."""
+        """Adds no layer if ``x`` already has this shape. A size of -1 matches any size."""
         same = len(x.shape) == len(shape) and all(n in (-1, m) for m, n in zip(x.shape, shape, strict=True))
         return x if same else self.add("shuffle", x, reshape_dims=shape)
 
+    def with_rank(self, x: ITensor, rank: int) -> ITensor:
+        """Adds leading axes of size 1, because TensorRT broadcasts only between tensors of equal rank."""
+        missing = rank - len(x.shape)
+        return self.add("unsqueeze", x, self.literal(torch.arange(missing).int())) if missing else x
+
     def unflatten_rows(self, rows: ITensor, like: ITensor, columns: int) -> ITensor:
-        """Gives a matrix the leading axes of ``like``."""
+        """Reshapes a matrix so that it has the leading axes of ``like``, followed by ``columns``."""
         leading = tuple(like.shape)[:-1]
         if leading.count(-1) <= 1:
             return self.reshape(rows, *leading, columns)
         shape = self.once(like, ("shape", columns), lambda: self._with_last_size(like, columns))
-        result = self.add("shuffle", rows)
-        self.last.set_input(1, shape)
-        return result
+        return self.add("shuffle", rows, inputs={1: shape})
 
     def resize_columns(self, x: ITensor, columns: int) -> ITensor:
-        """Crops a matrix's rows, or pads them with zeros."""
+        """Crops a matrix to this many columns, or pads it with columns of zeros."""
         height, width = x.shape
         if width == columns:
             return x
         mode = trt.SampleMode.FILL if columns > width else trt.SampleMode.STRICT_BOUNDS
         shape = self._with_last_size(x, columns) if height == -1 else None
-        result = self.add("slice", x, (0, 0), (max(height, 1), columns), (1, 1), mode=mode)
-        if shape is not None:
-            self.last.set_input(2, shape)
-        return result
+        return self.add("slice", x, (0, 0), (max(height, 1), columns), (1, 1), mode=mode, inputs={2: shape})
 
-    def span(self, x: ITensor, start: int, count: int) -> ITensor:
-        """Part of a tensor of static shape, flat and as a single row."""
+    def flat_slice(self, x: ITensor, start: int, count: int) -> ITensor:
+        """``x.flatten()[start : start + count]`` as a matrix of one row. The shape must be static."""
         row = self.reshape(x, 1, math.prod(x.shape))
-        return (
-            self.add("slice", row, (0, start), (1, count), (1, 1))
-            if start
-            else self.resize_columns(row, count)
-        )
+        if start:
+            return self.add("slice", row, (0, start), (1, count), (1, 1))
+        return self.resize_columns(row, count)
 
     def size(self, value: int | ITensor) -> ITensor:
-        """As a shape of one axis."""
+        """A size as a shape tensor with one element."""
         if isinstance(value, int):
-            return self.constant(torch.tensor([value], dtype=torch.int64), trt.int64, (1,))
+            return self.literal(torch.tensor([value]))
         return self.reshape(self.cast(value, trt.int64), 1)
 
     def axis_size(self, x: ITensor, axis: int) -> int | ITensor:
@@ -171,20 +179,15 @@ class Net:
         return self.once(x, axis, lambda: self.add("slice", self.add("shape", x), (axis,), (1,), (1,)))
 
     def shape(self, sizes: Sequence[int | ITensor]) -> ITensor:
-        """Layers that have the same sizes share it, which tells the builder that they are the same."""
+        """A shape tensor. Equal sizes give the same tensor, so the builder knows that the shapes match."""
         if len(sizes) == 1:
             return self.size(sizes[0])
         key = tuple(size if isinstance(size, int) else ("tensor", id(size)) for size in sizes)
+        # The sizes are stored with the result to keep them alive, because the key holds their ids.
         made = self.once(
             None, key, lambda: (sizes, self.add("concatenation", [*map(self.size, sizes)], axis=0))
         )
         return made[1]
-
-    def narrow(self, x: ITensor, axis: int, start: ITensor, size: ITensor) -> ITensor:
-        result = self.add("slice", x, (0,), (1,), (1,), axes=(axis,))
-        self.last.set_input(1, start)
-        self.last.set_input(2, size)
-        return result
 
     def _with_last_size(self, x: ITensor, size: int) -> ITensor:
         leading = self.add("slice", self.add("shape", x), (0,), (len(x.shape) - 1,), (1,))

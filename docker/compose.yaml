@@ -2,7 +2,7 @@
 #   MODEL=HuggingFaceTB/SmolLM2-135M-Instruct QUANTIZE=fp8 docker compose -f docker/compose.yaml up
 name: trtquant
 
-# One image for all three steps, so that the plan meets the TensorRT that built it.
+# One image for all three steps, so that Triton has the same TensorRT that built the plan.
 x-step: &step
   image: trtquant-datacenter
   pull_policy: never

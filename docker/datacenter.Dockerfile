@@ -2,8 +2,8 @@
 # NGC's pytorch:26.07-py3 has the same TensorRT, but its torch is 2.13, and would have to be replaced whole.
 
 FROM nvcr.io/nvidia/tritonserver:26.07-py3 AS python
-# `docker run --user` may bring any uid. It can write in both folders, and libnss-unknown gives it the account
-# without which Torch-TensorRT fails to import.
+# `docker run --user` may give any uid, so /cache and /work are writable by all. Torch-TensorRT fails to import
+# under a uid with no account, so libnss-unknown supplies one.
 RUN useradd --no-log-init --uid 10001 --home-dir /cache --no-create-home trtquant \
     && install --directory --mode 1777 /cache /work
 # Ubuntu drops a package's version from its mirrors with each security fix, so a pin would stop building.
@@ -19,8 +19,8 @@ COPY . /source
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /dist /source
 
 FROM python AS datacenter
-# Triton loads a plan only from its own TensorRT, equal in all four fields. The base image names that version
-# in TRT_VERSION, and pip stops here if Torch-TensorRT does not take it.
+# Triton loads a plan only if it was built by the same TensorRT version, in all four parts. The base image
+# names that version in TRT_VERSION, and pip fails here if Torch-TensorRT does not support it.
 COPY constraints.txt /opt/trtquant/
 RUN pip install --no-cache-dir --constraint /opt/trtquant/constraints.txt \
     torch-tensorrt==2.14.0 "tensorrt-cu13==${TRT_VERSION:?}"

@@ -1,7 +1,7 @@
-"""Replays rtx.Dockerfile in a clean Debian root, with no Docker engine, and builds an engine in the result.
+"""Tests rtx.Dockerfile without Docker: replays its steps in a clean Debian root, and builds engines there.
 
-Needs root, debootstrap and bubblewrap. The roots are made under TMPDIR and deleted afterwards. Of the
-environment it uses DEBIAN_MIRROR and what PASSED_ON matches.
+It needs root, debootstrap and bubblewrap. The roots are made under TMPDIR and deleted afterwards. It reads
+DEBIAN_MIRROR, and passes the environment variables that match PASSED_ON to each step.
 """
 
 import json
@@ -20,7 +20,7 @@ from string import Template
 CHECKOUT = Path(__file__).resolve().parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OTHER_UID = "4321"
-"""As with ``docker run --user``: it has no line in /etc/passwd."""
+"""A uid with no entry in /etc/passwd, as ``docker run --user`` may give."""
 PASSED_ON = (
     r"PIP_.*|HF_HUB_.*|HF_ENDPOINT|(?i:(https?|no)_proxy)|SSL_CERT_FILE|REQUESTS_CA_BUNDLE|OMP_NUM_THREADS"
 )
@@ -52,7 +52,7 @@ def read_stages(dockerfile: Path) -> list[Stage]:
 
 
 def copy_context(destination: Path) -> None:
-    """What Docker is sent. The last matching line of .dockerignore decides, and links stay links."""
+    """Copies the build context as Docker does: the last matching .dockerignore rule wins, and links stay."""
     rules = [line for line in (CHECKOUT / ".dockerignore").read_text().splitlines() if line[:1] not in "#"]
 
     def is_ignored(path: Path) -> bool:
@@ -73,7 +73,10 @@ def copy_context(destination: Path) -> None:
 
 
 def host_settings() -> tuple[dict[str, str], list[str]]:
-    """The variables, and mounts for the files that they name, placed so as to hide nothing in the image."""
+    """The environment variables to pass on, and mounts for the files that they name.
+
+    The files are mounted under /run/host, so that they hide nothing in the image.
+    """
     variables = {name: value for name, value in os.environ.items() if re.fullmatch(PASSED_ON, name)}
     variables.pop("HF_HUB_CACHE", None)  # The image's own cache is under test.
     mounts = []
@@ -96,7 +99,7 @@ class Image:
 
     @classmethod
     def bootstrap(cls, base: str, root: Path) -> "Image":
-        """Debian's images are debootstrap's minbase, with the updates and security suites for apt."""
+        """Recreates a Debian base image: debootstrap's minbase, with the updates and security suites."""
         if not (match := re.fullmatch(r"debian:([a-z]+)-\d{8}(-slim)?", base)):
             raise ReplayError(f"only a dated Debian image can be replayed, not {base}")
         suite, mirror = match[1], os.environ.get("DEBIAN_MIRROR", "http://deb.debian.org/debian")
@@ -131,14 +134,14 @@ class Image:
             raise ReplayError(f"exit status {status} from {shlex.join(command)}")
 
     def run(self, line: str = "", user: str | None = None, volumes: dict[Path, str] | None = None) -> None:
-        """As ``docker run``."""
+        """The equivalent of ``docker run``."""
         command, user = self.entrypoint + (shlex.split(line) or self.cmd), user or self.user
         print(f"==> {self.root.name}, as uid {user}: {shlex.join(command)}", flush=True)
         mounts = [word for host, path in (volumes or {}).items() for word in ("--bind", str(host), path)]
         self.execute(command, user, mounts)
 
     def apply(self, instruction: str, text: str, context: Path, earlier: dict[str, "Image"]) -> None:
-        """Anything that it cannot do as Docker does is an error, so that no step is passed over."""
+        """Applies one instruction. A form that cannot be replayed exactly is an error, and never skipped."""
         if instruction == "RUN" and not text.startswith(("--", "[")):
             self.execute(["/bin/sh", "-c", text], self.user, [])
         elif instruction == "COPY" and (match := re.fullmatch(r"(?:--from=(\S+) )?([^-]\S*) (\S+)", text)):
@@ -183,7 +186,7 @@ def replay(dockerfile: Path, scratch: Path) -> dict[str, Image]:
 
 
 def use(build: Image, run: Image, scratch: Path) -> None:
-    """Builds as the image's own user, then as another into a mounted folder, which ``run`` opens."""
+    """Builds engines as the image's own user and as another uid, and opens one in the ``run`` image."""
     build.run()
     build.run(f"build {MODEL} --quantize nvfp4 --target rtx5090 -o engine")
     build.run("inspect engine")

@@ -1,10 +1,10 @@
 # TensorRT-RTX. The target `build` builds engines with no GPU, and `run` runs them on one.
-# `build` is `run` and the source libraries, so both have one TensorRT-RTX, as a plan requires.
+# `build` adds the quantization libraries to `run`, so both have the same TensorRT-RTX, as a plan requires.
 # CUDA's libraries come as wheels with torch, and the driver from the host, so the base needs no CUDA.
 
 FROM debian:bookworm-20261104-slim AS python
-# `docker run --user` may bring any uid. It can write in both folders, and libnss-unknown gives it the account
-# without which Torch-TensorRT fails to import.
+# `docker run --user` may give any uid, so /cache and /work are writable by all. Torch-TensorRT fails to import
+# under a uid with no account, so libnss-unknown supplies one.
 RUN useradd --no-log-init --uid 10001 --home-dir /cache --no-create-home trtquant \
     && install --directory --mode 1777 /cache /work
 # Debian drops a package's version from its mirrors with each security fix, so a pin would stop building.
@@ -20,7 +20,7 @@ COPY . /source
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /dist /source
 
 FROM python AS run
-# Several GB that a change to trtquant's own code leaves in Docker's cache.
+# These several GB are installed first, so that a change to trtquant's code leaves them in Docker's cache.
 COPY constraints.txt /opt/trtquant/
 RUN pip install --no-cache-dir --constraint /opt/trtquant/constraints.txt torch-tensorrt-rtx
 COPY --from=wheel /dist /opt/trtquant

@@ -1,7 +1,7 @@
-"""A gate for your CI, which needs no GPU: pytest examples/accuracy_gate.py
+"""An accuracy test for your CI, which needs no GPU: pytest examples/accuracy_gate.py
 
-On a runner that has the target GPU, the same test builds and runs the engine. To hold the figures to an
-earlier run's too, commit the file that result.save_baseline writes, and pass it as baseline=.
+On a runner that has the target GPU, the same test builds and runs the engine. To also fail when a metric is
+worse than in an earlier run, commit the file that result.save_baseline writes, and pass it as baseline=.
 """
 
 from model import quantized

@@ -1,4 +1,4 @@
-"""Fills in a word with an INT8 BERT, on a padded batch."""
+"""Predicts the masked word with an INT8 BERT, on a padded batch."""
 
 import torch
 from optimum import quanto
@@ -21,7 +21,5 @@ gaps = inputs.input_ids == tokenizer.mask_token_id
 ours = lowered.simulate(**inputs).logits[gaps]  # On a GPU: engine(**inputs)
 with torch.no_grad():
     eager = model(**inputs).logits[gaps]
-print(
-    engine.report,
-    f"\n\nOurs: {tokenizer.decode(ours.argmax(1))}. Eager: {tokenizer.decode(eager.argmax(1))}.",
-)
+print(engine.report)
+print(f"\nSimulated: {tokenizer.decode(ours.argmax(1))}. Eager: {tokenizer.decode(eager.argmax(1))}.")

@@ -1,4 +1,4 @@
-"""Streams text from an INT8 GPT-2 with a key-value cache. Llama and Qwen take the same calls."""
+"""Streams text from an INT8 GPT-2 with a KV cache. Llama and Qwen take the same calls."""
 
 import modelopt.torch.quantization as mtq
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -18,4 +18,4 @@ ours = lowered.generate(PROMPT, max_new_tokens=16, on_text=lambda text: print(te
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
 inputs = tokenizer(PROMPT, return_tensors="pt")
 eager = tokenizer.decode(model.generate(**inputs, max_new_tokens=16)[0, inputs.input_ids.shape[1] :])
-print(f"\n\nEager goes on with {eager!r}.")
+print(f"\n\nThe eager model continues with {eager!r}.")

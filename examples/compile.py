@@ -8,7 +8,7 @@ import trtquant
 
 
 def compiled(model, x):
-    return torch_tensorrt.compile(trtquant.prepare(model), ir="dynamo", arg_inputs=[x], **trtquant.settings())
+    return torch_tensorrt.compile(trtquant.prepare(model), arg_inputs=[x])
 
 
 if __name__ == "__main__":

@@ -12,13 +12,13 @@ import trtquant
 
 # Private helpers: ModelOpt's NVFP4 forward needs CUDA, and calibration needs some text.
 from trtquant.accuracy.modelopt_cpu import BlocksOnCpu
-from trtquant.cli.calibration import read_text
+from trtquant.recipes.calibration_text import read_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def continuation(forward, prompt, tokens):
-    """Greedy, with no cache: each step runs the whole text again."""
+    """Decodes greedily with no KV cache, so each step runs the whole text again."""
     ids = prompt
     for _ in range(tokens):
         ids = torch.cat([ids, forward(ids).logits[:, -1:].argmax(-1)], dim=1)
@@ -48,12 +48,12 @@ def main():
     print(f"\n{engine.report}\n\nSaved to {args.output}. Generating on the CPU...\n", flush=True)
 
     prompt = tokenizer(args.prompt, return_tensors="pt").input_ids
-    with BlocksOnCpu():
+    with BlocksOnCpu(is_frozen=True):
         eager = continuation(model, prompt, args.tokens)
     print(f"eager:     {tokenizer.decode(eager[0])!r}", flush=True)
     simulated = continuation(lowered.simulate, prompt, args.tokens)
     print(f"simulated: {tokenizer.decode(simulated[0])!r}")
-    print("\nThe two can part ways: 16-bit rounding moves some activations to the next 4-bit code.")
+    print("\nThe texts can differ, because 16-bit rounding moves some activations to the next 4-bit code.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """A FLUX pipeline with its FP8 transformer in TensorRT. The weights are small and random.
 
-For a real one: trtquant build flux1-dev-nf4.safetensors --height 512..1024 --width 512..1024 -o engine
+For a real model: trtquant build flux1-dev-nf4.safetensors --height 512..1024 --width 512..1024 -o engine
 """
 
 import modelopt.torch.quantization as mtq

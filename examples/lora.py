@@ -24,9 +24,10 @@ with tempfile.TemporaryDirectory() as adapter:
     tuned.save_pretrained(adapter)
     lowered.set_lora(adapter)  # On a GPU: engine.set_lora(adapter)
 
+# The adapter's effect is the change that it makes to the logits. It is compared with the effect in PEFT.
 ours = lowered.simulate(ids).logits - base
 with torch.no_grad():
     adapted = tuned(ids).logits
     with tuned.disable_adapter():
         eager = adapted - tuned(ids).logits
-print(engine.report, f"\n\nThe adapter's effect is {(ours - eager).norm() / eager.norm():.1e} off PEFT's.")
+print(engine.report, f"\n\nRelative error of the effect: {(ours - eager).norm() / eager.norm():.1e}")

@@ -9,12 +9,10 @@ import trtquant
 
 MODEL = "microsoft/resnet-50"
 
-processor, model = (
-    AutoImageProcessor.from_pretrained(MODEL),
-    AutoModelForImageClassification.from_pretrained(MODEL),
-)
-pictures = [skimage.data.chelsea(), skimage.data.coffee(), skimage.data.rocket(), skimage.data.astronaut()]
-pixels = processor(pictures, return_tensors="pt").pixel_values
+processor = AutoImageProcessor.from_pretrained(MODEL)
+model = AutoModelForImageClassification.from_pretrained(MODEL)
+images = [skimage.data.chelsea(), skimage.data.coffee(), skimage.data.rocket(), skimage.data.astronaut()]
+pixels = processor(images, return_tensors="pt").pixel_values
 mtq.quantize(model.eval(), mtq.FP8_DEFAULT_CFG, lambda model: model(pixels[1:]))
 
 lowered = trtquant.lower(model, height=(160, 320), width=(160, 320), target="sm120")
@@ -24,4 +22,4 @@ ours = lowered.simulate(pixels[:1]).logits  # On a GPU: engine(pixels[:1])
 with torch.no_grad():
     eager = model(pixels[:1]).logits
 labels = [model.config.id2label[int(logits.argmax())] for logits in (ours, eager)]
-print(engine.report, f"\n\nOurs: {labels[0]}. Eager: {labels[1]}.")
+print(engine.report, f"\n\nSimulated: {labels[0]}. Eager: {labels[1]}.")

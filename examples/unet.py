@@ -1,6 +1,6 @@
 """An SDXL pipeline with its INT8 UNet in TensorRT. The weights are small and random.
 
-For a real one: trtquant build path/to/sdxl --quantize fp8 --height 768..1344 --width 768..1344 -o engine
+For a real model: trtquant build path/to/sdxl --quantize fp8 --height 768..1344 --width 768..1344 -o engine
 """
 
 import torch

@@ -1,6 +1,6 @@
 """A Wan pipeline with its INT8 transformer in TensorRT. The weights are small and random.
 
-For a real one: trtquant build wan_fp8.safetensors --height 480 --width 832 --frames 1..81 -o engine
+For a real model: trtquant build wan_fp8.safetensors --height 480 --width 832 --frames 1..81 -o engine
 """
 
 import torch
@@ -17,17 +17,17 @@ pipe = WanPipeline(tokenizer=None, text_encoder=None, vae=vae, scheduler=schedul
 prompt = {"prompt_embeds": torch.randn(1, 12, 64), "negative_prompt_embeds": torch.randn(1, 5, 64)}
 
 
-def film():
+def make_video():
     options = {"num_inference_steps": 3, "generator": torch.manual_seed(1), "output_type": "pt"}
     return pipe(**prompt, height=32, width=48, num_frames=9, **options).frames
 
 
 quanto.quantize(transformer, weights="qint8")
 quanto.freeze(transformer)
-eager = film()
+eager = make_video()
 
 lowered = trtquant.lower(transformer, height=(32, 64), width=(32, 64), frames=(1, 17), target="sm120")
 engine = lowered.build()
 pipe.transformer = lowered.as_module()  # On a GPU: engine.as_module()
-ours = film()
+ours = make_video()
 print(engine.report, f"\n\nThe video differs from eager's by at most {(ours - eager).abs().max():.4f}.")

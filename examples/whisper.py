@@ -1,4 +1,4 @@
-"""Runs Whisper's INT8 encoder in TensorRT. Its result goes to the decoder as ``encoder_outputs``."""
+"""Runs Whisper's INT8 encoder in TensorRT. Pass its result to the decoder as ``encoder_outputs``."""
 
 import torch
 from optimum import quanto

@@ -1,11 +1,8 @@
-import re
-from pathlib import Path
+import gc
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-
-pytest_plugins = ["commands"]
 
 settings.register_profile(
     "seeded",
@@ -23,13 +20,18 @@ def seed():
     torch.manual_seed(0)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    lines = Path(__file__).with_name("exhaustive.txt").read_text().splitlines()
-    pattern = "|".join(re.escape(line).replace(r"\*", ".*") for line in lines if not line.startswith("#"))
-    for item in items:
-        if re.search(pattern, item.name):
-            item.add_marker("exhaustive")
+def pytest_collection(session):
+    """Loads the fixtures only in a process that runs tests, because they import whole libraries."""
+    for name in ("commands", "fast_matmul", "kernel_log", "stock_compile"):
+        session.config.pluginmanager.import_plugin(name)
+
+
+def pytest_collection_finish():
+    """Keeps the garbage collector from scanning every imported library again, for seconds each time."""
+    gc.collect()
+    gc.freeze()
+    frozen = gc.get_freeze_count()
+    gc.get_freeze_count = lambda: frozen  # Counting walks them all, and each lowering asks twice.
 
 
 def pytest_terminal_summary(terminalreporter):

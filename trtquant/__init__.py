@@ -7,18 +7,18 @@ public interface. Every other submodule is private and may change in any release
 import importlib
 from typing import TYPE_CHECKING
 
-from trtquant.errors import TrtQuantError
-from trtquant.version import __version__ as __version__
+from trtquant.core.errors import TrtQuantError
+from trtquant.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from trtquant.accuracy.check import check
     from trtquant.accuracy.result import CheckResult
     from trtquant.api import build, compile, export_onnx, inspect, lower, prepare, settings
     from trtquant.checkpoints import load
-    from trtquant.engine.engine import Engine
-    from trtquant.lowered import Lowered
+    from trtquant.compiler.lowered import Lowered
+    from trtquant.manifest.report import Report
     from trtquant.readers.registry import WeightParts, register_reader
-    from trtquant.report import Report
+    from trtquant.runtime.engine import Engine
 
 __all__ = [
     "CheckResult",
@@ -41,9 +41,9 @@ __all__ = [
 
 _HOMES = {
     "CheckResult": "accuracy.result",
-    "Engine": "engine.engine",
-    "Lowered": "lowered",
-    "Report": "report",
+    "Engine": "runtime.engine",
+    "Lowered": "compiler.lowered",
+    "Report": "manifest.report",
     "WeightParts": "readers.registry",
     "check": "accuracy.check",
     "load": "checkpoints",

@@ -1,53 +1,49 @@
-"""The public functions. docs/reference.md describes the arguments that they share."""
+"""The public functions. docs/reference.md describes the arguments that they share, which ``Options``
+validates.
+"""
 
 import functools
 import os
-import warnings
 from collections.abc import Mapping
-from typing import Any, Unpack
+from contextlib import ExitStack
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from trtquant import resources, stages, writing
 from trtquant.backend import builder
 from trtquant.backend.driverless import answering_device_queries
 from trtquant.backend.torch_trt import SETTINGS, torch_tensorrt
-from trtquant.compiler.dense_guard import guarding_stock_builds
-from trtquant.engine.engine import Engine
-from trtquant.errors import InputError
-from trtquant.lowered import Lowered
-from trtquant.options import ENGINE_ONLY, SIZES, Keywords
-from trtquant.report import Report
-from trtquant.stages import Example, Inputs, Model
-from trtquant.target import Target
-
-_USE_BUILD = "is for an engine of trtquant's own. Use trtquant.build, and that engine's as_module()."
+from trtquant.compiler import pipeline, resources
+from trtquant.compiler.lowered import Lowered
+from trtquant.compiler.pipeline import Example, Inputs, Model
+from trtquant.converters.passes.rewrite import COMPILE_OPTIONS
+from trtquant.core import atomic_write
+from trtquant.core.errors import InputError
+from trtquant.core.locking import one_at_a_time
+from trtquant.core.options import Options
+from trtquant.core.target import Target
+from trtquant.manifest.report import Report
+from trtquant.runtime.engine import Engine
 
 
 def settings() -> dict[str, Any]:
-    """The options that ``torch_tensorrt.compile`` needs for a prepared or a ModelOpt model."""
+    """The Torch-TensorRT settings that a quantized model gets by default in ``torch_tensorrt.compile``."""
     return dict(SETTINGS)
 
 
-def inspect(model: Model, *, target: str | None = None, **options: Unpack[Keywords]) -> Report:
-    """How each layer would be lowered, and why. A module is neither run nor exported."""
-    if isinstance(model, ExportedProgram):
-        args, kwargs = model.example_inputs
-        lowered = lower(model, args, kwargs=kwargs, target=target, **options)
-        return lowered._needs.stated_in(lowered.report)
-    gpu, chosen = stages.setup(target, options)
-    prepared = stages.prepared_copy(model, gpu, chosen)
-    return prepared.needs.stated_in(Report(str(gpu), prepared.layers, notes=prepared.notes))
+def inspect(model: Model, *, target: str | None = None, **options: Any) -> Report:
+    """Reports how each layer would be lowered for the target, and why, without building anything."""
+    return pipeline.inspect(model, Options.of("inspect", target=target, **options))
 
 
-def prepare(model: nn.Module, *, target: str | None = None, **options: Unpack[Keywords]) -> nn.Module:
-    """A new module for ``torch_tensorrt.compile``. It shares storage and leaves ``model`` as it was."""
-    gpu, chosen = stages.setup(target, options)
-    chosen.refuse([*ENGINE_ONLY, *SIZES], _USE_BUILD)
-    return stages.prepared_copy(model, gpu, chosen).module
+def prepare(model: nn.Module, *, target: str | None = None, **options: Any) -> nn.Module:
+    """Returns a copy of the model for ``torch_tensorrt.compile``, whose quantized layers call trtquant's ops.
+
+    The copy shares the weights' storage, and ``model`` is left as it was.
+    """
+    return pipeline.prepared_copy(model, Options.of("prepare", target=target, **options)).module
 
 
 def lower(
@@ -57,11 +53,15 @@ def lower(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     target: str | None = None,
-    **options: Unpack[Keywords],
+    **options: Any,
 ) -> Lowered:
-    """Defines the TensorRT network. With TensorRT-RTX it needs no GPU, and takes any target."""
-    gpu, chosen = stages.setup(target, options)
-    return stages.lower(Example.of(model, inputs, kwargs, dynamic_shapes, chosen), gpu, chosen)[0]
+    """Converts the model to a TensorRT network, which can then be simulated or built.
+
+    ``inputs``, ``kwargs`` and ``dynamic_shapes`` are as in ``torch.export``, and may be left out for a known
+    model family. With TensorRT-RTX this needs no GPU, and takes any target.
+    """
+    chosen = Options.of("lower", target=target, **options)
+    return pipeline.lower(Example.of(model, inputs, kwargs, dynamic_shapes, chosen), chosen)[0]
 
 
 def build(
@@ -72,14 +72,14 @@ def build(
     dynamic_shapes: Any = None,
     target: str | None = None,
     self_check: bool = True,
-    **options: Unpack[Keywords],
+    **options: Any,
 ) -> Engine:
-    """``lower`` and ``Lowered.build`` in one. It stops before both if the memory or the disk is not there."""
-    gpu, chosen = stages.setup(target, options)
-    builder.check_can_build(gpu)
+    """Builds an engine: ``lower``, then ``Lowered.build``. It stops early if memory or disk is short."""
+    chosen = Options.of("build", target=target, **options)
+    builder.check_can_build(chosen.gpu)
     require = functools.partial(resources.Needs.require, directory=resources.temporary_directory())
     example = Example.of(model, inputs, kwargs, dynamic_shapes, chosen)
-    return stages.lower(example, gpu, chosen, require)[0].build(self_check=self_check)
+    return pipeline.lower(example, chosen, require)[0].build(self_check=self_check)
 
 
 def export_onnx(
@@ -90,16 +90,16 @@ def export_onnx(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     target: str | None = None,
-    **options: Unpack[Keywords],
+    **options: Any,
 ) -> Report:
     """Writes the lowered network as an ONNX file whose weights stay packed."""
-    file = writing.destination(path)
-    stages.setup(target, options)[1].refuse(ENGINE_ONLY, _USE_BUILD)
-    lowered = lower(model, inputs, kwargs=kwargs, dynamic_shapes=dynamic_shapes, target=target, **options)
+    file, chosen = atomic_write.destination(path), Options.of("onnx", target=target, **options)
+    lowered = pipeline.lower(Example.of(model, inputs, kwargs, dynamic_shapes, chosen), chosen)[0]
     lowered._write_onnx(file)
     return lowered.report
 
 
+@one_at_a_time()
 def compile(
     model: Model,
     inputs: Inputs = (),
@@ -109,40 +109,39 @@ def compile(
     target: str | None = None,
     **options: Any,
 ) -> nn.Module:
-    """``prepare``, then ``torch_tensorrt.compile`` with ``settings()`` and the other options. Needs a GPU."""
+    """Prepares the model and calls ``torch_tensorrt.compile``, which gets any options that are not
+    trtquant's.
+
+    It needs a GPU.
+    """
     if Target.present() is None and not options.get("dryrun"):
         raise InputError("trtquant.compile needs a GPU. Without one, use trtquant.build with a target.")
-    gpu, chosen = stages.setup(
-        target, {name: options.pop(name) for name in Keywords.__annotations__ if name in options}
-    )
-    present = Target.present() or gpu
+    own_options = {name: options.pop(name) for name in Options.model_fields if name in options}
+    chosen = Options.of("compile", target=target, **own_options)
+    gpu, present = chosen.gpu, Target.present() or chosen.gpu
     if gpu.has_fp4 > present.has_fp4 or gpu.has_fp8 > present.has_fp8:
         raise InputError(
             f"the GPU is {present}, which lacks the types of {gpu}. Use trtquant.build for that."
         )
-    chosen.refuse(ENGINE_ONLY, _USE_BUILD)
     example = Example.of(model, inputs, kwargs, dynamic_shapes, chosen)
     model, args, kwargs = example.model, example.args, example.kwargs
     if isinstance(model, ExportedProgram):
-        stages.refuse_changes(chosen)
-        if chosen.prefer != "size":
-            warnings.warn(
-                "compile keeps the prefer= that an exported program was prepared with.", stacklevel=2
-            )
+        pipeline.refuse_changes(chosen)
     if isinstance(model, nn.Module):
-        # Torch-TensorRT exports by itself from its own Input specs.
+        # Given its own Input specs in place of tensors, Torch-TensorRT has to do the export.
         has_specs = any(isinstance(leaf, torch_tensorrt.Input) for leaf in pytree.tree_leaves((args, kwargs)))
-        prepared = stages.prepared_copy(model, gpu, chosen, will_export=not has_specs)
+        prepared = pipeline.prepared_copy(model, chosen, will_export=not has_specs)
         model = prepared.module
         if not has_specs:
-            model = stages.exported(example.call(model), prepared)
+            model = pipeline.exported(example.call(model), prepared)
     if isinstance(model, ExportedProgram):
-        model = stages.checked(model)
+        model = pipeline.checked(model)
         # The graph has the shapes; compile only wants tensors to look at.
         leaves = pytree.tree_leaves((args, kwargs) if args or kwargs else model.example_inputs)
         args, kwargs = tuple(leaf for leaf in leaves if isinstance(leaf, Tensor | torch_tensorrt.Input)), {}
-    # Truncation moves the example inputs to the GPU, which a dry run may lack.
-    options = {"ir": "dynamo", **SETTINGS, "truncate_double": torch.cuda.is_available(), **options}
-    with answering_device_queries(gpu), guarding_stock_builds():
-        compiled: nn.Module = torch_tensorrt.compile(model, arg_inputs=args, kwarg_inputs=kwargs, **options)
+    with answering_device_queries(gpu), ExitStack() as stack:
+        stack.callback(COMPILE_OPTIONS.reset, COMPILE_OPTIONS.set(chosen))
+        compiled: nn.Module = torch_tensorrt.compile(
+            model, arg_inputs=args, kwarg_inputs=kwargs, **{"ir": "dynamo", **options}
+        )
     return compiled

@@ -1,4 +1,4 @@
-"""For users' own test suites."""
+"""An assertion for your own test suite, which checks a quantized model with or without a GPU."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,10 @@ __all__ = ["assert_matches_eager"]
 
 
 def assert_matches_eager(model: Any, inputs: Any = (), **options: Any) -> "CheckResult":
-    """``trtquant.check`` with the same arguments, raising AssertionError with its summary if it fails."""
+    """Runs ``trtquant.check`` with the same arguments, and returns its result.
+
+    If the check fails, this raises AssertionError with the first failure and the result's summary.
+    """
     __tracebackhide__ = True
     result = trtquant.check(model, inputs, **options)
     if not result.passed:

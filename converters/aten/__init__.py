@@ -1,19 +1,20 @@
-"""Converters for the calls that the rules emit, each of which is one TensorRT layer.
+"""Converters for PyTorch's own ops, in the simple forms that the rules in ``passes/rules/`` emit.
 
-They take only the nodes that the rules made. The other calls that rules emit, such as ``matmul``,
-``convolution``, ``permute`` and the activations, go to Torch-TensorRT's own converters.
+Each such call is one TensorRT layer, and these converters accept only nodes that a rule made. A converter
+takes a ``Net`` and then the op's arguments. The other calls that rules emit, such as ``matmul``,
+``convolution``, ``permute`` and the activation functions, go to Torch-TensorRT's own converters.
 """
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from trtquant.backend.context import current_node
 from trtquant.backend.torch_trt import claim
 from trtquant.converters.aten import arithmetic, attention, movement
 from trtquant.converters.net import Net
 
 LAYER = "trtquant_layer"
+"""The key in a node's metadata that marks it as made by a rule."""
 
 
 def register() -> None:
@@ -22,4 +23,4 @@ def register() -> None:
 
 
 def _convert(convert: Callable[..., Any], ctx: Any, args: Sequence[Any], name: str) -> Any:
-    return convert(Net(ctx, name), current_node(ctx), *args)
+    return convert(Net(ctx, name), *args)

@@ -1,57 +1,47 @@
-"""TensorRT's attention layer. Torch-TensorRT's converter would align a causal mask with the last key."""
+"""Converts ``scaled_dot_product_attention`` to TensorRT's attention layer.
+
+PyTorch aligns a causal mask with the first key. Torch-TensorRT's own converter would align it with the last.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Node
 
 from trtquant.backend.context import softmax_scale
-from trtquant.backend.torch_trt import IS_RTX, trt
-from trtquant.converters.attention import MOVES
-from trtquant.converters.graph import aten, skipping
+from trtquant.backend.torch_trt import trt
+from trtquant.converters.graph import aten
 from trtquant.converters.net import ITensor, Net
+from trtquant.converters.workarounds import attention_inputs
 
 
 def _attention(
-    net: Net, node: Node, query: Any, key: Any, value: Any, mask: Any, dropout: float, causal: bool
+    net: Net, query: Any, key: Any, value: Any, mask: Any, dropout: float, causal: bool
 ) -> ITensor:
     query, key, value = (
-        _with_known_sizes(net, x, given) for x, given in zip((query, key, value), node.args, strict=False)
+        _with_known_sizes(net, x, given) for x, given in zip((query, key, value), net.node.args, strict=False)
     )
-    dtype = node.meta["val"].dtype
-    if IS_RTX and _would_crash_the_builder(node):
-        query, key, value = map(net.barrier, (query, key, value))
-    scale: Any = node.kwargs["scale"] or query.shape[-1] ** -0.5
-    if scale != 1:  # The layer does not scale its scores.
+    dtype = net.node.meta["val"].dtype
+    if attention_inputs.need_no_op(net.node):
+        query, key, value = map(net.no_op, (query, key, value))
+    scale: Any = net.node.kwargs["scale"] or query.shape[-1] ** -0.5
+    if scale != 1:  # TensorRT's layer does not scale the scores, so we scale the queries.
         query = net.multiply(query, net.tensor(torch.full((1, 1, 1, 1), scale, dtype=dtype)))
     options = {} if mask is None else {"mask": net.tensor(mask)}
-    if (step := softmax_scale(node)) is not None:
+    if (step := softmax_scale(net.node)) is not None:
         options["normalization_quantize_to_type"] = trt.DataType.FP8
         options["normalization_quantize_scale"] = net.tensor(torch.tensor(step, dtype=dtype))
+    # An FP8 softmax needs a fused kernel. Without one, the builder may split attention into plain layers.
+    options["decomposable"] = step is None
     kind = trt.CausalMaskKind.UPPER_LEFT if causal else trt.CausalMaskKind.NONE
-    # With a softmax in FP8 there must be a fused kernel. Otherwise the builder may fall back on plain layers.
-    return net.add(
-        "attention_v2",
-        query,
-        key,
-        value,
-        trt.AttentionNormalizationOp.SOFTMAX,
-        kind,
-        decomposable=step is None,
-        **options,
-    )
-
-
-def _would_crash_the_builder(node: Node) -> bool:
-    """It moves a cast to float32, or a product that queries and keys share, into the layer."""
-    query, key = (skipping(x, MOVES) for x in node.args[:2])
-    is_shared_product = query is key and query.target in (aten.mul.Tensor, aten.div.Tensor)
-    return bool(node.meta["val"].dtype == torch.float32 or is_shared_product)
+    return net.add("attention_v2", query, key, value, trt.AttentionNormalizationOp.SOFTMAX, kind, **options)
 
 
 def _with_known_sizes(net: Net, x: Any, given: Any) -> ITensor:
-    """The layer needs the count and size of the heads, which TensorRT can lose track of."""
+    """Reshapes ``x`` to the static sizes that the graph node ``given`` has, if TensorRT sees them as dynamic.
+
+    The attention layer needs a static number and size of heads, and TensorRT's shape inference can lose both.
+    """
     x, sizes = net.tensor(x), given.meta["val"].shape
     if all(known != -1 or not isinstance(size, int) for known, size in zip(x.shape, sizes, strict=True)):
         return x

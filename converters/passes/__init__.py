@@ -1,1 +1,1 @@
-"""Graph rewrites and checks ahead of conversion."""
+"""Passes that rewrite and check the FX graph before the converters turn it into a TensorRT network."""

@@ -1,13 +1,13 @@
-"""Makes ``torch.empty`` and its kin give zeros.
+"""Replaces ``torch.empty`` and the related factories with ones that return zeros.
 
-Otherwise a constant that is made from one would put this process's stale memory into the plan.
+Otherwise a constant that is folded from an empty tensor would put this process's stale memory into the plan.
 """
 
 from typing import Any
 
 from trtquant.converters.graph import Editor, aten
 
-# Each op's zeros, and how many of its positional arguments they take.
+# For each op, the op that replaces it and the number of positional arguments to pass on.
 ZEROS: dict[object, tuple[Any, int]] = {
     aten.empty.memory_format: (aten.zeros.default, 1),
     aten.empty_strided.default: (aten.zeros.default, 1),

@@ -1,7 +1,8 @@
-"""Rewrites each of PyTorch's ops in a graph as calls that are one TensorRT layer each, or refuses it by name.
+"""Rewrites each PyTorch op in a graph as calls that are one TensorRT layer each, or marks it as refused.
 
-Torch-TensorRT's converters take many calls that they get wrong. After this pass they see only the forms that
-the rules emit, and what no rule reaches is marked, so that no converter takes it.
+Torch-TensorRT's converters accept many calls that they then compute wrongly. After this pass they see only
+the calls that the rules in rules/ emit. An op that cannot be rewritten is marked with the reason, and no
+converter takes a marked node.
 """
 
 import operator
@@ -19,13 +20,13 @@ from trtquant.backend.symbols import NUMBERS
 from trtquant.backend.torch_trt import CONVERTS, REFUSED, is_users_own
 from trtquant.converters.aten import LAYER
 from trtquant.converters.graph import Editor, aten, is_random
-from trtquant.converters.passes.carriers import CARRIERS
+from trtquant.converters.passes.emulated_types import CARRIERS
 from trtquant.converters.passes.recording import Step
 from trtquant.converters.passes.rules.registry import Unsupported
 from trtquant.converters.passes.sizes import Sizes
 from trtquant.converters.passes.templates import Templates
 
-_CHECKS = (
+_ASSERTIONS = (
     *(aten._assert_scalar, aten._assert_tensor_metadata, aten._assert_async, aten._functional_assert_async),
     *(aten.sym_constrain_range, aten.sym_constrain_range_for_size),
 )
@@ -33,7 +34,10 @@ _CASTABLE = (torch.int8, torch.uint8, torch.int32)
 
 
 def legalize(editor: Editor, settings: Any) -> dict[Node, Node]:
-    """Gives the node that now computes each former one. The former ones are left for the caller to remove."""
+    """Returns a map from each original node to the node that now computes its value.
+
+    The original nodes stay in the graph, for the caller to remove.
+    """
     return _Pass(editor, settings).run()
 
 
@@ -50,13 +54,13 @@ class _Pass:
 
     def run(self) -> dict[Node, Node]:
         for node in list(self.graph.nodes):
-            if getattr(node.target, "overloadpacket", None) in _CHECKS and not node.users:
+            if getattr(node.target, "overloadpacket", None) in _ASSERTIONS and not node.users:
                 self.graph.erase_node(node)
             else:
                 self.at = node
                 self._visit(node)
         results = {old: new for old, new in self.new.items() if isinstance(new, Node) and old.op != "output"}
-        return {old: new.args[0] if _is_carried(new) else new for old, new in results.items()}  # type: ignore[misc]
+        return {old: new.args[0] if _restores_dtype(new) else new for old, new in results.items()}  # type: ignore[misc]
 
     def _visit(self, node: Node) -> None:
         value, is_ordinary = node.meta.get("val"), getattr(node.target, "namespace", "") in ("aten", "prims")
@@ -70,7 +74,8 @@ class _Pass:
             and self.constants.issuperset(node.all_input_nodes)
             and not is_random(node)
         ):
-            self.constants.add(node)  # Torch-TensorRT folds it, in PyTorch and in its own types.
+            # Torch-TensorRT's constant folder will run it in PyTorch, in its original dtypes.
+            self.constants.add(node)
             self.new[node] = node
         elif not is_ordinary or value is None or _is_claimed(node) or is_users_own(node, self.settings):
             self._keep(node)
@@ -81,15 +86,20 @@ class _Pass:
                 self._keep(node, str(error))
 
     def _number(self, node: Node, value: Any) -> None:
-        """Rules read a number's expression and not its node, which only a refused op still needs."""
+        """Handles a node whose value is a Python number.
+
+        Rules use the number's symbolic expression and not its node. So the node matters only if a refused op
+        uses it.
+        """
         if node.target is aten._local_scalar_dense.default:
             (source,) = node.all_input_nodes
             self.items[value.node.expr] = source
             if source in self.constants and isinstance(value, torch.SymInt):
                 self.sizes.fix(value.node.expr, int(self.editor.value(source)))
-        self._keep(node, "TensorRT has no Python numbers. Keep the value in a tensor")
+        self._keep(node, "TensorRT cannot compute a Python number. Keep the value in a tensor")
 
     def _keep(self, node: Node, refusal: str = "") -> None:
+        """Leaves the node in the graph, and connects it to the rewritten versions of its inputs."""
         for source in node.all_input_nodes:
             new = self.new[source]
             if isinstance(size := source.meta.get("val"), torch.SymInt) and source.op != "placeholder":
@@ -104,6 +114,7 @@ class _Pass:
         self._learn(node)
 
     def _learn(self, node: Node) -> None:
+        """Records the node's shape if it is where a dynamic size first appears."""
         if (
             node.op == "placeholder"
             or node.meta.get("unbacked_bindings")
@@ -112,6 +123,7 @@ class _Pass:
             self.sizes.learn(node)
 
     def _spliced(self, node: Node) -> Any:
+        """Inserts the steps that replace the node, and returns the new node or nodes for its result."""
         items = {
             symbol: self.items[symbol]
             for source in node.all_input_nodes
@@ -137,7 +149,11 @@ class _Pass:
         return map_aggregate(template.result, argument)
 
     def _node(self, step: Step, args: Any, kwargs: Any, *, is_result: bool) -> Node:
-        """Ops share their inner steps, such as a mask's. The self-check needs each result to stay apart."""
+        """Adds a step to the graph, or reuses an equal step that was added before.
+
+        Ops share their intermediate steps, such as the preparation of an attention mask. They never share a
+        result, because the self-check needs a separate tensor for each op.
+        """
         if step.kind == "literal":
             node = self.editor.constant(self.at, step.op.to(step.value.device))
             self.constants.add(node)
@@ -167,25 +183,25 @@ class _Pass:
         with self.graph.inserting_before(self.at):
             node = self.graph.call_function(op, tuple(args), dict(kwargs))
         node.meta = {key: self.at.meta[key] for key in ORIGINS if key in self.at.meta} | {"val": value}
-        # Torch-TensorRT empties this as it converts.
+        # Each node needs its own dict, because Torch-TensorRT empties it during conversion.
         node.meta["nn_module_stack"] = dict(node.meta.get("nn_module_stack", {}))
         return node
 
 
-def _is_carried(node: Node) -> bool:
-    """Whether it only gives a value its former type back."""
+def _restores_dtype(node: Node) -> bool:
+    """Whether the node only casts a value from its carrier dtype back to the emulated dtype."""
     return (
         CONVERTS in node.meta and node.meta["val"].dtype in CARRIERS and node.target is aten._to_copy.default
     )
 
 
 def _is_claimed(node: Node) -> bool:
-    """By an earlier pass, for a converter of its own."""
+    """Whether an earlier pass has marked the node for one of trtquant's own converters."""
     return any(key.startswith("trtquant_") for key in node.meta)
 
 
 def _undone(step: Step, source: Any) -> Node | None:
-    """What a carried value was made from, if this step would only convert it back."""
+    """If the step would only undo the conversion ``source``, returns the value from before it."""
     if CONVERTS not in source.meta:
         return None
     if source.target is aten.complex.default:

@@ -1,4 +1,8 @@
-"""Rewrites one call of a PyTorch op, by rules and decompositions, until only TensorRT's layers are left."""
+"""Records the TensorRT layers that compute one call of a PyTorch op.
+
+The call runs on fake tensors under a dispatch mode. The mode applies trtquant's rule for the op, or else
+PyTorch's decomposition, and does the same for each op that those call, until only emitted layers are left.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,26 +19,23 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 
 from trtquant.backend.symbols import NUMBERS
-from trtquant.converters.passes import carriers, empty_tensors
-from trtquant.converters.passes.rules.registry import (
-    RECORDER,
-    RULES,
-    Unsupported,
-    aten,
-    is_static,
-    require,
-)
+from trtquant.converters.passes import empty_tensors, emulated_types
+from trtquant.converters.passes.rules.registry import RECORDER, RULES, Unsupported, aten, require
+from trtquant.converters.passes.rules.shapes import is_static
 
-_MOST_AXES = 8
-# What an empty result of dynamic size is made with.
+_MAX_RANK = 8
+# The ops that build an empty result with a dynamic shape. Replacing them with zeros would never end.
 _MAKE_ZEROS = (aten.zeros.default, aten.expand.default, aten.complex.default, aten._to_copy.default)
 _FACTORIES = (aten.arange.default, aten.scalar_tensor.default)
-_QUESTIONS = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset, aten.is_same_size)
+_SHAPE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset, aten.is_same_size)
 
 
 @dataclass(eq=False)
 class Step:
-    """A node to be. Its arguments hold other steps in place of tensors, and expressions in place of sizes."""
+    """A graph node that has not been added yet.
+
+    Its arguments hold other steps in place of tensors, and sympy expressions in place of dynamic sizes.
+    """
 
     kind: Literal["input", "literal", "folded", "layer", "conversion", "refused"]
     op: Any
@@ -46,21 +47,21 @@ class Step:
 
 
 class Recorder(TorchDispatchMode):
-    """Rules and decompositions run under this mode, on tensors that have shapes and no values."""
+    """The dispatch mode that collects the steps. Each fake tensor has its step as an attribute."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Step] = []
         self.items: dict[Any, Tensor] = {}
-        """The tensors that numbers were read from with ``item()``, by symbol."""
+        """For each symbol that came from a call of ``item()``, the tensor that it was read from."""
         self._device = device
-        self._open: list[object] = []
+        self._active_calls: list[object] = []
 
     def input(self, value: Tensor, *, is_constant: bool) -> Tensor:
         return self._add(Step("input", None, value, is_constant=is_constant))
 
     def run(self, op: OpOverload, args: Any, kwargs: Any, out: Any) -> Any:
-        """Gives the steps of the results."""
+        """Records the call, and returns the step of its result, or a list of steps for several results."""
         token = RECORDER.set(self)
         try:
             with torch._C._AutoDispatchBelowADInplaceOrView():
@@ -69,9 +70,11 @@ class Recorder(TorchDispatchMode):
             RECORDER.reset(token)
 
     def emit(self, op: Any, args: Any, kwargs: Any, shape: Any, dtype: Any, kind: Any = "layer") -> Any:
-        """``dtype`` is a tuple for an op with several results."""
-        require(len(shape) <= _MOST_AXES, f"it needs a tensor with over {_MOST_AXES} axes, TensorRT's limit")
-        # The graph must stay right in PyTorch too, where Torch-TensorRT may leave a part of it.
+        """Records a call as it is. ``dtype`` is a tuple for an op with several results."""
+        require(
+            len(shape) <= _MAX_RANK, f"it needs a tensor with more than {_MAX_RANK} axes, TensorRT's limit"
+        )
+        # The call must also be correct in PyTorch, because Torch-TensorRT may leave part of the graph there.
         if op in _FACTORIES:
             kwargs = {"dtype": dtype, "device": self._device}
         elif op is aten._to_copy.default:
@@ -81,23 +84,18 @@ class Recorder(TorchDispatchMode):
             return self._record(kind, op, args, kwargs, value)
 
     def convert(self, op: Any, args: Any, dtype: torch.dtype) -> Any:
-        """To or from a type that TensorRT lacks."""
+        """Records a conversion to or from a dtype that TensorRT lacks."""
         kind = "folded" if all(map(_is_constant, args)) else "conversion"
         return self.emit(op, args, {}, args[0].shape, dtype, kind)
 
     def unexpanded(self, x: Tensor) -> Tensor:
+        """The tensor that ``x`` was expanded from, or ``x`` itself."""
         source: Tensor = vars(x).get("unexpanded", x)
         return source
 
-    def item(self, expression: Any) -> Tensor | None:
-        return self.items[expression].reshape(()) if self.is_item(expression) else None
-
-    def is_item(self, expression: Any) -> bool:
-        return expression in self.items
-
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op.namespace == "prim" or op.overloadpacket in _QUESTIONS:
+        if op.namespace == "prim" or op.overloadpacket in _SHAPE_QUERIES:
             return op(*args, **kwargs)
         if op.overloadpacket is aten.lift_fresh:
             return self._literal(args[0])
@@ -109,7 +107,7 @@ class Recorder(TorchDispatchMode):
             kwargs["device"] = self._device
         result = self._call(op, args, kwargs)
         if op.is_view and isinstance(args[0], Tensor) and (_rule_for(op) or not _is_composite(op)):
-            for view in _tensors(result):
+            for view in tensors_in(result):
                 if view is not args[0]:
                     vars(view)["is_view"] = True
                     vars(args[0]).setdefault("views", []).append(view)
@@ -132,17 +130,18 @@ class Recorder(TorchDispatchMode):
         return _each(self._bound, out, result)
 
     def _rewritten(self, op: Any, rule: Any, out: Any, values: list[Any], args: Any, kwargs: Any) -> Any:
-        require(not _is_random(op) or rule, "it draws random numbers. Call model.eval(), or pass them in")
-        # With no values in the results, or none in the arguments, the results are constants.
-        if all(_is_empty(x, fixed=op in _MAKE_ZEROS) for x in _tensors(out)):
+        require(
+            not _is_random(op) or rule,
+            "it draws random numbers. Call model.eval(), or pass them in as an input",
+        )
+        # If all the results are empty, or all the tensor arguments are, the results are constants.
+        if all(_is_empty(x, fixed=op in _MAKE_ZEROS) for x in tensors_in(out)):
             return _each(_zeros, out)
-        if (
-            _tensors(values)
-            and all(map(_is_empty, _tensors(values)))
-            and not any(isinstance(leaf, NUMBERS) for leaf in pytree.tree_leaves(values))
-        ):
+        tensors = tensors_in(values)
+        has_symbols = any(isinstance(leaf, NUMBERS) for leaf in pytree.tree_leaves(values))
+        if tensors and all(map(_is_empty, tensors)) and not has_symbols:
             return op(*map_aggregate(args, _zeros), **kwargs)
-        result = carriers.rewritten(op, out, args, kwargs)
+        result = emulated_types.rewritten(op, out, args, kwargs)
         if result is NotImplemented and rule is not None:
             result = rule(out, *values)
         if result is NotImplemented:
@@ -152,42 +151,47 @@ class Recorder(TorchDispatchMode):
 
     @contextmanager
     def _entered(self, op: Any, args: Any, kwargs: Any) -> Iterator[None]:
-        """Some decompositions lead back to the call that they came from."""
+        """Refuses a call that is already being rewritten. Some decompositions lead back to their own op."""
         key = op, repr(map_aggregate((args, kwargs), _outline))
-        require(key not in self._open, f"TensorRT has no layer for {op.overloadpacket}")
-        self._open.append(key)
+        require(key not in self._active_calls, f"TensorRT has no layer for {op.overloadpacket}")
+        self._active_calls.append(key)
         try:
             with self:
                 yield
         finally:
-            self._open.pop()
+            self._active_calls.pop()
 
     def _inferred(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Runs the op on fake tensors, to find the shapes and dtypes of its results."""
         depends = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
-        is_plain_index = op is aten.index.Tensor and torch.bool not in [x.dtype for x in _tensors(args[1])]
+        is_plain_index = op is aten.index.Tensor and torch.bool not in [x.dtype for x in tensors_in(args[1])]
         has_size = op is aten.repeat_interleave.Tensor and kwargs.get("output_size") is not None
-        require(not depends or is_plain_index or has_size, "a size in it depends on the data")
+        require(not depends or is_plain_index or has_size, "one of its sizes depends on the data")
         return op(*args, **kwargs)
 
     def _conformed(self, like: Tensor, x: Tensor | None) -> Tensor:
-        """A rule may leave a result in the type that it computed in, or leave out one that is seldom read."""
+        """Casts a rule's result to the dtype that PyTorch gives it.
+
+        A rule may omit a result that inference seldom uses. That result is recorded as refused, which is an
+        error only if the graph uses it.
+        """
         sizes = zip(like.shape, () if x is None else x.shape, strict=False)
         if x is None or like.ndim != x.ndim or any(a != b for a, b in sizes if is_static(a, b)):
             with _pop_mode_temporarily():
-                refused: Tensor = self._record(
-                    "refused", None, (), {}, like, "one of its results is for training"
-                )
+                reason = "the model uses one of its results that is meant only for training"
+                refused: Tensor = self._record("refused", None, (), {}, like, reason)
                 return refused
         return x if x.dtype == like.dtype else x.to(like.dtype)
 
     def _bound(self, like: Tensor, x: Tensor) -> Tensor:
-        """A tensor of its own for each result, since a later write in place must change no other."""
+        """Gives the result its own tensor object, so that a later in-place write changes no other tensor."""
         result = self._fresh(like, _reference(x))
         if "unexpanded" in vars(x):
             vars(result)["unexpanded"] = vars(x)["unexpanded"]
         return result
 
     def _in_place(self, op: Any, args: Any, kwargs: Any) -> Tensor:
+        """Records an in-place op as its functional variant, and points the target tensor to the new step."""
         target: Tensor = args[0]
         name, _, overload = op.__name__.partition(".")
         functional = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
@@ -203,7 +207,7 @@ class Recorder(TorchDispatchMode):
 
     def _literal(self, x: Tensor) -> Tensor:
         real = x.constant if isinstance(x, FakeTensor) else x
-        require(real is not None, "its decomposition holds a table that cannot be read")
+        require(real is not None, "its decomposition uses a constant tensor whose values are not available")
         return self._add(Step("literal", real, x, is_constant=True))
 
     def _record(self, kind: Any, op: Any, args: Any, kwargs: Any, value: Any, reason: str = "") -> Any:
@@ -229,13 +233,14 @@ class Recorder(TorchDispatchMode):
         return self._fresh(step.value, step)
 
     def _fresh(self, like: Tensor, step: Step) -> Tensor:
-        """Contiguous, since a network has no strides."""
+        """A new fake tensor for the step. It is contiguous, because tensors in a network have no strides."""
         result = torch.empty(like.shape, dtype=like.dtype, device=self._device)
         vars(result)["step"] = step
         return result
 
 
 def _reference(argument: Any) -> Any:
+    """How a step holds an argument: a tensor as its step, and a dynamic size as its expression."""
     if isinstance(argument, Tensor):
         require("step" in vars(argument), "its decomposition reads a view of a tensor that it has changed")
         return vars(argument)["step"]
@@ -250,7 +255,7 @@ def _forget_views(x: Tensor) -> None:
         _forget_views(view)
 
 
-def _tensors(values: Any) -> list[Tensor]:
+def tensors_in(values: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
 
 

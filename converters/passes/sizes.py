@@ -1,6 +1,7 @@
-"""Puts dynamic sizes into the graph, each computed once and from the inputs' shapes, in integers alone.
+"""Adds the graph nodes that compute dynamic sizes.
 
-If each size were read from the tensor before it, the builder's time would grow faster than the depth.
+Each size is computed once, from the shapes of the inputs, with integer arithmetic only. If each size were
+read from the tensor before it, the builder's time would grow faster than the model's depth.
 """
 
 import functools
@@ -31,13 +32,13 @@ _ROUNDINGS = ("TruncToInt", "FloorToInt", "CeilToInt", "RoundToInt", "floor", "c
 
 class Sizes:
     def __init__(self, shape_env: Any, add: Callable[[Any, tuple[Any, ...], Any], Node]) -> None:
-        """``add`` makes a node from an op, its arguments and its value."""
+        """``add`` creates a graph node from an op, its arguments and its fake value."""
         self._shape_env, self._add = shape_env, add
         self._axes: dict[Any, tuple[Node, int]] = {}
         self._made: dict[Any, Node | int] = {}
 
     def learn(self, node: Node) -> None:
-        """The shape of an input, or of a result whose size depends on the data."""
+        """Records the dynamic axes of an input, or of a result whose size depends on the data."""
         value = node.meta.get("val")
         for axis, size in enumerate(value.shape if isinstance(value, Tensor) else ()):
             if isinstance(size, torch.SymInt):
@@ -67,9 +68,8 @@ class Sizes:
         if name not in _OPERATORS or not expression.is_integer:
             raise Unsupported(f"TensorRT cannot compute the size {expression}")
         first, *rest = expression.args
-        return self._apply(
-            _OPERATORS[name], first, expression.func(*rest) if rest[1:] else rest[0], expression
-        )
+        second = expression.func(*rest) if len(rest) > 1 else rest[0]
+        return self._apply(_OPERATORS[name], first, second, expression)
 
     def _apply(self, op: Any, a: Any, b: Any, expression: Any) -> Node | int:
         operands = self.of(a), self.of(b)
@@ -80,41 +80,34 @@ class Sizes:
         return self._add(op, args, self._shape_env.create_symintnode(expression, hint=None))
 
     def _solved(self, symbol: Any) -> Node | int:
-        """From an axis that was declared as ``a * symbol + b``."""
+        """Computes a symbol from an axis whose size was declared as ``factor * symbol + offset``."""
         for size in self._axes:
             factor, offset = size.coeff(symbol), size.subs(symbol, 0)
             if size.free_symbols == {symbol} and factor.is_Integer and size == factor * symbol + offset:
-                multiple = (
-                    self._node(operator.add, (self.of(size), -int(offset)), factor * symbol)
-                    if offset
-                    else self.of(size)
-                )
-                return (
-                    self._node(operator.floordiv, (multiple, int(factor)), symbol)
-                    if factor != 1
-                    else multiple
-                )
+                value = self.of(size)
+                if offset:
+                    value = self._node(operator.add, (value, -int(offset)), factor * symbol)
+                return value if factor == 1 else self._node(operator.floordiv, (value, int(factor)), symbol)
         raise Unsupported(
             "one of its sizes is read from a tensor's values, as by item(). Take it from a shape"
         )
 
     def _exact(self, rounding: Any) -> Any:
-        """``int(size * 1.5)`` as ``3 * size // 2``, where the two agree over the size's range."""
+        """Rewrites a rounded float in integer arithmetic, such as ``int(size * 1.5)`` as ``3 * size // 2``.
+
+        The two expressions must agree over the whole range of the size.
+        """
         top, bottom = sympy.fraction(sympy.together(_rational(rounding.args[0])))
         name = type(rounding).__name__
-        if name == "RoundToInt":  # A half goes to the even side.
-            up = FloorDiv(2 * top + bottom, 2 * bottom)
-            candidates = [
-                up,
-                FloorDiv(
-                    2 * top + bottom - 1 + FloorDiv(2 * top + bottom + 2 * bottom, 2 * bottom) % 2, 2 * bottom
-                ),
-            ]
+        if name == "RoundToInt":  # Python rounds a tie to the even number.
+            half_up = FloorDiv(2 * top + bottom, 2 * bottom)
+            half_up_is_even = FloorDiv(2 * top + 3 * bottom, 2 * bottom) % 2
+            candidates = [half_up, FloorDiv(2 * top + bottom - 1 + half_up_is_even, 2 * bottom)]
         else:
             candidates = [FloorDiv(top + bottom - 1 if name in ("CeilToInt", "ceiling") else top, bottom)]
-        space = Space(self._shape_env, rounding.free_symbols)
+        space = Space.exported(self._shape_env, rounding.free_symbols)
         for candidate in candidates:
-            if space.always(lambda at, ours=candidate: value_at(ours, at) == value_at(rounding, at)):  # type: ignore[misc]
+            if space.always(lambda at, ours=candidate: value_at(ours, at) == value_at(rounding, at)):
                 return candidate
         raise Unsupported(f"the size {rounding} depends on how a float rounds. Compute it with integers")
 

@@ -1,6 +1,7 @@
 """Keeps float32 matmuls and 3-D convolutions out of an engine for Turing (sm75).
 
-TensorRT-RTX has neither there, but builds both: the engine then fails to start, or returns zeros.
+TensorRT-RTX supports neither on that GPU, but its builder accepts both (seen in 1.6.1). The engine would then
+fail to start or return zeros, so we refuse such a model.
 """
 
 from typing import Any
@@ -8,11 +9,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trtquant import ops
 from trtquant.backend.builder import lacks_float32_matmul, no_float32_matmul
-from trtquant.converters.graph import Editor, aten, module_path
-from trtquant.errors import InputError
-from trtquant.target import Target
+from trtquant.backend.context import module_path
+from trtquant.backend.torch_trt import is_left_to_pytorch
+from trtquant.converters.graph import Editor, aten
+from trtquant.core.errors import InputError
+from trtquant.core.target import Target
+from trtquant.ops import library as ops
 
 _MATMULS = (aten.matmul.default, aten.mm.default, aten.bmm.default)
 _PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "einsum")
@@ -21,10 +24,8 @@ _PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "addbmm", "mv"
 def rewrite(editor: Editor, target: Target, settings: Any) -> None:
     if not lacks_float32_matmul(target):
         return
-    left_to_pytorch = set(map(str, settings.torch_executed_ops))
-    left_to_pytorch |= {name.removeprefix("torch.ops.") for name in left_to_pytorch}
     for node in list(editor.graph.nodes):
-        if node.op != "call_function" or editor.is_constant(node) or str(node.target) in left_to_pytorch:
+        if node.op != "call_function" or editor.is_constant(node) or is_left_to_pytorch(node, settings):
             continue
         place = f"{module_path(node) or 'model'} ({node.target})"
         if _is_float32_product(node):
@@ -46,7 +47,10 @@ def _is_float32_product(node: Node) -> bool:
 
 
 def _is_outer_product(node: Node) -> bool:
-    """As rotary embeddings have, in float32 even in a float16 model. It sums nothing."""
+    """An outer product sums nothing, so a multiplication can replace it.
+
+    Rotary embeddings have one, and compute it in float32 even in a float16 model.
+    """
     if node.target not in _MATMULS:
         return False
     left, right = (operand.meta["val"] for operand in node.args)  # type: ignore[union-attr]

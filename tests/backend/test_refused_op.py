@@ -3,14 +3,14 @@
 import pytest
 import torch
 from models import Function, eager, error, mlp, quantize
-from stock_builds import building_for
+from stock_compile import building_for
 from torch import nn
 from torch.export import Dim
 
 import trtquant
 from trtquant.backend import refused_op
 from trtquant.backend.torch_trt import trt
-from trtquant.converters import activations
+from trtquant.converters.lowerings import activations
 
 X = torch.randn(4, 64, generator=torch.Generator().manual_seed(0)).half()
 REFUSED = r"\(trtquant.linear.default\): TensorRT could not build the network for sm120"
@@ -27,12 +27,15 @@ def model(monkeypatch, request):
         return net.dequantize(codes, scale, x.dtype)
 
     monkeypatch.setattr(activations, "rounded", as_codes)
-    monkeypatch.setattr("trtquant.converters.linear._as_floats", lambda net, rows: rows)
+    monkeypatch.setattr(
+        "trtquant.converters.workarounds.mixed_dequantize.as_plain_floats", lambda net, rows: rows
+    )
     model = quantize(nn.Sequential(mlp(), mlp(), mlp()), "fp8", X)
     return model, {"requantize": "int4", "include": getattr(request, "param", "1.2")}
 
 
 @pytest.mark.parametrize("model", ["0.0", "1.2", "2.2"], indirect=True)
+@pytest.mark.slow
 def test_the_layer_is_named_wherever_it_lies(model):
     model, options = model
     with pytest.raises(trtquant.TrtQuantError, match=rf"^{options['include']} {REFUSED}.*type mismatch"):
@@ -60,6 +63,7 @@ def test_a_search_that_runs_out_of_time_gives_a_range(model, monkeypatch):
         trtquant.build(model, (X,), target="sm120", **options)
 
 
+@pytest.mark.slow
 def test_a_row_of_a_flattened_dynamic_axis_into_nf4_names_its_module():
     def pick(m, x):
         v = x[None].expand(2, -1, -1)

@@ -3,14 +3,14 @@
 import pytest
 import torch
 from models import Function, mlp, quantize
-from stock_builds import Built, building_for
+from stock_compile import Built, building_for
 from torch import nn
 from zoo import ZOO
 
 import trtquant
 from trtquant.backend import builder_log
 from trtquant.compiler import dense_guard
-from trtquant.converters import fp8
+from trtquant.converters.lowerings import fp8
 
 X = torch.randn(4, 256, generator=torch.Generator().manual_seed(0)).half()
 DECODED = "TensorRT decoded the packed weights while building"
@@ -110,6 +110,7 @@ def test_a_log_that_cannot_be_read_fails_the_build(rewording, word):
         trtquant.build(weight_only(nn.Linear(256, 256)), (X,), target="sm120")
 
 
+@pytest.mark.slow
 def test_a_log_like_standard_tensorrts_is_judged_by_its_total(rewording, monkeypatch):
     rewording("Constants:", "Other:")
     monkeypatch.setattr(dense_guard, "IS_RTX", False)
@@ -122,6 +123,7 @@ def test_a_log_like_standard_tensorrts_is_judged_by_its_total(rewording, monkeyp
 
 
 @pytest.mark.parametrize("folded", [0, 2])
+@pytest.mark.slow
 def test_compile_has_the_same_guard_for_each_engine(monkeypatch, folded):
     model, options = quantize(mlp(256), "fp8", X), {"torch_executed_ops": {torch.ops.aten.gelu.default}}
     model[folded].input_quantizer.disable()

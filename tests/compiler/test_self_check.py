@@ -1,5 +1,6 @@
 """A build compares each op with PyTorch: it fails on a wrong network, and on no other."""
 
+import functools
 import json
 
 import pytest
@@ -8,12 +9,13 @@ import transformers
 from models import Function, mlp, quantize, tiny_llama
 from torch import nn
 from torch.export import Dim
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import trtquant
 from trtquant.compiler.self_check import Budget, run_self_check
-from trtquant.converters import linear
+from trtquant.converters.lowerings import linear
 from trtquant.converters.passes.rules.registry import RULES, aten, emit_like
-from trtquant.errors import BuildError
+from trtquant.core.errors import BuildError
 
 LENGTH = ({1: Dim("length", min=2, max=24)},)
 
@@ -69,7 +71,7 @@ def test_a_fault_that_shows_only_at_another_shape(monkeypatch):
 def test_a_wrong_quantized_layer(monkeypatch):
     right = linear.emit_linear
     monkeypatch.setattr(
-        "trtquant.converters.packed_ops.emit_linear",
+        "trtquant.converters.lowerings.op_converters.emit_linear",
         lambda net, x, planned, bias, **k: right(net, x, planned, None, **k),
     )
     with pytest.raises(BuildError, match=r"trtquant.linear.default in 0 differs"):
@@ -129,6 +131,7 @@ def in_chunks(x):
     return torch.cat([chunks[:, i].cumsum(1) for i in range(chunks.shape[1])], 1)[:, : x.shape[1]]
 
 
+@pytest.mark.slow
 def test_a_length_that_export_has_fixed_by_mistake():
     assert lower(in_chunks, dynamic_shapes=({1: Dim.AUTO(max=16)},))._self_check().verified
     with pytest.raises(
@@ -143,7 +146,10 @@ def test_a_length_that_must_be_a_multiple_is_checked_only_at_multiples():
 
 
 @pytest.mark.slow
-def test_a_dynamic_qwen3_5_is_refused():
+def test_a_dynamic_qwen3_5_is_refused(monkeypatch):
+    """Export unrolls a loop over each chunk's tokens, which takes minutes at transformers' 64 of them."""
+    in_chunks_of_4 = functools.partial(modeling_qwen3_5.torch_chunk_gated_delta_rule, chunk_size=4)
+    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", in_chunks_of_4)
     sizes = {
         "hidden_size": 64,
         "intermediate_size": 64,
@@ -160,4 +166,4 @@ def test_a_dynamic_qwen3_5_is_refused():
     model = quantize(transformers.Qwen3_5ForCausalLM(config).eval(), "nf4")
     shapes = ({1: Dim.AUTO(max=200)},)
     with pytest.raises(BuildError, match="cannot run with input_ids"):
-        trtquant.build(model, (torch.randint(64, (1, 9)),), dynamic_shapes=shapes, target="sm120")
+        trtquant.build(model, (torch.randint(64, (1, 3)),), dynamic_shapes=shapes, target="sm120")

@@ -3,9 +3,8 @@
 import pytest
 import torch
 from models import exported
-from ordinary import LENGTH, PROBE, Beside, assert_same
-from test_ordinary_code import rotated, turns_for
-from test_stock_entry_point import Partition, gpu, pytestmark, stock  # noqa: F401
+from ordinary import LENGTH, PROBE, Beside, assert_same, rotated, turns_for
+from stock_compile import Partition, stock
 from torch import nn
 from torch.nn import functional as F
 
@@ -35,7 +34,7 @@ def engines(compiled):
 @pytest.mark.parametrize("way", ["torch_tensorrt.compile", "trtquant.compile", "left to PyTorch"])
 @pytest.mark.parametrize("name", CALLS)
 @torch.no_grad()
-def test_equals_eager(gpu, name, way):  # noqa: F811
+def test_equals_eager(gpu, name, way):
     function, *inputs = CALLS[name]
     model, call = Beside(function), (PROBE, tuple(inputs))
     if way == "torch_tensorrt.compile":
@@ -48,7 +47,7 @@ def test_equals_eager(gpu, name, way):  # noqa: F811
 
 @pytest.mark.parametrize("blocks", [1, 1000])
 @torch.no_grad()
-def test_dynamic_sizes(gpu, blocks):  # noqa: F811
+def test_dynamic_sizes(gpu, blocks):
     model = Beside(
         lambda x: F.pad(x, (0, 0, 1, 0))[:, ::2].sum(1) + torch.arange(x.shape[1]).sum() / x.shape[1]
     )
@@ -58,7 +57,7 @@ def test_dynamic_sizes(gpu, blocks):  # noqa: F811
 
 
 @torch.no_grad()
-def test_a_refused_op_runs_in_pytorch_and_not_in_a_stock_converter(gpu):  # noqa: F811
+def test_a_refused_op_runs_in_pytorch_and_not_in_a_stock_converter(gpu):
     """Torch-TensorRT would draw the numbers once, and keep them in the engine."""
     compiled = trtquant.compile(Beside(lambda x: x * 2 + torch.rand(2, 6, 8)), (PROBE, (X,)))
     first, second = (compiled(PROBE, (X,))[1] for _ in range(2))
@@ -68,7 +67,7 @@ def test_a_refused_op_runs_in_pytorch_and_not_in_a_stock_converter(gpu):  # noqa
 
 
 @torch.no_grad()
-def test_an_op_that_the_user_leaves_to_pytorch_is_not_rewritten(gpu):  # noqa: F811
+def test_an_op_that_the_user_leaves_to_pytorch_is_not_rewritten(gpu):
     op = torch.ops.aten.log1p.default
     compiled = trtquant.compile(Beside(lambda x: x.abs().log1p() * 2), (PROBE, (X,)), torch_executed_ops={op})
     graphs = [module.graph for module in compiled.modules() if hasattr(module, "graph")]
@@ -76,7 +75,7 @@ def test_an_op_that_the_user_leaves_to_pytorch_is_not_rewritten(gpu):  # noqa: F
 
 
 @torch.no_grad()
-def test_a_model_with_nothing_quantized_keeps_torch_tensorrts_own_lowering(gpu):  # noqa: F811
+def test_a_model_with_nothing_quantized_keeps_torch_tensorrts_own_lowering(gpu):
     trtquant.compile(Beside(F.silu), (PROBE, (X,)))
     (engine,) = engines(
         torch_tensorrt.compile(nn.SiLU(), ir="dynamo", arg_inputs=[X.half()], min_block_size=1)

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from typing import get_args
 
 import bitsandbytes as bnb
 import pytest
@@ -13,7 +14,7 @@ from torch.nn import functional
 from zoo import EIGHT_BIT, FOUR_BIT, WEIGHT_ONLY, ZOO, reference
 
 import trtquant
-from trtquant.options import FUSED_FORMATS
+from trtquant.core.target import FusedFormat
 
 GRAPHS = {
     "alone": lambda m, x: m.up(x),
@@ -27,7 +28,7 @@ GRAPHS = {
     "last token": lambda m, x: m.up(x[..., -1:, :]),
     "flattened": lambda m, x: m.up(functional.layer_norm(x, x.shape[-1:]).flatten(0, -2)[None]),
 }
-OPTIONS = [{}, {"prefer": "speed"}, *({"requantize": format} for format in FUSED_FORMATS)]
+OPTIONS = [{}, {"prefer": "speed"}, *({"requantize": format} for format in get_args(FusedFormat))]
 WIDTHS = [7, 33, 48, 64, 96, 100, 130, 144, 160, 256, 272]
 # Their libraries take only whole groups.
 GROUPS = {"comfy-kitchen AWQ": 64, "comfy-kitchen INT8, rotated": 256, "torchao int8, groups": 64}
@@ -103,6 +104,7 @@ def test_more_drawn_cases(seed):
         ("ModelOpt MXFP4", "int8"),
     ],
 )
+@pytest.mark.slow
 def test_integer_weights_beside_quantized_float_inputs(name, format, axis):
     x = torch.randn(2, 8, 128).half()
     model = ZOO[name].quantize(Function(GRAPHS["alone"], up=nn.Linear(128, 128).half()), x)

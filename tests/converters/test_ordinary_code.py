@@ -3,28 +3,18 @@
 import diffusers
 import pytest
 import torch
+from kernel_log import attention_kernels
 from models import Function, error, quantize
-from ordinary import LENGTH, PROBE, Beside, assert_same, check, lowered
-from test_whole_models import attention_kernels, kernels  # noqa: F401
+from ordinary import LENGTH, PROBE, Beside, assert_same, check, lowered, rotated, turns_for
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 
 import trtquant
-from trtquant.errors import BuildError
+from trtquant.core.errors import BuildError
 
 pytestmark = pytest.mark.slow
 aten = torch.ops.aten
-
-
-def rotated(x, turns):
-    pairs = torch.view_as_complex(x.to(turns.real.dtype).unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * turns).flatten(-2).type_as(x)
-
-
-def turns_for(length, dtype=torch.float32):
-    angles = torch.outer(torch.arange(length, dtype=dtype), 100 ** -torch.linspace(0, 1, 4, dtype=dtype))
-    return torch.polar(torch.ones_like(angles), angles)
 
 
 def sequences(*rest, dtype=torch.float32):
@@ -101,8 +91,11 @@ def test_with_a_dynamic_length(name):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_strided_and_dilated_transposed_convolution(dtype):
+    """Small whole numbers make every sum exact. On a CPU without bfloat16, eager rounds after each tap."""
     layer = nn.ConvTranspose2d(2, 4, 3, stride=2, padding=1, output_padding=1, dilation=(2, 3), dtype=dtype)
-    check(layer, (torch.randn(1, 2, 5, 4).to(dtype),))
+    for parameter in layer.parameters():
+        parameter.data.random_(-3, 4)
+    check(layer, (torch.randint(-4, 5, (1, 2, 5, 4)).to(dtype),), limits={"rtol": 0, "atol": 0})
 
 
 def test_a_tensor_that_was_never_written_puts_zeros_in_the_plan():
@@ -260,7 +253,7 @@ class TestAttention:
         assert not network.simulate(PROBE, (q, mask))[1][:, :, 3].any()
 
     @pytest.mark.parametrize("causal", [False, True])
-    def test_stays_one_kernel(self, causal, kernels):  # noqa: F811
+    def test_stays_one_kernel(self, causal, kernels):
         q, k = (torch.randn(1, 4, length, 64).half() for length in (48, 80))
         mask = None if causal else torch.rand(48, 80) > 0.5
         network = lowered(

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from models import LIMITS, Function, eager, error, mlp, quantize, tiny_llama
-from stock_builds import building_for
+from stock_compile import building_for
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional

@@ -9,7 +9,7 @@ from torch import nn
 from zoo import ZOO, reference
 
 import trtquant
-from trtquant.formats import assembly
+from trtquant.formats import constructors
 from trtquant.formats.zero_scales import with_positive_scales
 from trtquant.network.layers import Network, in_order
 from trtquant.network.simulator import simulate
@@ -95,7 +95,7 @@ def test_the_padding_row_of_a_tied_embedding():
 
 def test_codes_under_a_scale_of_zero_become_zeros_in_a_copy():
     codes, scales = torch.full((2, 8), 5, dtype=torch.int8), torch.tensor([[0.5], [0.0]])
-    weight = with_positive_scales(assembly.eight_bit(codes, scales))
+    weight = with_positive_scales(constructors.eight_bit(codes, scales))
     assert (weight.scales > 0).all()
     assert torch.equal(weight.decode(), codes * scales)
     assert (codes == 5).all()

@@ -5,7 +5,7 @@ import torch
 from models import mlp, quantize
 
 import trtquant
-from trtquant.target import Target
+from trtquant.core.target import Target
 
 
 @pytest.mark.parametrize("call", [trtquant.lower, trtquant.build, trtquant.check, trtquant.compile])

@@ -16,10 +16,10 @@ import transformers
 from models import mlp, quantize
 
 import trtquant
-from trtquant import timing
-from trtquant.cli import arguments, benching
-from trtquant.cli.requests import job_of
+from trtquant.cli import arguments, bench
+from trtquant.cli.parse_job import job_of
 from trtquant.converters.lowerings import BY_NAME
+from trtquant.runtime import timing
 
 TESTS = Path(__file__).parents[1]
 RELEASED = tomllib.loads((TESTS / "samples" / "release-0.1.0" / "interface.toml").read_text())
@@ -159,13 +159,13 @@ def test_the_fields_and_files_of_triton(engine, workplace, run):
 def test_the_fields_of_bench(engine, workplace, monkeypatch):
     """The GPU's clock, memory and name are stood in for, and the engine is never called."""
     engine.save("engine")
-    call_of = benching.call_of
-    monkeypatch.setattr(benching, "call_of", lambda signature, shapes, _: call_of(signature, shapes, "cpu"))
+    call_of = bench.call_of
+    monkeypatch.setattr(bench, "call_of", lambda signature, shapes, _: call_of(signature, shapes, "cpu"))
     monkeypatch.setattr(timing, "measure", lambda *_: timing.Timing.of([1.0, 2.0], 0))
     monkeypatch.setattr(timing, "free_gpu_memory", int)
     monkeypatch.setattr(torch.cuda, "get_device_name", str)
     job = job_of(arguments.parser().parse_args(["bench", "engine"]))
-    assert not absent("bench", benching.bench(engine, job, None))
+    assert not absent("bench", bench.bench(engine, job, None))
 
 
 @pytest.mark.slow

@@ -85,4 +85,4 @@ def test_it_holds_no_local_path(format):
 
 def test_the_paths_in_a_plain_export_are_found():
     torch.export.save(torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),)), file := io.BytesIO())
-    assert any(b"torch" in path for path in paths_in(file.getvalue()))
+    assert any(path.endswith(b".py") for path in paths_in(file.getvalue()))

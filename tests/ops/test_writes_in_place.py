@@ -9,7 +9,7 @@ from zoo import WEIGHT_ONLY, ZOO
 import trtquant
 from trtquant.backend.driverless import answering_device_queries
 from trtquant.backend.torch_trt import torch_tensorrt
-from trtquant.target import Target
+from trtquant.core.target import Target
 
 X = torch.randn(4, 64, generator=torch.Generator().manual_seed(0)).half()
 REFUSAL = "^fc: its weight is packed, and cannot be changed in place"
@@ -91,6 +91,7 @@ def test_an_embedding_that_renormalizes_its_rows_is_refused():
 
 
 @pytest.mark.parametrize("copy", COPIES)
+@pytest.mark.slow
 def test_a_copy_may_be_changed(copy):
     model = Function(lambda m, x: x @ COPIES[copy](m.fc.weight), fc=nn.Linear(64, 64).half())
     expected = 2 * X @ bnb_weight(quantize(model, "nf4").fc)

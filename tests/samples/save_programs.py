@@ -1,6 +1,6 @@
 """Saves the prepared programs that every later release must open. Run it once, with the release's own code:
 
-PYTHONPATH=tests python tests/samples/save_programs.py tests/samples/release-VERSION
+PYTHONPATH=tests/support python tests/samples/save_programs.py tests/samples/release-VERSION
 """
 
 import sys

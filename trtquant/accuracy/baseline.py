@@ -1,4 +1,4 @@
-"""An earlier result, as a gate on a later one."""
+"""Compares a check's result with a saved one (``--baseline``), and fails it if a figure has got worse."""
 
 import dataclasses
 import os
@@ -6,19 +6,31 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel, ConfigDict
 
-from trtquant import metadata
-from trtquant.accuracy.limits import FLOORS
-from trtquant.accuracy.result import CheckResult, Figures, LayerCheck, OutputCheck
-from trtquant.errors import InputError
-from trtquant.paths import expanded
+from trtquant.accuracy.limits import MINIMUMS, SCALED_ERRORS
+from trtquant.accuracy.result import CheckResult
+from trtquant.accuracy.result_rows import Figures, LayerCheck, OutputCheck
+from trtquant.core import json_metadata
+from trtquant.core.errors import InputError
+from trtquant.core.paths import expanded
+from trtquant.core.wording import dims
 
 SLACK = 0.1
-"""A figure may move this much further from perfect, and by its noise below."""
-_NOISE = {"relative_l2": 1e-4, "max_error": 1e-4, "cosine": 1e-7, "top1": 0.005, "kl": 1e-6, "equal": 0.005}
-_AGAIN = "Save a new one with --save-baseline."
+"""A figure may be this much further from its perfect value than in the baseline, plus its allowance."""
+_ALLOWANCE = {
+    "relative_l2": 1e-4,
+    "max_error": 1e-4,
+    "cosine": 1e-7,
+    "top1": 0.005,
+    "kl": 1e-6,
+    "equal": 0.005,
+}
+_ALLOWANCE |= dict.fromkeys(SCALED_ERRORS, 1e-4)
+_SAVE_AGAIN = "Save a new baseline with --save-baseline."
 
 
 class _Saved(BaseModel):
+    """Lets pydantic validate a saved result, and refuse NaN and infinity in it."""
+
     model_config = ConfigDict(allow_inf_nan=False)
     result: CheckResult
 
@@ -26,12 +38,12 @@ class _Saved(BaseModel):
 def read(path: str | os.PathLike[str]) -> CheckResult:
     if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
         raise InputError("baseline must be the path of a file that save_baseline wrote.")
-    data = metadata.read(expanded(path), _AGAIN)
+    data = json_metadata.read(expanded(path), _SAVE_AGAIN)
     if data.get("format_version") != 1 or "ran_on" not in data:
-        raise InputError(f"{path} is not a baseline that this trtquant reads. {_AGAIN}")
-    saved = metadata.validated(_Saved, {"result": data}, str(path), _AGAIN).result
+        raise InputError(f"{path} is not a baseline that this version of trtquant reads. {_SAVE_AGAIN}")
+    saved = json_metadata.validated(_Saved, {"result": data}, str(path), _SAVE_AGAIN).result
     if not saved.passed or not any(row.max_error is not None for row in saved.outputs):
-        raise InputError(f"{path} is from a check that failed or compared nothing. {_AGAIN}")
+        raise InputError(f"{path} is from a check that failed or compared nothing. {_SAVE_AGAIN}")
     return saved
 
 
@@ -39,16 +51,19 @@ def refuse_other_setup(saved: CheckResult, target: str, ran_on: str) -> None:
     if (saved.target, saved.ran_on) != (target, ran_on):
         raise InputError(
             f"the baseline is from the {saved.ran_on} for {saved.target}, but this check runs the {ran_on} "
-            f"for {target}. {_AGAIN}"
+            f"for {target}. {_SAVE_AGAIN}"
         )
 
 
 def gated(result: CheckResult, saved: CheckResult) -> CheckResult:
-    """A figure that is gone counts as worse, or a check could pass by comparing less."""
+    """Adds a failure to ``result`` for each figure that is worse than in ``saved``.
+
+    A missing figure counts as worse. Otherwise a check could pass by comparing less.
+    """
     refuse_other_setup(saved, result.target, result.ran_on)
     failures = []
     if result.reference != saved.reference:
-        failures.append(f"The reference is {result.reference}, and in the baseline {saved.reference}.")
+        failures.append(f"The reference is {result.reference}, but the baseline used {saved.reference}.")
     rows: tuple[OutputCheck | LayerCheck, ...] = (*result.layers, *result.outputs)
     earlier: tuple[OutputCheck | LayerCheck, ...] = (*saved.layers, *saved.outputs)
     now, worse = {_key(row): row for row in rows}, set()
@@ -70,17 +85,17 @@ def gated(result: CheckResult, saved: CheckResult) -> CheckResult:
 def _key(row: OutputCheck | LayerCheck) -> str:
     if isinstance(row, LayerCheck):
         return f"Layer {row.name}"
-    return f"Output {row.name} ({row.sample}, {'x'.join(map(str, row.shape)) or 'scalar'})"
+    return f"Output {row.name} ({row.sample}, {dims(row.shape)})"
 
 
 def _worse(new: Figures, old: Figures) -> Iterator[str]:
-    for name, noise in _NOISE.items():
-        now, before = getattr(new, name), getattr(old, name)
+    for name, allowance in _ALLOWANCE.items():
+        now, before = getattr(new, name, None), getattr(old, name, None)
         if before is None or new.problem:
             continue
         if now is None:
             yield f"{name} is in the baseline, but was not measured"
-        elif _distance(name, now) > (1 + SLACK) * _distance(name, before) + noise:
+        elif _distance(name, now) > (1 + SLACK) * _distance(name, before) + allowance:
             yield f"{name} went from {before:.8g} to {now:.8g}"
     if isinstance(new, LayerCheck) and isinstance(old, LayerCheck):
         if new.format != old.format:
@@ -90,4 +105,4 @@ def _worse(new: Figures, old: Figures) -> Iterator[str]:
 
 
 def _distance(name: str, value: float) -> float:
-    return 1 - value if name in FLOORS else value
+    return 1 - value if name in MINIMUMS else value

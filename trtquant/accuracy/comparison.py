@@ -1,148 +1,261 @@
-"""Runs a lowered model and one reference on the same samples, and judges the difference."""
+"""Runs a lowered model and one reference on the same samples, and decides whether they agree."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from trtquant import structure
 from trtquant.accuracy import limits as bounds
-from trtquant.accuracy.figures import Tally
+from trtquant.accuracy.error_sums import ErrorSums
 from trtquant.accuracy.layers import LayerChecks
+from trtquant.accuracy.noise import Noise, rounding_step
+from trtquant.accuracy.output_limits import Distances, ExpectedOutput
 from trtquant.accuracy.reference import Reference
-from trtquant.accuracy.result import CheckResult, Figures, OutputCheck
+from trtquant.accuracy.result import CheckResult, ReferenceKind
+from trtquant.accuracy.result_rows import OutputCheck
 from trtquant.accuracy.samples import Sample
-from trtquant.errors import InputError, SimulationError, TrtQuantError, summary
-from trtquant.logs import progress
-from trtquant.lowered import Lowered
-from trtquant.report import some
-from trtquant.signature import Signature
+from trtquant.compiler.lowered import Lowered
+from trtquant.core.errors import InputError, SimulationError, TrtQuantError, summary
+from trtquant.core.logs import progress
+from trtquant.core.wording import some
+from trtquant.manifest import result_structure
+from trtquant.manifest.signature import Signature
+
+Outputs = dict[str, Tensor]
+_DRAWS, _DRAWS_ONCE_FAILED = 32, 4
+"""The most noise draws for one sample. Once a sample has failed, later ones get fewer, to save time."""
+_NOISY = 0.1
+"""If rounding noise moves an output by more than this, a note warns that small faults can be missed."""
 
 
 class ReferenceFailed(InputError):
-    pass
+    """The reference model raised an exception, so another reference may be tried."""
+
+
+@dataclass(frozen=True)
+class _CallResult:
+    """The errors of one output for one sample, and the limits that were measured for that sample."""
+
+    sample: str
+    distances: Distances
+    limits: Distances
+    noise: float | None
+    passes_zeros: bool
+    """Whether the limits are so wide that an output of zeros would have passed too."""
 
 
 @dataclass
 class _Row:
-    """One output at one shape, over the user's samples or a made-up one."""
+    """One output at one shape, over all of the user's samples or over one made-up sample."""
 
     name: str
     shape: tuple[int, ...]
-    tally: Tally
+    sums: ErrorSums
     samples: list[Sample] = field(default_factory=list)
+    verdicts: list[_CallResult] = field(default_factory=list)
 
     @property
     def label(self) -> str:
         return self.samples[0].name if len(self.samples) == 1 else f"{len(self.samples)} samples"
 
 
+_Rows = dict[object, _Row]
+
+
 @dataclass(frozen=True)
 class Comparison:
+    """All that a check needs apart from the reference, so that it can be run against more than one."""
+
     lowered: Lowered
     prepared: nn.Module | None
     signature: Signature
     run: Callable[..., Any]
+    """Runs the engine or the simulator."""
     ran_on: Literal["engine", "simulator"]
     samples: list[Sample]
-    """The user's come first."""
+    """The user's samples, followed by the made-up ones."""
     overrides: dict[str, float]
-    logits: set[str]
-
-    @cached_property
-    def limits(self) -> dict[str, float]:
-        defaults = {"relative_l2": bounds.for_outputs(self.lowered.report.layers)}
-        has_integers = any("float" not in binding.dtype for binding in self.signature.outputs)
-        return defaults | ({"equal": bounds.EQUAL} if has_integers else {}) | self.overrides
+    """The limits that the user gave."""
+    logits: list[str]
 
     def against(self, reference: Reference) -> CheckResult:
         layers, notes = LayerChecks(self.lowered, self.prepared, reference), list(reference.notes)
-        rows: dict[object, _Row] = {}
+        noise, draws = Noise(reference, rounding_step(self.lowered), layers), _DRAWS
+        rows: _Rows = {}
         for sample in self.samples:
-            progress.info("Comparing with the %s reference: %s", reference.kind, sample.name)
-            try:
-                expected = self._expected(reference, sample, None if sample.is_made_up else layers)
-            except ReferenceFailed as error:
-                if not sample.is_made_up:
-                    raise
-                notes.append(f"The {sample.name} shape, which the check made up, was not compared. {error}")
+            if sample.is_made_up and (refusal := _refusal(self.signature, sample)):
+                notes.append(f"The {sample.name} shape was skipped, since the engine refuses it: {refusal}")
                 continue
-            touched = self._tally(rows, sample, expected)
+            progress.info("Comparing with the %s reference: %s", reference.kind, sample.name)
+            expected = self._expected(reference, sample, None if sample.is_made_up else layers)
+            actual = result_structure.pick(self.signature.returns, self.run(*sample.args, **sample.kwargs))
+            touched = self._add_to_rows(rows, sample, actual, expected)
+            valid = {row.name: row for row in touched if actual[row.name].numel() and not row.sums.problem}
+            verdicts = self._verdicts(noise, sample, {name: actual[name] for name in valid}, expected, draws)
+            for name, verdict in verdicts.items():
+                valid[name].verdicts.append(verdict)
+                draws = _DRAWS_ONCE_FAILED if bounds.exceeded(verdict.distances, verdict.limits) else draws
             if sample.is_made_up and any(self._judged(row, rows)[1] for row in touched):
-                self._expected(reference, sample, layers)  # The layer at fault may be so at this shape alone.
+                # A layer may be wrong at this shape only, so compare the layers here too.
+                self._expected(reference, sample, layers)
+        return self._result(rows, layers, reference.kind, notes)
 
-        judged = [(row, *self._judged(row, rows)) for row in rows.values()]
-        outputs = [
-            OutputCheck(name=row.name, sample=row.label, shape=row.shape, passed=not wrongs, **vars(found))
-            for row, found, wrongs in judged
-        ]
-        checks = layers.results([found for _, found, _ in judged], self.limits.get("layer"))
-        failures = [
-            *(f"Layer {c.name}: {w}." for c in checks for w in bounds.breaches(c, {"relative_l2": c.limit})),
-            *(f"Output {row.name} ({row.label}): {wrong}." for row, _, wrongs in judged for wrong in wrongs),
-            *(
-                f"The limit {name} was given, but no output has that figure."
-                for name in self.overrides
-                if name != "layer" and all(getattr(o, name) is None and not o.problem for o in outputs)
-            ),
-        ]
-        if not any(row.tally.mean_square or row.tally.problem for row in rows.values()):
+    def _result(self, rows: _Rows, layers: LayerChecks, kind: ReferenceKind, notes: list[str]) -> CheckResult:
+        judged = [self._judged(row, rows) for row in rows.values()]
+        outputs = [output for output, _ in judged]
+        checks = layers.results(outputs, self.overrides.get("layer")) if outputs else []
+        failures = []
+        for check in (check for check in checks if not check.passed):
+            reasons = bounds.breaches(check, {"relative_l2": check.limit})
+            failures += [f"Layer {check.name}: {reason}." for reason in reasons]
+        failures += [failure for _, found in judged for failure in found]
+        for name in self.overrides:
+            if name != "layer" and all(getattr(o, name) is None and not o.problem for o in outputs):
+                failures.append(f"The limit {name} was given, but no output has that figure.")
+        untested = layers.got_only_zeros
+        if not any(row.sums.mean_square or row.sums.problem for row in rows.values()):
             failures.append("Nothing was compared: the reference's outputs are empty or all zero.")
-        elif layers.idle and len(layers.idle) == len(checks):
+        elif untested and len(untested) == len(checks):
             failures.append("Nothing was compared: every layer got only zeros. Give real inputs.")
-        elif layers.idle:
-            notes.append(f"{some(layers.idle)}: got only zeros, which tests no weight. Give real inputs.")
+        elif untested:
+            notes.append(f"{some(untested)}: got only zeros, so the weight is untested. Give real inputs.")
+        if not failures and self._passes_zeros(list(rows.values())):
+            failures.append(
+                "Nothing was compared: rounding alone moves the reference so far that outputs of zeros would "
+                "pass. Give more real inputs, or set the limit relative_l2."
+            )
+        if noisy := [output for output in outputs if (output.noise or 0) > _NOISY]:
+            notes.append(
+                f"{some(list(dict.fromkeys(output.name for output in noisy)))}: rounding alone moves the "
+                f"reference by up to {max(output.noise or 0 for output in noisy):.0%}, so only the "
+                "comparison of layers can find a small fault."
+            )
+        widest = _widest([output.limits for output in outputs])
+        measured = {name: widest[name] for name in ("relative_l2", "equal") if name in widest}
         return CheckResult(
             target=self.lowered.report.target,
             ran_on=self.ran_on,
-            reference=reference.kind,
-            limits=self.limits,
+            reference=kind,
+            limits=measured | self.overrides,
             outputs=tuple(outputs),
             layers=tuple(checks),
             failures=tuple(failures),
             notes=tuple(notes),
         )
 
-    def _tally(self, rows: dict[object, _Row], sample: Sample, expected: dict[str, Tensor]) -> list[_Row]:
-        touched, result = [], self.run(*sample.args, **sample.kwargs)
-        for name, actual in structure.pick(self.signature.returns, result).items():
-            new = _Row(name, tuple(actual.shape), Tally(logits=name in self.logits))
+    def _passes_zeros(self, rows: list[_Row]) -> bool:
+        """Whether outputs of zeros would have passed everywhere, which makes the check meaningless.
+
+        Very small outputs are exempt on the simulator, because a few values may be near zero by chance and
+        the layer checks still test the network. They are not exempt on an engine, which only the outputs
+        test.
+        """
+        is_few = self.ran_on == "simulator" and sum(row.sums.count for row in rows) < bounds.FEW_VALUES
+        passes_zeros = all(verdict.passes_zeros for row in rows for verdict in row.verdicts)
+        return passes_zeros and not is_few and not self.overrides.keys() & {"relative_l2", "equal"}
+
+    def _add_to_rows(self, rows: _Rows, sample: Sample, actual: Outputs, expected: Outputs) -> list[_Row]:
+        touched = []
+        for name, x in actual.items():
+            new = _Row(name, tuple(x.shape), ErrorSums(logits=name in self.logits))
             touched.append(row := rows.setdefault((sample.group, name, new.shape), new))
-            row.tally.add(actual, expected.get(name))
+            row.sums.add(x, expected.get(name))
             row.samples.append(sample)
         return touched
 
-    def _judged(self, row: _Row, rows: dict[object, _Row]) -> tuple[Figures, list[str]]:
-        """A few values may be near zero by chance, so they are measured against the output's usual size."""
-        usual = next(other for other in rows.values() if other.name == row.name)
-        is_few = row.samples[0].is_made_up and row.tally.count < bounds.FEW
-        found = row.tally.figures(usual.tally.mean_square if is_few else 0.0)
-        limits = {
-            k: v for k, v in self.limits.items() if not (row.samples[0].is_made_up and k in bounds.SHARES)
+    def _verdicts(
+        self, noise: Noise, sample: Sample, actual: Outputs, expected: Outputs, draws: int
+    ) -> dict[str, _CallResult]:
+        """Measures each output, and draws noise until all are within their limits or the draws run out.
+
+        Another draw can only widen a limit, so stopping early does not change whether an output passes.
+        """
+        outputs = {n: ExpectedOutput(expected[n], logits=n in self.logits, step=noise.step) for n in actual}
+        distances = {name: output.distances(actual[name]) for name, output in outputs.items()}
+        limits: dict[str, Distances] = {}
+        waiting = list(outputs)
+        for seed in range(draws):
+            if not waiting:
+                break
+            with _blaming_reference(noise.reference, sample):
+                drawn = result_structure.pick(self.signature.returns, noise.draw(sample, seed))
+            for name in waiting:
+                outputs[name].add_draw(drawn.get(name))
+                limits[name] = bounds.with_given(outputs[name].limits(), self.overrides)
+            waiting = [name for name in waiting if bounds.exceeded(distances[name], limits[name])]
+        return {
+            name: _CallResult(sample.name, distances[name], limits[name], output.noise, output.passes_zeros)
+            for name, output in outputs.items()
         }
-        return found, bounds.breaches(found, limits)
 
-    def _is_lowered(self, sample: Sample) -> bool:
-        """A saved engine may take shapes that the model was not lowered for here."""
-        try:
-            self.lowered._signature.bind(sample.args, sample.kwargs)
-        except InputError:
-            return False
-        return True
+    def _judged(self, row: _Row, rows: _Rows) -> tuple[OutputCheck, list[str]]:
+        """Returns a row's figures, and a message for each failure.
 
-    def _expected(
-        self, reference: Reference, sample: Sample, layers: LayerChecks | None
-    ) -> dict[str, Tensor]:
-        try:
-            with layers.watching(sample.group) if layers and self._is_lowered(sample) else nullcontext():
-                return structure.pick(self.signature.returns, reference(sample))
-        except (SimulationError, MemoryError):
-            raise
-        except Exception as error:  # The model's own code and its library can raise anything.
-            cause = str(error) if isinstance(error, TrtQuantError) else summary(error)
-            raise ReferenceFailed(
-                f'The {reference.kind} reference fails on "{sample.name}" ({cause}).'
-            ) from error
+        The user's limits apply to all of the row's samples together, and the measured limits to each sample.
+        A made-up shape may have only a few values, which can be near zero by chance. Its relative error is
+        then taken against the magnitude that this output has for the user's samples.
+        """
+        usual, is_made_up = next(o for o in rows.values() if o.name == row.name), row.samples[0].is_made_up
+        is_few = is_made_up and row.sums.count < bounds.FEW_VALUES
+        found = row.sums.figures(usual.sums.mean_square if is_few else 0.0)
+        verdicts = [] if found.problem else row.verdicts
+        worst = _widest([verdict.distances for verdict in verdicts])
+        figures: dict[str, Any] = vars(found) | {name: worst.get(name) for name in bounds.SCALED_ERRORS}
+        skipped = ("layer", *bounds.AGREEMENTS) if is_made_up else ("layer",)
+        given = {name: limit for name, limit in self.overrides.items() if name not in skipped}
+        output = OutputCheck(
+            name=row.name,
+            sample=row.label,
+            shape=row.shape,
+            passed=True,
+            noise=max((v.noise for v in verdicts if v.noise is not None), default=None),
+            limits=_widest([verdict.limits for verdict in verdicts]) | given,
+            **figures,
+        )
+        reasons = [(row.label, bounds.breaches(output, given))]
+        reasons += [(v.sample, bounds.exceeded(v.distances, v.limits)) for v in verdicts]
+        failures = [f"Output {row.name} ({label}): {'; '.join(parts)}." for label, parts in reasons if parts]
+        return dataclasses.replace(output, passed=not failures), failures
+
+    def _expected(self, reference: Reference, sample: Sample, layers: LayerChecks | None) -> Outputs:
+        """Runs the reference. If ``layers`` is given, each layer is also compared during that run.
+
+        The layers are skipped for a shape that a saved engine accepts but the newly lowered network does not.
+        """
+        can_watch = layers is not None and not _refusal(self.lowered._signature, sample)
+        watching = layers.watching(sample.group) if layers and can_watch else nullcontext()
+        with _blaming_reference(reference, sample), watching:
+            return result_structure.pick(self.signature.returns, reference(sample))
+
+
+@contextmanager
+def _blaming_reference(reference: Reference, sample: Sample) -> Iterator[None]:
+    try:
+        yield
+    except (SimulationError, MemoryError):
+        raise
+    except Exception as error:  # The model's own code and its library can raise anything.
+        cause = str(error) if isinstance(error, TrtQuantError) else summary(error)
+        advice = " The engine takes that shape, so narrow its range, or give a sample of that shape."
+        raise ReferenceFailed(
+            f'The {reference.kind} reference fails on "{sample.name}" ({cause}).'
+            + (advice if sample.is_made_up else "")
+        ) from error
+
+
+def _refusal(signature: Signature, sample: Sample) -> str:
+    """Why the engine does not accept this sample, or an empty string if it does."""
+    try:
+        signature.bind(sample.args, sample.kwargs)
+    except InputError as error:
+        return str(error)
+    return ""
+
+
+def _widest(many: list[Distances]) -> Distances:
+    """For each figure, the worst of its values, which is also the widest if they are limits."""
+    names = dict.fromkeys(name for one in many for name in one)
+    return {n: (min if n in bounds.MINIMUMS else max)(one[n] for one in many if n in one) for n in names}

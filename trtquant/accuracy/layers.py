@@ -1,7 +1,10 @@
-"""Compares each layer on the reference's own input, so that earlier layers' rounding is left out.
+"""Compares each quantized layer by itself, so that a failed check can name the layer at fault.
 
-A linear layer is cut out of the very network. Any other module is lowered by itself. A layer that the
-model does not call, or that does not lower alone, is compared as part of the nearest module around it.
+Hooks on the reference record each layer's input and output. The simulator then runs trtquant's version of the
+layer on that same input, which keeps the rounding of earlier layers out of the comparison. A linear layer is
+cut out of the network that is being checked, and any other module is lowered by itself. A layer that the
+model never calls as a module, or that cannot be lowered alone, is compared as part of the nearest module that
+contains it.
 """
 
 import functools
@@ -15,22 +18,26 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from trtquant import api
 from trtquant.accuracy import libraries, limits
-from trtquant.accuracy.figures import Tally
+from trtquant.accuracy.error_sums import ErrorSums
 from trtquant.accuracy.reference import Reference
-from trtquant.accuracy.result import Figures, LayerCheck
-from trtquant.errors import SimulationError, TrtQuantError
-from trtquant.logs import progress
-from trtquant.lowered import Lowered
-from trtquant.modules import PackedLinear
+from trtquant.accuracy.result_rows import Figures, LayerCheck, OutputCheck
+from trtquant.compiler import pipeline
+from trtquant.compiler.lowered import Lowered
+from trtquant.converters.lowerings.int4_planes import Int4Planes
+from trtquant.core.errors import SimulationError, TrtQuantError
+from trtquant.core.logs import progress
+from trtquant.core.options import Options
+from trtquant.core.wording import some
+from trtquant.manifest.report import LayerReport
+from trtquant.manifest.signature import dtype_name
 from trtquant.network.layers import Network
 from trtquant.network.simulator import simulate
 from trtquant.network.values import TORCH_TYPES
-from trtquant.report import LayerReport, some
-from trtquant.signature import dtype_name
+from trtquant.ops.modules import PackedLinear
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+_FIGURES = ("relative_l2", "max_error", "cosine", "equal", "problem")
 _ONLY_QUANTIZING = {
     *("tensorrt.quantize_op", "tensorrt.dynamic_block_quantize_op"),
     *(f"aten.{op}" for op in ("clone", "contiguous", "to", "view", "reshape")),
@@ -38,92 +45,114 @@ _ONLY_QUANTIZING = {
 
 
 class LayerChecks:
-    """``prepared`` is None for an exported program, of which only the linear layers can be told apart."""
+    """Collects the errors of the layers over the runs of one reference.
+
+    A *row* is one layer in the lowering's report, and a *path* is the name of a module in the reference.
+    ``prepared`` is None for an exported program, in which only linear layers can be compared separately.
+    """
 
     def __init__(self, lowered: Lowered, prepared: nn.Module | None, reference: Reference) -> None:
         self.lowered, self.is_float32 = lowered, reference.kind == "dequantized"
-        self.ours = {} if prepared is None else dict(prepared.named_modules())
-        self.theirs = dict(reference.module.named_modules())
+        self.prepared = {} if prepared is None else dict(prepared.named_modules())
+        self.modules = dict(reference.module.named_modules())
         rows = [row for row in lowered.report.layers if row.lowering not in ("unused", "unquantized")]
-        self.beneath: dict[str, list[LayerReport]] = defaultdict(list)
-        self.homes: dict[str, str] = {}
+        self.rows_in: dict[str, list[LayerReport]] = defaultdict(list)
+        """For each path, the rows at or below that module."""
+        self.owners: dict[str, str] = {}
+        """For each row, the path of the innermost module that contains it."""
         for row in rows:
             for path in _ancestors(re.sub(r"#\d+$", "", row.name)):
-                if path in self.theirs:
-                    self.homes.setdefault(row.name, path)
-                    self.beneath[path].append(row)
-        self.covers: dict[str, str] = {}
-        """For each row, the module in which it is compared."""
-        self.tallies: dict[str, dict[object, Tally]] = defaultdict(lambda: defaultdict(Tally))
-        self.types: dict[str, str | None] = {}
-        """A module's type, if the two sides got the same bits to quantize."""
-        self.exercised = set[str]()
+                if path in self.modules:
+                    self.owners.setdefault(row.name, path)
+                    self.rows_in[path].append(row)
+        self.compared_in: dict[str, str] = {}
+        """For each row, the path of the module in which it was compared."""
+        self.sums: dict[str, dict[object, ErrorSums]] = defaultdict(lambda: defaultdict(ErrorSums))
+        self.dtypes: dict[str, str | None] = {}
+        """For each compared module, its dtype if both sides quantized the same input, or else None."""
+        self.got_values = set[str]()
         self._group = ""
         self._alone: dict[tuple[str, str], Lowered | None] = {}
 
     @contextmanager
     def watching(self, group: str) -> Iterator[None]:
-        """Around one call of the reference. The calls of a group are summed."""
+        """Hooks the layers for one call of the reference. The errors of calls in one ``group`` are summed."""
         self._group = group
         calls: dict[str, list[Call]] = defaultdict(list)
         counts = Counter[str]()
 
         def before(path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-            with _as_usual():
-                calls[path].append(pytree.tree_map_only(Tensor, _kept, (args, kwargs)))
+            with _outside_reference():
+                calls[path].append(pytree.tree_map_only(Tensor, _snapshot, (args, kwargs)))
 
         def after(path: str, module: nn.Module, args: Any, result: Any) -> None:
-            with _as_usual():
+            with _outside_reference():
                 self._visit(path, counts[path], calls[path].pop(), result)
             counts[path] += 1
 
         with ExitStack() as hooks:
-            for path in list(self.beneath):
-                module, enter = self.theirs[path], functools.partial(before, path)
+            for path in list(self.rows_in):
+                module, enter = self.modules[path], functools.partial(before, path)
                 hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(functools.partial(after, path)))
             yield
 
     @property
-    def idle(self) -> list[str]:
-        """The layers that only ever got zeros, which any weight would have passed."""
-        return [path or "model" for path in self.types if path not in self.exercised]
+    def got_only_zeros(self) -> list[str]:
+        """The layers whose input was always zero, so that even a wrong weight would have passed."""
+        return [path or "model" for path in self.dtypes if path not in self.got_values]
 
-    def results(self, whole: Sequence[Figures], limit: float | None) -> list[LayerCheck]:
-        """What no module took is compared as part of the whole model, for which these are the figures."""
-        found = {path: [tally.figures() for tally in parts.values()] for path, parts in self.tallies.items()}
-        if whole and "" not in found:
-            found[""] = list(whole)
+    @property
+    def rows_by_module(self) -> dict[str, list[LayerReport]]:
+        """The rows, grouped by the module in which they were compared. The whole model has the rest."""
+        grouped = defaultdict(list)
+        for row in self.rows_in[""]:
+            grouped[self.compared_in.get(row.name, "")].append(row)
+        return grouped
+
+    def results(self, whole: Sequence[OutputCheck], limit: float | None) -> list[LayerCheck]:
+        """One result for each compared module, with the worst first.
+
+        Layers that could not be compared in any module are reported as ``model``, which passes if the outputs
+        in ``whole`` do. ``limit`` is the user's ``layer`` limit, and replaces every default.
+        """
+        found = {path: [sums.figures() for sums in parts.values()] for path, parts in self.sums.items()}
         checks = []
-        for path, parts in found.items():
-            if not (rows := [row for row in self.beneath[path] if self.covers.get(row.name, "") == path]):
-                continue
-            dtype, worst = self.types.get(path), max(parts, key=lambda part: part.badness)
-            if dtype is None or self.is_float32:
-                default = limits.for_outputs(self.beneath[path])
+        for path, rows in self.rows_by_module.items():
+            worst: Figures
+            if path in found:
+                dtype, worst = self.dtypes[path], max(found[path], key=lambda part: part.badness)
+                if dtype is not None and not self.is_float32:
+                    allowed = limits.for_one_layer(rows, dtype)
+                else:
+                    allowed = limits.for_module(self.rows_in[path])
+                passed = not limits.breaches(worst, {"relative_l2": allowed})
             else:
-                default = limits.tight(rows, dtype)
-            allowed = default if limit is None else limit
-            others = [row.name for row in rows if self.homes[row.name] != path]
+                worst = max(whole, key=lambda output: (not output.passed, output.badness))
+                allowed, passed = worst.limits.get("relative_l2", 0.0), worst.passed
+            if limit is not None:
+                allowed, passed = limit, not limits.breaches(worst, {"relative_l2": limit})
+            others = [row.name for row in rows if self.owners[row.name] != path]
             checks.append(
                 LayerCheck(
                     name=path or "model",
                     format=", ".join(dict.fromkeys(row.format for row in rows)),
                     bytes=sum(row.nbytes for row in rows),
                     limit=allowed,
-                    passed=not limits.breaches(worst, {"relative_l2": allowed}),
-                    note=f"It stands for {some(others)}, which cannot be compared alone." if others else "",
-                    **vars(worst) | {"top1": None, "kl": None},
+                    passed=passed,
+                    note=f"It includes {some(others)}, which cannot be compared alone." if others else "",
+                    **{name: getattr(worst, name) for name in _FIGURES},
                 )
             )
         return sorted(checks, key=lambda check: (check.passed, -check.badness))
 
-    def _open_rows(self, path: str) -> list[LayerReport]:
-        """Those that no module further in has taken."""
-        return [row for row in self.beneath[path] if len(self.covers.get(row.name, "")) <= len(path)]
+    def _remaining_rows(self, path: str) -> list[LayerReport]:
+        """The rows at or below ``path`` that have not been compared in a module further down."""
+        return [row for row in self.rows_in[path] if len(self.compared_in.get(row.name, "")) <= len(path)]
 
     def _visit(self, path: str, count: int, call: Call, result: Any) -> None:
-        if not (rows := self._open_rows(path)):
+        """Compares one call of a module of the reference. ``count`` is the number of its earlier calls."""
+        if not (rows := self._remaining_rows(path)):
             return
         expected = _tensors(pytree.tree_map(libraries.plain, result))
         inputs = _tensors(call)
@@ -133,28 +162,32 @@ class LayerChecks:
             dtype: str | None = dtype_name(x.dtype)
         else:
             actual = self._lowered_alone(path, call) if path else None
-            dtype = dtype_name(actual[0].dtype) if actual and self._is_one_step(path) else None
+            dtype = dtype_name(actual[0].dtype) if actual and self._quantizes_once(path) else None
         if actual and len(actual) == len(expected):
-            self.covers.update((row.name, path) for row in rows)
-            self.types[path] = dtype
+            self.compared_in.update((row.name, path) for row in rows)
+            self.dtypes[path] = dtype
             for i, pair in enumerate(zip(actual, expected, strict=True)):
-                self.tallies[path][self._group, i].add(*pair)
+                self.sums[path][self._group, i].add(*pair)
             if any(not x.is_floating_point() or x.any() for x in inputs) or not inputs:
-                self.exercised.add(path)
+                self.got_values.add(path)
 
-    def _is_one_step(self, path: str) -> bool:
-        """An output quantizer, or a second layer, gets values that already differ in their last bits."""
-        rows = self.beneath[path]
+    def _quantizes_once(self, path: str) -> bool:
+        """Whether the module is a single layer, whose only activation quantizer is on its input.
+
+        An output quantizer or a second layer gets values that already differ by rounding between the two
+        sides, so it needs a wider limit.
+        """
+        rows = self.rows_in[path]
         rest = [row for row in rows if not row.name.endswith((".input", "input_quantizer"))]
-        return len(rest) <= 1 and all(self.homes[row.name] == path for row in rest)
+        return len(rest) <= 1 and all(self.owners[row.name] == path for row in rest)
 
     def _cut(self, path: str, count: int, inputs: list[Tensor], outputs: list[Tensor]) -> Network | None:
-        """For a module that is one product and nothing more."""
-        if self.ours:
-            module = self.ours.get(path)
+        """The part of the network that computes this call, if the module is only a linear layer."""
+        if self.prepared:
+            module = self.prepared.get(path)
             if type(module) is not PackedLinear or module._forward_hooks or module._forward_pre_hooks:
                 return None
-        elif not _is_linear(self.theirs[path]) or not all(row.weights for row in self.beneath[path]):
+        elif not _is_linear(self.modules[path]) or not all(row.weights for row in self.rows_in[path]):
             return None
         if len(inputs) != 1 or len(outputs) != 1:
             return None
@@ -164,53 +197,57 @@ class LayerChecks:
     @functools.cached_property
     def _cuts(self) -> Mapping[str, list[Network]]:
         cuts = defaultdict(list)
-        with suppress(SimulationError):  # A network with a loop still runs on a GPU; its layers lower alone.
+        # The simulator refuses a network with a loop, which a GPU can run. Its layers are lowered alone.
+        with suppress(SimulationError):
             for name, cut in self.lowered._layers.cuts():
                 cuts[re.sub(r"#\d+$", "", name)].append(cut)
         return cuts
 
     def _lowered_alone(self, path: str, call: Call) -> list[Tensor] | None:
-        if (module := self.ours.get(path)) is None:
+        """Lowers one module by itself and simulates the call. Returns None if that is not possible."""
+        if (module := self.prepared.get(path)) is None:
             return None
         if self.is_float32:
-            dtype = getattr(torch, self._type_of(module) or self._type_of(self.ours[""]) or "float32")
+            dtype = _float_type(module) or _float_type(self.prepared[""]) or torch.float32
             call = pytree.tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, call)
         leaves = pytree.tree_leaves(call)
         key = path, repr([(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves])
         try:
             if key not in self._alone:
                 self._alone[key] = None
-                self._alone[key] = api.lower(
-                    module, call[0], kwargs=call[1], target=self.lowered.report.target
+                # Force the lowering that the layer has in the whole network. That choice depends on the
+                # fewest rows that the input can have, and this call may have more.
+                planes = [row.lowering == Int4Planes.name for row in self.rows_in[path] if row.weights]
+                example = pipeline.Example(module, *call, None, least_rows=1 if all(planes) else None)
+                options = Options(
+                    target=self.lowered.report.target, prefer="speed" if any(planes) else "size"
                 )
+                self._alone[key] = pipeline.lower(example, options)[0]
             lowered = self._alone[key]
             return None if lowered is None else _tensors(lowered.simulate(*call[0], **call[1]))
-        except TrtQuantError:  # The module around it takes over, and the result says so.
+        except TrtQuantError:  # The layer is compared in the enclosing module, and a note says so.
             return None
 
-    @staticmethod
-    def _type_of(module: nn.Module | None) -> str | None:
-        for child in () if module is None else module.modules():
-            kinds = (getattr(child, "_dtype", None), *(p.dtype for p in child.parameters(recurse=False)))
-            if kind := next((k for k in kinds if isinstance(k, torch.dtype) and k.is_floating_point), None):
-                return dtype_name(kind)
-        return None
+
+def _float_type(module: nn.Module) -> torch.dtype | None:
+    for child in module.modules():
+        for dtype in (getattr(child, "_dtype", None), *(p.dtype for p in child.parameters(recurse=False))):
+            if isinstance(dtype, torch.dtype) and dtype.is_floating_point:
+                return dtype
+    return None
 
 
 @contextmanager
-def _as_usual() -> Iterator[None]:
-    """A hook runs inside the reference's forward, whose modes and autocast must not reach our side."""
-    with ExitStack() as stack:
-        while torch.overrides._get_current_function_mode() is not None:
-            stack.enter_context(torch.overrides._pop_mode_temporarily())
-        stack.enter_context(torch.autocast("cpu", enabled=False))
-        stack.callback(progress.removeFilter, _drop)
-        progress.addFilter(_drop)
+def _outside_reference() -> Iterator[None]:
+    """Suspends the reference's function modes and progress messages while a hook runs trtquant's code."""
+    with libraries.paused(), ExitStack() as stack:
+        stack.callback(progress.removeFilter, _drop_record)
+        progress.addFilter(_drop_record)
         yield
 
 
-def _drop(record: object) -> bool:
-    """Lowering one module is no step of its own."""
+def _drop_record(record: object) -> bool:
+    """A logging filter. Lowering a single module is not a step that the user needs to see."""
     return False
 
 
@@ -221,9 +258,9 @@ def _ancestors(name: str) -> Iterator[str]:
     yield ""
 
 
-def _kept(x: Tensor) -> Tensor:
-    y: Tensor = libraries.plain(x).detach().clone()
-    return y
+def _snapshot(x: Tensor) -> Any:
+    """A plain copy of an input, since the module may write into the original."""
+    return libraries.plain(x).detach().clone()
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -231,18 +268,18 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _is_linear(module: nn.Module) -> bool:
-    """A module of an unflattened program that multiplies its input, perhaps quantized, and no more."""
+    """Whether a module of an unflattened program is one linear op, with at most a quantizer before it."""
     steps = _steps(module)
     return steps[:1] in (["aten.linear"], ["trtquant.linear"]) and _ONLY_QUANTIZING.issuperset(steps[1:])
 
 
 def _steps(module: Any) -> list[str]:
-    """The ops from the result back to the input, along their first arguments."""
+    """The ops on the way from a module's result back to its input, following each op's first operand."""
     steps, sources = [], module.graph.output_node().all_input_nodes if hasattr(module, "graph") else []
     while sources and (node := sources[0]).op.startswith("call"):
-        is_module = node.op == "call_module"
-        steps += (
-            _steps(module.get_submodule(node.target)) if is_module else [str(node.target).rpartition(".")[0]]
-        )
+        if node.op == "call_module":
+            steps += _steps(module.get_submodule(node.target))
+        else:
+            steps.append(str(node.target).rpartition(".")[0])
         sources = node.all_input_nodes
     return steps

@@ -1,6 +1,5 @@
-"""Runs a ModelOpt NVFP4 or MX model eagerly with no GPU."""
+"""Runs ModelOpt's NVFP4 and MX quantizers on a CPU, for calibration and for the reference of a check."""
 
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,52 +8,45 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
+# The keys are the op's arguments: the total and exponent bits of a code, and then those of a scale.
 _CLASSES = {(4, 2, 8, 4): NVFP4QTensor, (4, 2, 9, 8): MXFP4QTensor, (8, 4, 9, 8): MXFP8QTensor}
 
 
 class BlocksOnCpu(TorchFunctionMode):
-    """In this context, ModelOpt's CUDA-only block op is answered by ModelOpt's own ``QTensor`` classes.
+    """A context in which ModelOpt's CUDA-only block quantization op runs on ModelOpt's ``QTensor`` classes.
 
-    In an NVFP4 block too small for any FP8 scale, the kernel gives zeros and they give the least scale.
-    ``MXFP4QTensor`` rounds a tie toward zero, where the kernel rounds it to even.
+    The results differ from the CUDA kernel's in two cases. If an NVFP4 block is too small for any FP8 scale,
+    the kernel gives zeros, while ``NVFP4QTensor`` uses the smallest scale. ``MXFP4QTensor`` rounds a tie
+    toward zero, while the kernel rounds it to even.
+
+    ``is_frozen`` promises that the weights do not change. Each weight is then packed only once, even if the
+    context is entered again, and an input that consecutive layers share is also quantized only once.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_frozen: bool = False) -> None:
         super().__init__()
-        self._weights: dict[Tensor, tuple[Any, ...]] | None = None
+        self._is_frozen = is_frozen
+        self._weights: dict[Tensor, tuple[Any, ...]] = {}
         self._last: tuple[Any, ...] = (None,)
 
-    @classmethod
-    def for_frozen_model(cls) -> "BlocksOnCpu":
-        """Packs each weight once, however often it is entered, and an input once for layers in a row."""
-        mode = cls()
-        mode._weights = {}
-        return mode
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = torch.ops.tensorrt.dynamic_block_quantize_op
         if func not in (op, op.default) or tuple(args[3:7]) not in _CLASSES or args[0].is_cuda:
             return func(*args, **(kwargs or {}))
         x, block, amax = args[:3]
-        kept = self._weights if self._weights is not None and isinstance(x, nn.Parameter) else {}
-        # Two layers can share a weight and quantize it each in its own way.
-        way = tuple(args[3:7]), block, None if amax is None else amax.float().amax().item()
-        # Queries, keys and values come from one input.
-        state = None if self._weights is None or x.is_inference() else (x._version, way)
+        cache = self._weights if self._is_frozen and isinstance(x, nn.Parameter) else {}
+        # Two layers can share a weight but quantize it with different settings.
+        settings = tuple(args[3:7]), block, None if amax is None else amax.float().amax().item()
+        # The query, key and value projections all quantize the same input, so the last result is reused.
+        state = (x._version, settings) if self._is_frozen and not x.is_inference() else None
         if state is not None and self._last[0] is x and self._last[1] == state:
             return self._last[2].clone()
-        if x not in kept or kept[x][0] != way:
-            kept[x] = way, *_packed(_CLASSES[way[0]], x, block, amax)
-        _, packed, scales, global_scale = kept[x]
+        if x not in cache or cache[x][0] != settings:
+            cache[x] = settings, *_packed(_CLASSES[settings[0]], x, block, amax)
+        _, packed, scales, global_scale = cache[x]
         values = packed.dequantize(scale=scales, double_scale=global_scale, block_sizes={-1: block})
         values = values[:, : x.shape[-1]].reshape(x.shape).to(x.dtype)
-        if state is not None and kept is not self._weights:
+        if state is not None and cache is not self._weights:
             self._last = x, state, values.clone()
         return values
 
@@ -71,7 +63,7 @@ def _packed(kind: Any, x: Tensor, block: int, amax: Tensor) -> tuple[Any, Tensor
 
 
 def static_nvfp4(quantizer: Any, weight: Tensor) -> Tensor:
-    """This quantizer's forward needs Triton. These are the values that ModelOpt's export gives."""
+    """Gives the values of ModelOpt's export, in place of a static quantizer's Triton-only forward."""
     block = quantizer.block_sizes[-1]
     padded = pad(weight, (0, -weight.shape[-1] % block))
     global_scale = NVFP4QTensor.get_weights_scaling_factor_2_from_quantizer(quantizer)

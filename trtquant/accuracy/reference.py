@@ -1,4 +1,7 @@
-"""The side of a check that is not ours. It runs a copy, so the user's model stays as it was."""
+"""The reference of a check: the model as PyTorch and the source library run it.
+
+The reference is a copy that shares the model's tensors, so the user's model is left unchanged.
+"""
 
 import dataclasses
 from contextlib import nullcontext
@@ -11,15 +14,18 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from trtquant import copying, modules, ops
-from trtquant.accuracy import dequantized, libraries, reloading
+from trtquant.accuracy import dequantized, libraries, library_loader
+from trtquant.accuracy.libraries.target_types import lacks
 from trtquant.accuracy.modelopt_cpu import BlocksOnCpu
 from trtquant.accuracy.result import ReferenceKind
 from trtquant.accuracy.samples import Sample
 from trtquant.backend import export
-from trtquant.errors import InputError
-from trtquant.modules import PackedWeight, Quantize
-from trtquant.target import Target
+from trtquant.compiler import copying
+from trtquant.core.errors import InputError
+from trtquant.core.target import Target
+from trtquant.ops import library as ops
+from trtquant.ops import modules
+from trtquant.ops.modules import PackedWeight, Quantize
 
 
 @dataclass(frozen=True)
@@ -28,79 +34,81 @@ class Reference:
     module: nn.Module
     target: Target
     notes: tuple[str, ...] = ()
-    _blocks: BlocksOnCpu = field(default_factory=BlocksOnCpu.for_frozen_model)
+    _blocks: BlocksOnCpu = field(default_factory=lambda: BlocksOnCpu(is_frozen=True))
 
     def __call__(self, sample: Sample) -> Any:
         (args, kwargs), is_float32 = sample.copied(), self.kind == "dequantized"
         if is_float32:
             args, kwargs = pytree.tree_map(dequantized.widened, (args, kwargs))
-        with (
-            libraries.running(self.target, self._blocks),
-            dequantized.InFloat32() if is_float32 else nullcontext(),
-        ):
+        widening = dequantized.InFloat32() if is_float32 else nullcontext()
+        with torch.no_grad(), self._blocks, libraries.running(self.target), widening:
             return pytree.tree_map(libraries.plain, self.module(*args, **kwargs))
 
 
 def make(model: nn.Module | ExportedProgram, target: Target, wanted: ReferenceKind) -> Reference:
-    """What comes back is of the kind ``reader`` where some layer has no other."""
+    """Builds the wanted kind of reference.
+
+    The result has the kind ``reader`` if any layer exists only in trtquant's own form, as it does after
+    ``prepare``, or after ``load`` if no library can load the checkpoint again.
+    """
     if isinstance(model, ExportedProgram):
         return _of_program(model, target, wanted)
     copies: dict[int, Any] = {}
-    notes, theirs = [], set[nn.Module]()
+    notes, reloaded = [], set[nn.Module]()
     for module in model.modules() if wanted != "reader" else ():
         if (found := vars(module).get(modules.ORIGIN)) is not None:
             try:
-                copies[id(module)] = reloading.reloaded(module, *found)
-                theirs.update(module.modules())
-                notes.append(f"For the reference, {found[0]} loaded the checkpoint again.")
+                copies[id(module)] = library_loader.reloaded(module, *found)
+                reloaded.update(module.modules())
+                notes.append(f"The reference is the checkpoint as {found[0]} loads it.")
             except InputError as error:
-                notes.append(f"No library gave a reference: {str(error).rstrip('. ')}.")
-    ours = [m for m in model.modules() if isinstance(m, PackedWeight | Quantize) and m not in theirs]
-    for module in ours:
-        copies[id(module)] = (
-            PackedWeight(module.found(), target)
-            if isinstance(module, PackedWeight)
-            else Quantize(dataclasses.replace(module.planned, target=target))
-        )
-    _refuse_impossible(wanted, is_ours=bool(ours))
+                notes.append(f"No library could load a reference: {str(error).rstrip('. ')}.")
+    packed = [m for m in model.modules() if isinstance(m, PackedWeight | Quantize) and m not in reloaded]
+    for module in packed:
+        if isinstance(module, PackedWeight):
+            copies[id(module)] = PackedWeight(module.found(), target)
+        else:
+            copies[id(module)] = Quantize(dataclasses.replace(module.planned, target=target))
+    _refuse_impossible(wanted, uses_reader=bool(packed))
     copying.switch_off_caches(model, copies)
     new = copying.copied(model, copies, {})
     libraries.adjust(new, target)
     if wanted == "dequantized":
         dequantized.adjust(new)
-    return Reference("reader" if ours else wanted, new, target, tuple(notes))
+    return Reference("reader" if packed else wanted, new, target, tuple(notes))
 
 
-def _refuse_impossible(wanted: ReferenceKind, *, is_ours: bool) -> None:
-    if wanted == "reader" and not is_ours:
-        raise InputError("the reference reader is for a model from trtquant.load or prepare. Leave it out.")
-    if wanted == "dequantized" and is_ours:
-        raise InputError("no source library holds this model's weights, so none can dequantize them.")
+def _refuse_impossible(wanted: ReferenceKind, *, uses_reader: bool) -> None:
+    if wanted == "reader" and not uses_reader:
+        raise InputError('reference="reader" is for a model from trtquant.load or prepare. Use auto.')
+    if wanted == "dequantized" and uses_reader:
+        raise InputError("no source library can dequantize this model's weights. Use the reference auto.")
 
 
 def _of_program(program: ExportedProgram, target: Target, wanted: ReferenceKind) -> Reference:
-    """Unflattened, so that its layers can be hooked."""
+    """The reference for an exported program, which is unflattened so that its layers can be hooked.
+
+    An activation quantizer whose type the target lacks is removed, as it is from the network.
+    """
     if wanted == "dequantized":
-        raise InputError(
-            "an exported program has its types fixed, so it has no float32 form. Pass the module."
-        )
-    is_ours = any(node.target in (ops.LINEAR, ops.DEQUANTIZE, ops.QUANTIZE) for node in program.graph.nodes)
-    _refuse_impossible(wanted, is_ours=is_ours)
+        raise InputError("the dequantized reference cannot cast an exported program. Pass the nn.Module.")
+    uses_reader = any(node.target in ops.QUANTIZED for node in program.graph.nodes)
+    _refuse_impossible(wanted, uses_reader=uses_reader)
     graph_module, fed = export.copied_graph(program), export.input_names(program)
     activations = set[Node]()
     for node in graph_module.graph.nodes:
         if node.name in fed or not activations.isdisjoint(node.all_input_nodes):
             activations.add(node)
-        # What a quantizer has quantized before is quantized again as an activation is.
-        if libraries.lacks(target, _float_bits(node)) and (node in activations or _is_requantized(node)):
+        # A second quantizer on a weight, as in W4A8, is treated like an activation's quantizer.
+        if lacks(target, _float_bits(node)) and (node in activations or _is_requantized(node)):
             node.target, node.args, node.kwargs = torch.ops.aten.clone.default, node.args[:1], {}
     graph_module.recompile()
     edited = program._update(graph_module, program.graph_signature)
-    return Reference("reader" if is_ours else "eager", torch.export.unflatten(edited), target)
+    return Reference("reader" if uses_reader else "eager", torch.export.unflatten(edited), target)
 
 
 def _float_bits(node: Node) -> tuple[int, int] | None:
-    """The exponent and mantissa bits of one of ModelOpt's quantizer nodes."""
+    """The exponent and mantissa bits of a ModelOpt quantizer node, or None for any other node."""
     name = str(node.target)
     if not name.startswith(("tensorrt.quantize_op", "tensorrt.dynamic_block_quantize_op")):
         return None

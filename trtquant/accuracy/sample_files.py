@@ -1,35 +1,40 @@
-"""Reads real inputs from a safetensors or an npz file. Nothing is unpickled."""
+"""Reads the user's real inputs from a safetensors or an npz file. Nothing is unpickled."""
 
+import os
 import re
-import zipfile
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trtquant.errors import InputError, about, blaming_input
-from trtquant.tensor_files import open_checkpoint
+from trtquant.core.errors import InputError, about, blaming_input
+from trtquant.core.paths import expanded
+from trtquant.core.tensor_files import open_checkpoint
 
 SIZE_LIMIT, ARRAY_LIMIT = 2 << 30, 10_000
 _SAVE = "Save the inputs with safetensors or numpy.savez, as arrays of numbers."
 _NUMBERED = (r"(?P<number>\d{1,9})[./](?P<name>.+)", r"(?P<name>.+)[./](?P<number>\d{1,9})")
 
 
-def read(path: Path) -> list[dict[str, Tensor]]:
-    """The tensors by name. Keys such as ``0.pixel_values`` or ``pixel_values/0`` make several sets."""
-    with about(path):
+def read(filename: str | os.PathLike[str]) -> list[dict[str, Tensor]]:
+    """Returns the file's samples, each as a dict of tensors by name.
+
+    Numbered keys, such as ``0.pixel_values`` or ``pixel_values/0``, give one sample for each number.
+    """
+    with about(path := expanded(filename)):
         try:
             with path.open("rb") as file:
                 start, size = file.read(10), file.seek(0, 2)
         except OSError as error:
             raise InputError(f"it cannot be read ({error.strerror}). Check the path.") from error
         _refuse_past_limits(size, 0)
-        is_archive = start.startswith((b"PK\x03\x04", b"PK\x05\x06")) and start[8:9] != b"{"
-        if not is_archive and start[8:9] != b"{":
+        is_safetensors = start[8:9] == b"{"
+        if not is_safetensors and not start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
             raise InputError(f"it is neither a safetensors nor an npz file. {_SAVE}")
-        tensors = _npz(path) if is_archive else None
+        tensors = None if is_safetensors else _npz(path)
     tensors = open_checkpoint(path).tensors if tensors is None else tensors
     with about(path):
         _refuse_past_limits(0, len(tensors))
@@ -45,36 +50,41 @@ def read(path: Path) -> list[dict[str, Tensor]]:
     return [dict(tensors)]
 
 
+def is_unnamed(sample: Mapping[str, Tensor]) -> bool:
+    """Whether the keys are arr_0, arr_1 and so on, as NumPy calls arrays that are saved without names."""
+    return all(key == f"arr_{i}" for i, key in enumerate(sample))
+
+
+def renamed(
+    sample: Mapping[str, Tensor], inputs: Iterable[str], aliases: Mapping[str, str]
+) -> dict[str, Tensor]:
+    """Replaces each key by the input that it means: arr_N is input number N, and ``aliases`` has the rest.
+
+    Any other key is kept, so that the caller can refuse it.
+    """
+    names = {f"arr_{i}": name for i, name in enumerate(inputs)} | dict(aliases)
+    return {names.get(key, key): tensor for key, tensor in sample.items()}
+
+
 def _npz(path: Path) -> dict[str, Tensor]:
     tensors = {}
-    with blaming_input("NumPy cannot read it", _SAVE), zipfile.ZipFile(path) as archive:
-        members = [m for m in archive.infolist() if not m.is_dir() and not m.filename.startswith("__MACOSX/")]
+    with blaming_input("NumPy cannot read it", _SAVE), np.load(path, allow_pickle=False) as archive:
+        members = archive.zip.infolist()
         _refuse_past_limits(sum(member.file_size for member in members), len(members))
-        for member in members:
-            if not member.filename.endswith(".npy"):
-                raise InputError(
-                    f"{member.filename} in it is no array; torch.save writes such files. {_SAVE}"
-                )
-            with archive.open(member) as file:
-                is_first = np.lib.format.read_magic(file) == (1, 0)
-                header = (
-                    np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
-                )
-                shape, _, dtype = header(file)
-                if (
-                    dtype.kind not in "biuf"
-                    or np.prod(shape, dtype=float) * dtype.itemsize > member.file_size
-                ):
-                    raise InputError(f"{member.filename} in it holds no numbers, or is cut short. {_SAVE}")
-                file.seek(0)
-                array = np.lib.format.read_array(file, allow_pickle=False)
+        for name in (name for name in archive if not name.startswith("__MACOSX/") and not name.endswith("/")):
+            try:
+                array = archive[name]
+            except MemoryError as error:  # The file is within the limit, so the array's header is wrong.
+                raise InputError(f"the array {name} is cut short. {_SAVE}") from error
+            if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
+                raise InputError(f"{name} is not a numeric array. torch.save writes such files. {_SAVE}")
             native = array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
-            tensors[member.filename.removesuffix(".npy")] = torch.from_numpy(native)
+            tensors[name] = torch.from_numpy(native)
     return tensors
 
 
 def _refuse_past_limits(size: int, count: int) -> None:
     if size > SIZE_LIMIT or count > ARRAY_LIMIT:
         raise InputError(
-            f"it is over the limit of {SIZE_LIMIT >> 30} GiB or {ARRAY_LIMIT} tensors. Use fewer."
+            f"it is over the limit of {SIZE_LIMIT >> 30} GiB or {ARRAY_LIMIT} tensors. Save fewer samples."
         )

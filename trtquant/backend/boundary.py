@@ -1,4 +1,7 @@
-"""Reduces a lowered graph's boundary to plain tensors, and records what was there as a Signature."""
+"""Reduces a lowered graph's inputs and results to plain tensors, which is all that an engine has.
+
+The model's original arguments and result structure are recorded in a ``Signature``.
+"""
 
 import itertools
 import re
@@ -11,10 +14,11 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
-from trtquant import structure
-from trtquant.backend.ranges import input_specs, size_range
-from trtquant.errors import InputError
-from trtquant.signature import CARRIERS, Binding, Signature, dtype_name
+from trtquant.backend.ranges import SHAPE_KEYS, input_specs, size_range
+from trtquant.backend.symbols import NUMBERS
+from trtquant.core.errors import InputError
+from trtquant.manifest import result_structure
+from trtquant.manifest.signature import CARRIERS, Binding, Signature, dtype_name
 
 _TYPES = ("float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8", "bool")
 
@@ -25,14 +29,15 @@ def check_boundary(module: GraphModule) -> None:
         value, role = node.meta.get("val"), "input" if node.op == "placeholder" else "result"
         if isinstance(value, Tensor) and dtype_name(value.dtype) not in (*_TYPES, *CARRIERS):
             raise InputError(f"{role} {node.name} is {value.dtype}, which TensorRT lacks. Use float32.")
-        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
-            raise InputError(f"{role} {node.name} is a number that varies. Make it a tensor.")
+        if isinstance(value, NUMBERS):
+            raise InputError(f"{role} {node.name} is a dynamic Python number. Make it a tensor.")
 
 
 def lift_buffers(module: GraphModule, buffers: Mapping[str, str]) -> dict[str, Tensor]:
-    """Makes them the last inputs, so that the passes take nothing that reads them for a constant.
+    """Turns buffers into the graph's last inputs, so that no pass folds the ops that use them as constants.
 
-    ``buffers`` has their names by path. What comes back has those that the graph reads.
+    ``buffers`` maps each buffer's path among the engine's inputs to its attribute name. The result has, by
+    path, the buffers that the graph uses.
     """
     graph, lifted = module.graph, {}
     reads = {node.target: node for node in graph.find_nodes(op="get_attr")}
@@ -55,9 +60,9 @@ def flatten_boundary(
     leaves: Mapping[str, Any],
     types: Sequence[torch.dtype | None] = (),
 ) -> Signature:
-    """Changes the graph: only tensor inputs and distinct tensor results remain.
+    """Changes the graph in place, so that only tensor inputs and distinct tensor results remain.
 
-    ``types`` has the model's type of each result that the graph carries in another.
+    ``types`` has the model's original dtype for each result that the graph computes in another dtype.
     """
     paths, constants = _keep_tensor_inputs(module, leaves)
     inputs = list(map(_input_binding, paths.values(), input_specs(module)))
@@ -74,6 +79,7 @@ def flatten_boundary(
 
 
 def _ties(module: GraphModule) -> list[list[tuple[str, int]]]:
+    """The groups of input axes that must have the same size."""
     axes = defaultdict(list)
     for node in module.graph.find_nodes(op="placeholder"):
         for axis, size in enumerate(node.meta["val"].shape):
@@ -83,7 +89,7 @@ def _ties(module: GraphModule) -> list[list[tuple[str, int]]]:
 
 
 def unbounded_inputs(module: GraphModule) -> list[str]:
-    """Inputs with a dynamic axis that has no upper bound, for which Torch-TensorRT picks one."""
+    """The inputs that have a dynamic axis with no upper bound. Torch-TensorRT picks a bound for them."""
     return [
         str(node.target)
         for node in module.graph.find_nodes(op="placeholder")
@@ -102,19 +108,21 @@ def _keep_tensor_inputs(
             constants[path] = value
             module.graph.erase_node(node)
         else:
-            raise InputError(f"input {path} is a {type(value).__name__}. Pass tensors, numbers or text.")
+            raise InputError(f"input {path} is a {type(value).__name__}. Pass tensors, numbers or strings.")
     return paths, constants
 
 
 def _keep_tensor_results(
     module: GraphModule, out_spec: pytree.TreeSpec, types: Sequence[torch.dtype | None], taken: set[str]
 ) -> tuple[list[tuple[Node, str]], Any, dict[str, str]]:
-    """A result is named after its field, such as ``logits``, where it has one."""
+    """A result is named after its field, such as ``logits``, if it has one."""
     output = module.graph.output_node()
     leaves = pytree.tree_leaves(output.args[0])
-    numbered = [structure.Output(str(i)) if isinstance(leaf, Node) else leaf for i, leaf in enumerate(leaves)]
-    # Not by pytree's key paths, which diffusers' results lack.
-    fields = dict(structure.keys(structure.describe(pytree.tree_unflatten(numbered, out_spec))))
+    numbered = [
+        result_structure.Output(str(i)) if isinstance(leaf, Node) else leaf for i, leaf in enumerate(leaves)
+    ]
+    # pytree's key paths would be simpler, but diffusers' output classes do not have them.
+    fields = dict(result_structure.keys(result_structure.describe(pytree.tree_unflatten(numbered, out_spec))))
     names: dict[tuple[Node, torch.dtype | None], str] = {}
     results = list(itertools.zip_longest(leaves, types))
     for i, result in enumerate(results):
@@ -124,11 +132,12 @@ def _keep_tensor_results(
         raise InputError("the model returns no tensor, so there is nothing for an engine to compute.")
     output.args = (tuple(node for node, _ in names),)
     marks = [
-        structure.Output(names[leaf, kind]) if isinstance(leaf, Node) else leaf for leaf, kind in results
+        result_structure.Output(names[leaf, kind]) if isinstance(leaf, Node) else leaf
+        for leaf, kind in results
     ]
     carried = {name: dtype_name(kind) for (_, kind), name in names.items() if kind is not None}
     outputs = [(node, name) for (node, _), name in names.items()]
-    return outputs, structure.describe(pytree.tree_unflatten(marks, out_spec)), carried
+    return outputs, result_structure.describe(pytree.tree_unflatten(marks, out_spec)), carried
 
 
 def _free_name(wanted: str, otherwise: str, taken: set[str]) -> str:
@@ -140,8 +149,7 @@ def _free_name(wanted: str, otherwise: str, taken: set[str]) -> str:
 
 
 def _input_binding(name: str, spec: Any) -> Binding:
-    keys = ("min_shape", "opt_shape", "max_shape")
-    shapes = [list(spec.shape[key] if isinstance(spec.shape, dict) else spec.shape) for key in keys]
+    shapes = [list(spec.shape[key] if isinstance(spec.shape, dict) else spec.shape) for key in SHAPE_KEYS]
     return Binding(name, dtype_name(spec.dtype.to(torch.dtype)), *shapes)
 
 

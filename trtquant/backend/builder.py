@@ -1,4 +1,4 @@
-"""Runs TensorRT's builder."""
+"""Runs TensorRT's builder, checks that it can build for a target, and explains a failed build."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -8,37 +8,40 @@ from unittest.mock import patch
 import torch
 from torch.fx import GraphModule
 
-from trtquant import rebuilding
 from trtquant.backend import refused_op
 from trtquant.backend.builder_log import BuilderLog, capture_log
 from trtquant.backend.context import device_target
 from trtquant.backend.definition import Definition
 from trtquant.backend.torch_trt import IS_RTX, torch_tensorrt, trt
-from trtquant.errors import BuildError, InputError
-from trtquant.target import Target
+from trtquant.core import shell_commands
+from trtquant.core.errors import BuildError, InputError
+from trtquant.core.target import Target
 
 
 def check_can_define() -> None:
     if not IS_RTX and Target.present() is None:
         raise InputError(
             "standard TensorRT needs a GPU even to define a network. Work on the target machine, or in a new "
-            f"environment with TensorRT-RTX: {rebuilding.install(['rtx'])}"
+            f"environment with TensorRT-RTX: {shell_commands.install(['rtx'])}"
         )
 
 
 def can_build(target: Target) -> bool:
-    return _rtx_capability(target) is not None if IS_RTX else Target.present() == target
+    return _rtx_capability(target) is not None if IS_RTX else target.is_present
 
 
 def check_can_build(target: Target, arguments: Sequence[str] | None = None) -> None:
-    """``arguments`` are the command line's, for the commands that the error gives."""
+    """``arguments`` are the user's command-line arguments, from which the error suggests a command."""
     if can_build(target):
         return
     if IS_RTX:
-        commands = rebuilding.in_new_environment("standard", arguments, str(target))
-        raise InputError(f"TensorRT-RTX cannot build for {target}. On that GPU, run: {commands}")
-    there = f"On that GPU, run: {rebuilding.build(arguments, str(target))}"
-    anywhere = f"On any machine, run: {rebuilding.in_new_environment('rtx', arguments, str(target))}"
+        commands = shell_commands.in_new_environment("standard", arguments, str(target))
+        raise InputError(
+            f"TensorRT-RTX cannot build for {target}, which needs standard TensorRT. "
+            f"On that GPU, run: {commands}"
+        )
+    there = f"On that GPU, run: {shell_commands.build(arguments, str(target))}"
+    anywhere = f"On any machine, run: {shell_commands.in_new_environment('rtx', arguments, str(target))}"
     raise InputError(
         f"standard TensorRT builds only for the GPU that is present, which is {Target.present() or 'none'} "
         f"and not {target}. {there if target.is_datacenter_only else anywhere}"
@@ -56,10 +59,10 @@ def check_types(module: GraphModule, target: Target) -> None:
 
 
 def build_plan(definition: Definition, target: Target, file: IO[bytes]) -> BuilderLog:
-    """Streams the plan into the file, which saves the builder a whole copy of it."""
+    """Streams the plan into the file, which spares the builder from holding a whole copy in memory."""
     check_can_build(target)
     config = definition.interpreter._populate_trt_builder_config()
-    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # Lists each kernel in the log.
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # This makes the log list each kernel.
     if IS_RTX:
         config.num_compute_capabilities = 1
         config.set_compute_capability(_rtx_capability(target), 0)
@@ -73,9 +76,10 @@ def build_plan(definition: Definition, target: Target, file: IO[bytes]) -> Build
 
 @contextmanager
 def watching_stock_builds(check_for: Callable[[Definition], Callable[[BuilderLog], None]]) -> Iterator[None]:
-    """Gives each engine of ``torch_tensorrt.compile`` the checks and the errors that ``build_plan`` has.
+    """Applies the checks and error messages of ``build_plan`` to each engine of ``torch_tensorrt.compile``.
 
-    ``check_for`` sees a network just before it is built, and what it returns sees that build's log.
+    ``check_for`` is called with a network just before it is built. The function that it returns is then
+    called with the log of that build.
     """
     interpreters = torch_tensorrt.dynamo.conversion.TRTInterpreter
     populate, capture = interpreters._populate_trt_builder_config, ExitStack()
@@ -89,7 +93,7 @@ def watching_stock_builds(check_for: Callable[[Definition], Callable[[BuilderLog
             check(log)
 
     def configure(interpreter: Any, *args: Any, **kwargs: Any) -> Any:
-        """The interpreter's last step before a build."""
+        """Replaces the last method that the interpreter calls before each build."""
         finish()
         definition, config = Definition(interpreter), populate(interpreter, *args, **kwargs)
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
@@ -99,7 +103,8 @@ def watching_stock_builds(check_for: Callable[[Definition], Callable[[BuilderLog
     try:
         with patch.object(interpreters, "_populate_trt_builder_config", configure), capture:
             yield
-    except (RuntimeError, AssertionError) as error:  # The interpreter's two ways to say that it got no plan.
+    # The interpreter raises one of these when the builder returns no plan.
+    except (RuntimeError, AssertionError) as error:
         if last and (log := last[0][2]).errors and "Weights" not in log.totals:
             definition, config, *_ = last[0]
             raise _refusal(definition, config, _device(definition), log) from error
@@ -130,19 +135,22 @@ def _refusal(definition: Definition, config: Any, target: Target, log: BuilderLo
     reason = next(iter(log.errors), "")
     return BuildError(
         f"{refused_op.find(definition, reason, first_error)}: TensorRT could not build the network for "
-        f"{target} ({reason or 'it gave no reason'}). Express that step another way or fix its sizes, or "
+        f"{target} ({reason or 'it gave no reason'}). Write that op another way or make its sizes static, or "
         "use trtquant.compile with torch_executed_ops to leave it to PyTorch."
     )
 
 
 def _check_kernels(log: BuilderLog, target: Target) -> None:
-    """For a float32 matmul that the graph did not show, since a converter or the builder made it."""
+    """Catches a float32 matmul that is not in the FX graph, because a converter or the builder created it."""
     if lacks_float32_matmul(target) and (found := [k for k in log.kernels or () if k.is_float32_matmul]):
         raise BuildError(f"{found[0].name}: {no_float32_matmul(target)}")
 
 
 def lacks_float32_matmul(target: Target) -> bool:
-    """And 3-D convolutions. TensorRT-RTX builds both for Turing, and the engine then fails or gives zeros."""
+    """Whether the target lacks float32 matmuls, and also 3-D convolutions.
+
+    TensorRT-RTX builds both for Turing GPUs, but the engine then fails or returns zeros.
+    """
     return IS_RTX and target.sm < 80
 
 
@@ -162,6 +170,6 @@ class _Writer(trt.IStreamWriter):  # type: ignore[misc]
     def write(self, data: bytes) -> int:
         try:
             return self._write(data)
-        except BaseException as error:  # It must not unwind through TensorRT.
+        except BaseException as error:  # A Python exception must not unwind through TensorRT's C++ code.
             self.failure = error
             return -1

@@ -1,4 +1,4 @@
-"""Captures TensorRT's log, which is the only view of a plan that needs no GPU."""
+"""Captures and parses the builder's log, which is the only way to inspect a plan without a GPU."""
 
 import logging
 import math
@@ -6,10 +6,11 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from unittest.mock import patch
 
-from trtquant.mapping import trim_heap
+from trtquant.core.mapped_files import trim_heap
 
-# TensorRT keeps the first logger that it is given, and Torch-TensorRT's writes to this one.
+# TensorRT keeps the first logger that it is given, which is Torch-TensorRT's. That one writes to this logger.
 _LOGGER = logging.getLogger("torch_tensorrt [TensorRT Conversion Context]")
 _NOT_KERNELS = ("signal", "wait", "shape_call", "allocate", "deallocate")
 _SUM_OF_PRODUCTS = "sum_of_products"
@@ -20,7 +21,7 @@ _WIDE_BITS = {"Half": 16, "BFloat16": 16, "Float": 32, "Int32": 32, "Int64": 64}
 _NARROWEST_CODE = 2
 
 Tensors = tuple[tuple[str, int], ...]
-"""The type and element count of each. A dynamic shape counts as 0."""
+"""The dtype and element count of each tensor. A tensor with a dynamic shape has a count of 0."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class BuilderLog(logging.Handler):
         self._quiet = quiet
         self.errors: list[str] = []
         self.totals: dict[str, int] = {}
-        """Bytes of "Weights" and "Activation" memory."""
+        """The builder's totals of "Weights" and "Activation" memory, in bytes."""
         self.kernels: list[Kernel] | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -52,28 +53,36 @@ class BuilderLog(logging.Handler):
             self.errors.append(" ".join(text.split()))
         elif total := re.match(r"Total (Weights|Activation) Memory: (\d+)", text):
             self.totals[total[1]] = int(total[2])
-            trim_heap()  # The first comes between compiling, which leaves gigabytes, and copying the weights.
+            # The first total is logged after compilation, which leaves gigabytes of freed memory in the heap,
+            # and before the builder copies the weights.
+            trim_heap()
         elif listing := re.search(r"^Layers:$", text, re.MULTILINE):
             lines = text[listing.end() :].split("\nName: ")
             self.kernels = [kernel for line in lines if (kernel := _kernel(line))] or None
-        if record.levelno <= logging.WARNING and not self._quiet:  # Errors go into our own.
+        # Errors are not logged, because they become part of the exception that the caller raises.
+        if record.levelno <= logging.WARNING and not self._quiet:
             logging.getLogger("trtquant.tensorrt").log(record.levelno, "%s", text)
 
     def fused(self, tag: str, weights: int) -> bool | None:
-        """Whether the tagged layer's matmuls read its packed weight. None if the log does not show it."""
+        """Whether the tagged layer's matmul kernels read its packed weight. None if the log does not say.
+
+        ``weights`` is the number of values in the layer's weight.
+        """
         if not any(tag in kernel.metadata for kernel in self.kernels or ()):
             return None
         packed = self._matmuls_read(tag, _PACKED_BITS, weights)
         return bool(packed) and all(packed)
 
     def dense_bytes(self, tag: str, weights: int) -> int:
-        """What the plan holds of the tagged layer's weight as wide numbers. 0 if it is still packed.
+        """How many bytes of the tagged layer's weight the plan holds unpacked. 0 if it stayed packed.
 
-        The builder renames, joins and splits constants, so they are told by their kernels and their sizes.
+        The builder renames, joins and splits constants, so they are recognized by their size and by the
+        kernels that read them.
         """
         kernels = [kernel for kernel in self.kernels or () if tag in kernel.metadata]
         if _bits(kernels, _PACKED_BITS) >= _NARROWEST_CODE * weights:
-            # Another call of the layer may have it dense: a matmul that neither reads it nor is given it.
+            # The weight is packed, but another call of the layer may still hold a dense copy. Its matmul
+            # would neither read the packed weight nor receive the dequantized weight as an input.
             kernels = [
                 kernel
                 for kernel in kernels
@@ -85,7 +94,11 @@ class BuilderLog(logging.Handler):
         return _bits(kernels, _WIDE_BITS) * weights // count // 8 if count >= weights else 0
 
     def _matmuls_read(self, tag: str, types: Collection[str], weights: int) -> list[bool]:
-        """A sum of products that reads no weight of this size is a neighbour's, such as an adapter's."""
+        """For each matmul kernel of the layer, whether it reads a weight of one of these dtypes.
+
+        A multiply-and-sum kernel that reads no constant of the weight's size is skipped. It belongs to a
+        neighbouring op, such as a LoRA adapter.
+        """
         reads = (
             (kernel.kind, {dtype for dtype, count in kernel.constants if count >= weights})
             for kernel in self.kernels or ()
@@ -95,27 +108,22 @@ class BuilderLog(logging.Handler):
 
 
 def _bits(kernels: list[Kernel], widths: dict[str, int]) -> int:
-    """Of their constants of these types, single numbers aside."""
+    """The total bits of the kernels' constants whose dtypes are in ``widths``. Scalars do not count."""
     return sum(widths.get(dtype, 0) * n for kernel in kernels for dtype, n in kernel.constants if n > 1)
 
 
 @contextmanager
 def capture_log(*, quiet: bool = False) -> Iterator[BuilderLog]:
-    log, level, propagate = BuilderLog(quiet=quiet), _LOGGER.level, _LOGGER.propagate
+    log = BuilderLog(quiet=quiet)
     _LOGGER.addHandler(log)
-    _LOGGER.setLevel(logging.DEBUG)
-    _LOGGER.propagate = False
-    # Neither logging.disable nor a logging configuration may silence it.
-    disabled, _LOGGER.disabled = _LOGGER.disabled, False
-    previous, vars(_LOGGER)["isEnabledFor"] = vars(_LOGGER).get("isEnabledFor"), lambda level: True
     try:
-        yield log
+        # Neither logging.disable nor the user's logging configuration may silence the logger.
+        with patch.multiple(
+            _LOGGER, level=logging.DEBUG, propagate=False, disabled=False, isEnabledFor=lambda level: True
+        ):
+            yield log
     finally:
         _LOGGER.removeHandler(log)
-        _LOGGER.setLevel(level)
-        _LOGGER.propagate, _LOGGER.disabled = propagate, disabled
-        if previous is None:
-            del vars(_LOGGER)["isEnabledFor"]
 
 
 def _kernel(line: str) -> Kernel | None:
@@ -125,7 +133,8 @@ def _kernel(line: str) -> Kernel | None:
     if match is None or match[1] in _NOT_KERNELS:
         return None
     name = line[: match.start()]
-    # For a single row, the builder may write the product itself, as one kernel that multiplies and sums.
+    # For an input of one row, the builder may generate a kernel that multiplies and sums in place of a
+    # matmul.
     kind = _SUM_OF_PRODUCTS if match[1] == "kgen" and re.search(r"Mul\w*Sum", name) else match[1]
     return Kernel(name, kind, _tensors(match[2]), _tensors(match[3]), match[4])
 

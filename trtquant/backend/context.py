@@ -1,28 +1,31 @@
-"""What converters use of Torch-TensorRT's conversion context."""
+"""Accessors for the parts of Torch-TensorRT's conversion context and node metadata that converters use."""
 
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
 
-from trtquant.backend.torch_trt import emit_kv_cache_update_layer
-from trtquant.errors import InputError
-from trtquant.target import Target
+from trtquant.backend.torch_trt import emit_kv_cache_update_layer, torch_tensorrt
+from trtquant.core.errors import InputError
+from trtquant.core.target import Target
 
 
 def keep_alive(ctx: Any, data: Tensor) -> None:
-    """Until the build ends. A weight on a GPU reaches a converter as a temporary copy."""
+    """Keeps a constant's memory alive until the build ends.
+
+    A weight that is on a GPU reaches a converter as a temporary CPU copy.
+    """
     ctx.cpu_weights_reference_holder.append(data)
 
 
 def marks(ctx: Any) -> list[tuple[str, Any, Any]]:
-    """Where converters note a layer's name and its input and output tensors."""
+    """The list in which converters record each quantized layer's name, input tensor and output tensor."""
     noted: list[tuple[str, Any, Any]] = vars(ctx).setdefault("_trtquant_marks", [])
     return noted
 
 
 def shared(ctx: Any) -> dict[Any, Any]:
-    """Where converters leave tensors for each other."""
+    """A dict in which converters cache the tensors that other converters of the same network can reuse."""
     made: dict[Any, Any] = vars(ctx).setdefault("_trtquant_shared", {})
     return made
 
@@ -32,20 +35,30 @@ def current_node(ctx: Any) -> Node:
     return node
 
 
+def module_path(node: Node) -> str:
+    """The path of the module whose code made the node, or "" for the root. It decides no conversion."""
+    return next((str(path) for path, _ in reversed(node.meta.get("nn_module_stack", {}).values())), "")
+
+
 def softmax_scale(attention: Node) -> float | None:
-    """Torch-TensorRT gives one to attention whose three inputs are quantized to FP8."""
+    """The FP8 scale of the softmax. Torch-TensorRT sets it if the query, key and value are all in FP8."""
     scale: float | None = attention.meta.get("_fp8_softmax_scale")
     return scale
 
 
 def device_target(settings: Any) -> Target:
-    """The GPU that the stock entry point is compiling for."""
-    target = Target.present(settings.device.gpu_id)
+    """The GPU that ``torch_tensorrt.compile`` is compiling for."""
+    return target_of(settings.device)
+
+
+def target_of(device: Any) -> Target:
+    """``device`` is anything that ``torch_tensorrt.compile`` accepts as its ``device``."""
+    target = Target.present(torch_tensorrt.dynamo.utils.to_torch_tensorrt_device(device).gpu_id)
     if target is None:
         raise InputError("torch_tensorrt.compile needs a GPU. Without one, use trtquant.build with a target.")
     return target
 
 
 def update_in_place(ctx: Any, name: str, cache: Any, new: Any, start: Any) -> Any:
-    """Adds a cache update, and an output that shares the input's memory. None if it cannot."""
+    """Adds a KV cache update layer, whose output shares the input's memory. Returns None if it cannot."""
     return emit_kv_cache_update_layer(ctx, name, cache, new, start)

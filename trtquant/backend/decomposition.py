@@ -1,8 +1,8 @@
-"""What ``run_decompositions`` gives, in a fraction of its time on a model whose layers repeat.
+"""A faster replacement for ``ExportedProgram.run_decompositions``, for models whose layers repeat.
 
-It traces every op twice, which with dynamic shapes is most of a build. Here each distinct call of an op is
-traced once, by the same machinery, and the result is copied to the others. That holds only where no op
-changes a tensor, so any other graph is declined.
+``run_decompositions`` traces every op twice, which with dynamic shapes takes most of a build's time. This
+module traces each distinct call of an op once, with the same PyTorch machinery, and copies the trace to the
+equal calls. That is correct only if no op mutates a tensor, so other graphs are declined.
 """
 
 import functools
@@ -32,10 +32,11 @@ from trtquant.backend.symbols import NUMBERS
 Table = Mapping[Any, Callable[..., Any]]
 _INPUTS = (InputKind.USER_INPUT, InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 ORIGINS = ("nn_module_stack", "stack_trace", "torch_fn", "custom")
+"""The keys of a node's metadata that say where in the model's code it came from."""
 
 
 def by_distinct_calls(program: ExportedProgram, table: Table) -> GraphModule | None:
-    """``program.run_decompositions(table).module()``, or None for a graph that needs just that."""
+    """The same as ``program.run_decompositions(table).module()``, or None if the caller must use that."""
     fake_mode = _detect_fake_mode_from_gm(program.graph_module)
     if fake_mode is None or not _is_plain(program):
         return None
@@ -45,43 +46,37 @@ def by_distinct_calls(program: ExportedProgram, table: Table) -> GraphModule | N
     with _as_export_traces(fake_mode, composite):
         for node in list(module.graph.nodes):
             if _may_decompose(node):
-                if (key := _call_key(node)) not in traces:
+                if (key := call_key(node)) not in traces:
                     traces[key] = _trace(node, others)
                 if not _splice(module, node, traces[key]):
                     return None
     module.graph.eliminate_dead_code()
-    if fake_mode.shape_env is not None:  # It also computes each size once, from the inputs.
+    # This pass also makes the graph compute each size only once, from the inputs.
+    if fake_mode.shape_env is not None:
         insert_deferred_runtime_asserts(module, fake_mode.shape_env, "trtquant", export=True)
-    for node in module.graph.nodes:  # Torch-TensorRT empties this as it converts, and the program shares it.
+    # Torch-TensorRT empties the module stack during conversion, so the program must not share it.
+    for node in module.graph.nodes:
         if "nn_module_stack" in node.meta:
             node.meta["nn_module_stack"] = dict(node.meta["nn_module_stack"])
     return module
 
 
 def _split(table: Table, graph: Graph) -> tuple[Table, Table]:
-    """The composite ops that are to stay whole or have another decomposition than their own, and the rest.
+    """Splits the table into overrides of composite ops, and decompositions of all other ops.
 
-    Export would look through every library's ops for them, and replace each.
+    A composite op needs an override if it must stay whole, or get a decomposition other than its own. Export
+    would search every loaded library for composite ops and override each one, which is slow.
     """
-    custom = (
-        node.target
-        for node in graph.nodes
-        if isinstance(node.target, OpOverload) and node.target.namespace != "aten"
-    )
-    composite = {
-        *utils._collect_all_valid_cia_ops_for_aten_namespace(),
-        *filter(utils._is_preservable_cia_op, custom),
-    }
-    changed = {op: table.get(op, utils._special_op_to_preserve_cia) for op in composite}
-    own = torch._C.DispatchKey.CompositeImplicitAutograd
-    return (
-        {
-            op: f
-            for op, f in changed.items()
-            if not isinstance(f, functools.partial) and f is not op.py_kernels.get(own)
-        },
-        {op: function for op, function in table.items() if op not in composite},
-    )
+    ops = (node.target for node in graph.nodes if isinstance(node.target, OpOverload))
+    custom = (op for op in ops if op.namespace != "aten" and utils._is_preservable_cia_op(op))
+    composite = {*utils._collect_all_valid_cia_ops_for_aten_namespace(), *custom}
+    overrides = {}
+    for op in composite:
+        function = table.get(op, utils._special_op_to_preserve_cia)
+        own = op.py_kernels.get(torch._C.DispatchKey.CompositeImplicitAutograd)
+        if not isinstance(function, functools.partial) and function is not own:
+            overrides[op] = function
+    return overrides, {op: function for op, function in table.items() if op not in composite}
 
 
 def _is_plain(program: ExportedProgram) -> bool:
@@ -94,7 +89,7 @@ def _is_plain(program: ExportedProgram) -> bool:
 
 
 def _is_pure(node: Node) -> bool:
-    """Also that it holds no other graph, and that no size depends on a tensor's values."""
+    """Whether the node mutates nothing, holds no subgraph, and has no size that depends on the data."""
     value = node.meta.get("val")
     if node.meta.get("unbacked_bindings") or (isinstance(value, Tensor) and type(value) is not FakeTensor):
         return False
@@ -125,8 +120,8 @@ def _as_export_traces(fake_mode: Any, composite: Any) -> Iterator[None]:
         yield
 
 
-def _call_key(node: Node) -> Hashable:
-    """All that a decomposition can see of a call."""
+def call_key(node: Node) -> Hashable:
+    """A key that is equal for two calls if a decomposition cannot tell them apart."""
     places = {source: place for place, source in enumerate(node.all_input_nodes)}
     arguments = map_aggregate((node.args, node.kwargs), lambda a: (places[a],) if isinstance(a, Node) else a)
     return node.target, repr(arguments), tuple(_value_key(source.meta["val"]) for source in places)
@@ -135,7 +130,7 @@ def _call_key(node: Node) -> Hashable:
 def _value_key(value: Any) -> Hashable:
     if isinstance(value, Tensor):
         sizes = (*value.shape, *value.stride(), value.storage_offset())
-        # A tensor made from a literal carries its value, which a trace may fold.
+        # A fake tensor that was made from a literal carries its value, which the trace may fold.
         known = getattr(value, "constant", None)
         return value.dtype, value.device, None if known is None else id(known), *map(_value_key, sizes)
     return value.node.expr if isinstance(value, NUMBERS) else repr(value)
@@ -150,7 +145,8 @@ def _trace(node: Node, table: Table) -> GraphModule:
 
     values = [source.meta["val"] for source in sources]
     functional = dispatch_functionalize(call, FunctionalTensorMode(export=True))
-    # A trace tells its inputs apart by identity, and copies of one trace share their values.
+    # make_fx tells inputs apart by identity. Copies of one trace share their fake tensors, so each input gets
+    # a tensor object of its own.
     traced: GraphModule = make_fx(functional, decomposition_table=table)(
         *(value.detach() if isinstance(value, Tensor) else value for value in values)
     )
@@ -159,7 +155,7 @@ def _trace(node: Node, table: Table) -> GraphModule:
 
 
 def _splice(module: GraphModule, node: Node, traced: GraphModule) -> bool:
-    """Puts the trace in the node's place. False if it holds what a copy cannot."""
+    """Replaces the node with a copy of the trace. Returns False if the trace cannot be copied."""
     graph: Graph = module.graph
     copies = dict(zip(traced.graph.find_nodes(op="placeholder"), node.all_input_nodes, strict=True))
     origin = {key: node.meta[key] for key in ORIGINS if key in node.meta}

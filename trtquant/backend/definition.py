@@ -1,4 +1,4 @@
-"""From an exported program to a TensorRT network, by the steps that ``torch_tensorrt.compile`` takes."""
+"""Turns an exported program into a TensorRT network, by the same steps as ``torch_tensorrt.compile``."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,12 +13,12 @@ from torch.fx import GraphModule, Node
 
 from trtquant.backend import decomposition, decomposition_table
 from trtquant.backend.builder_log import capture_log
-from trtquant.backend.context import marks
-from trtquant.backend.reference import COMPUTES
+from trtquant.backend.context import marks, module_path
+from trtquant.backend.reference_graph import COMPUTES
 from trtquant.backend.symbols import NUMBERS
 from trtquant.backend.torch_trt import CONVERTS, REFUSED, SETTINGS, get_trt_tensor, torch_tensorrt, trt
-from trtquant.errors import BuildError, InputError, TrtQuantError, summary
-from trtquant.report import some
+from trtquant.core.errors import BuildError, InputError, TrtQuantError, summary
+from trtquant.core.wording import some
 
 dynamo = torch_tensorrt.dynamo
 
@@ -39,7 +39,7 @@ class Definition:
 
     @property
     def named(self) -> dict[str, Any]:
-        """The tensor that computes each node of the reference graph, by the node's name."""
+        """The network's tensor for each node of the reference graph, by the node's name."""
         return dict(self.interpreter.named)
 
     @property
@@ -48,7 +48,7 @@ class Definition:
 
     @property
     def constant_bytes(self) -> int:
-        """What was handed to TensorRT. A weight that is used twice counts twice."""
+        """The size of the constants that were given to TensorRT. A weight that is used twice counts twice."""
         return sum(tensor.nbytes for tensor in self.interpreter.ctx.cpu_weights_reference_holder)
 
 
@@ -62,10 +62,10 @@ def _stock_failures() -> Iterator[None]:
         yield
     except TrtQuantError:
         raise
-    except Exception as error:  # Its passes raise whatever they run into.
+    except Exception as error:  # Torch-TensorRT's passes can raise any kind of exception.
         raise BuildError(
             f"Torch-TensorRT could not lower the graph ({summary(error)}). Check that the model runs in "
-            "PyTorch with these inputs, or express that op another way."
+            "PyTorch with these inputs, or write that op another way."
         ) from error
 
 
@@ -80,7 +80,7 @@ def decompose(program: ExportedProgram, settings: Any) -> GraphModule:
     if mutated := [str(spec.target) for spec in outputs if spec.kind is not OutputKind.USER_OUTPUT]:
         raise InputError(
             f"the model changes {some(mutated)} as it runs, which a saved engine cannot. "
-            "Call model.eval(), or pass such state in and return it."
+            "Call model.eval(), or pass such state in as an input and return its new value."
         )
     module: GraphModule = program.module()
     return module
@@ -95,7 +95,7 @@ def run_passes(module: GraphModule, settings: Any) -> GraphModule:
 def define(
     module: GraphModule, inputs: Sequence[Any], settings: Any, output_names: Sequence[str] | None = None
 ) -> Definition:
-    """Runs the converters. Stops short of the interpreter's own build, which needs a GPU to finish."""
+    """Runs the converters, but not the interpreter's own build step, which needs a GPU to finish."""
     _refuse_unconvertible(module, settings)
     dtypes = dynamo.conversion._conversion.infer_module_output_dtypes(module, settings.truncate_double)
     interpreter = _Interpreter(module, inputs, dtypes, settings, output_binding_names=output_names)
@@ -105,11 +105,11 @@ def define(
             interpreter._construct_trt_network_def()
         except TrtQuantError:
             raise
-        except Exception as error:  # Converters raise whatever they run into.
+        except Exception as error:  # Converters can raise any kind of exception.
             raise BuildError(
                 f"{interpreter._cur_node_name}: Torch-TensorRT could not convert this op "
-                f"({' '.join([summary(error), *log.errors[:1]])}). Express it another way, fix the "
-                "sizes, or use trtquant.compile with torch_executed_ops to leave it to PyTorch."
+                f"({' '.join([summary(error), *log.errors[:1]])}). Write it another way or make its sizes "
+                "static, or use trtquant.compile with torch_executed_ops to leave it to PyTorch."
             ) from error
     return Definition(interpreter)
 
@@ -126,10 +126,11 @@ class _Interpreter(dynamo.conversion.TRTInterpreter):  # type: ignore[name-defin
         return result
 
     def output(self, target: str, args: Any, kwargs: Any) -> Any:
-        """A tensor has one name, so a result that is also an input or another result needs a copy."""
+        """A TensorRT tensor has one name, so a result that is also an input or another result is copied."""
         results: list[Any] = []
         for result in args[0] if isinstance(args[0], tuple | list) else args:
-            if isinstance(result, torch.Tensor) and result.dtype == torch.uint8:  # It would be taken for FP4.
+            # Torch-TensorRT would take a uint8 constant for packed FP4.
+            if isinstance(result, torch.Tensor) and result.dtype == torch.uint8:
                 wide = get_trt_tensor(self.ctx, result.int(), f"{target}{len(results)}")
                 result = self.ctx.net.add_cast(wide, trt.uint8).get_output(0)
             if getattr(result, "is_network_input", False) or any(result is other for other in results):
@@ -145,7 +146,8 @@ def _refuse_unconvertible(module: GraphModule, settings: Any) -> None:
     if dropout := [node for node in missing if "dropout" in f"{node.target} {node.meta.get(REFUSED)}"]:
         raise InputError(f"{described(dropout[0])} is in training mode. Call model.eval() first.")
     if missing:
-        # The numbers and the conversions around an op are refused with it, and the op says why.
+        # The Python numbers and dtype conversions around a refused op are refused too. Report the op itself,
+        # which has the real reason.
         first = min(
             missing, key=lambda node: isinstance(node.meta.get("val"), NUMBERS) or CONVERTS in node.meta
         )
@@ -157,5 +159,5 @@ def _refuse_unconvertible(module: GraphModule, settings: Any) -> None:
 
 
 def described(node: Node) -> str:
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    return f"{node.target} in {paths[-1]}" if paths and paths[-1] else str(node.target)
+    path = module_path(node)
+    return f"{node.target} in {path}" if path else str(node.target)

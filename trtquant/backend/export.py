@@ -1,9 +1,9 @@
-"""The example call of a model, and its export."""
+"""The example inputs of a model, and the call of ``torch.export`` with them."""
 
 import copy
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,12 +13,12 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from trtquant.backend import overheads
-from trtquant.errors import InputError, blaming_input
-from trtquant.signature import flatten_arguments
+from trtquant.core.errors import InputError, blaming_input
+from trtquant.manifest.signature import flatten_arguments
 
 
 def positional_names(module: nn.Module, given: int) -> list[str]:
-    """``*args`` counts as ``args_0``, ``args_1`` and so on, up to the number of arguments given."""
+    """The names of the positional parameters. ``*args`` becomes ``args_0``, ``args_1`` and so on."""
     names: list[str] = []
     for parameter in inspect.signature(module.forward).parameters.values():
         if parameter.kind is parameter.VAR_POSITIONAL:
@@ -31,24 +31,39 @@ def positional_names(module: nn.Module, given: int) -> list[str]:
 def copied_graph(program: ExportedProgram) -> GraphModule:
     module: GraphModule = copy.deepcopy(program.graph_module)
     for node, original in zip(module.graph.nodes, program.graph.nodes, strict=True):
-        node.name = original.name  # The copy renames an input that is called input.
+        node.name = original.name  # deepcopy renames a placeholder that is called "input".
     return module
 
 
-def input_names(program: ExportedProgram) -> set[str]:
-    """Of the placeholders that the caller feeds."""
-    return {spec.arg.name for spec in program.graph_signature.input_specs if spec.target is None}
+def without_examples(program: ExportedProgram) -> ExportedProgram:
+    """A copy of the program with no example inputs.
+
+    With example inputs, ``module()`` generates the shape guards as Python source, which is invalid if a
+    dict's key contains a quote.
+    """
+    bare = copy.copy(program)
+    bare.example_inputs = None
+    return bare
+
+
+def input_names(program: ExportedProgram) -> list[str]:
+    """The names of the placeholders for the user's inputs, as opposed to parameters and buffers."""
+    return [spec.arg.name for spec in program.graph_signature.input_specs if spec.target is None]
 
 
 def without_weight_swaps(program: ExportedProgram) -> ExportedProgram:
-    """Export records ``weight.data = repacked``, bitsandbytes' way on some CPUs, and cannot decompose it."""
+    """Removes each ``weight.data = repacked`` from the graph, because export cannot decompose it.
+
+    bitsandbytes repacks its weights that way on some CPUs.
+    """
     swap = torch.ops.aten.shallow_copy_data_.default
     if not program.graph.find_nodes(op="call_function", target=swap):
         return program
     module = copied_graph(program)
     for node in module.graph.find_nodes(op="call_function", target=swap):
         weight, new = node.all_input_nodes[0], node.all_input_nodes[-1]
-        # The read of ``weight.data`` before it became a constant of the same shape, whose values are lost.
+        # Export turned the earlier read of ``weight.data`` into a constant of the same shape, without its
+        # values.
         for source in _placeholders_behind(new):
             if "lifted_tensor" in source.name and source.meta["val"].shape == weight.meta["val"].shape:
                 source.replace_all_uses_with(weight)
@@ -59,7 +74,7 @@ def without_weight_swaps(program: ExportedProgram) -> ExportedProgram:
 
 
 def _placeholders_behind(node: Node) -> set[Node]:
-    """Also follows writes into views, by which bitsandbytes fills a tensor."""
+    """The placeholders that a node depends on, also through the writes into views that bitsandbytes uses."""
     seen, stack = set[Node](), [node]
     while stack:
         if (node := stack.pop()) not in seen:
@@ -71,17 +86,23 @@ def _placeholders_behind(node: Node) -> set[Node]:
 
 @dataclass(frozen=True)
 class Call:
+    """The example inputs and dynamic shapes that a model is exported with."""
+
     parameters: list[str]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     dynamic_shapes: Any = None
-    advice: str = "Check their shapes and types, and give each dynamic axis an example size of 2 or more."
+    advice: str = "Check their shapes and dtypes, and give each dynamic axis an example size of 2 or more."
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """The default values of the parameters of ``forward``, if they are known."""
 
     @classmethod
     def of_module(
         cls, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
     ) -> "Call":
-        return cls(positional_names(module, len(args)), args, dict(kwargs), dynamic_shapes)
+        parameters = inspect.signature(module.forward).parameters.values()
+        defaults = {one.name: one.default for one in parameters if one.default is not one.empty}
+        return cls(positional_names(module, len(args)), args, dict(kwargs), dynamic_shapes, defaults=defaults)
 
     @classmethod
     def of_program(cls, program: ExportedProgram, dynamic_shapes: Any) -> "Call":
@@ -101,12 +122,17 @@ class Call:
     def leaves(self) -> dict[str, Any]:
         return flatten_arguments(self.parameters, self.args, self.kwargs)
 
-    def export(self, module: nn.Module) -> ExportedProgram:
-        # Export would take one tensor given twice for one input, and the engine would ignore the other.
-        args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (self.args, self.kwargs))
+    def shapes_for(self, module: nn.Module) -> Any:
+        """``dynamic_shapes`` as a tree with the same structure as the arguments."""
         shapes = self.dynamic_shapes
-        if isinstance(shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
-            shapes = self.dynamic_shapes.dynamic_shapes(module, self.args, self.kwargs)
+        is_collection = isinstance(shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs)
+        return shapes.dynamic_shapes(module, self.args, self.kwargs) if is_collection else shapes
+
+    def export(self, module: nn.Module, shapes: Any) -> ExportedProgram:
+        """``shapes`` is the result of ``shapes_for``."""
+        # Export treats a tensor that is passed twice as one input, and the engine would then ignore the
+        # second. detach() makes each argument a separate object.
+        args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (self.args, self.kwargs))
         with (
             blaming_input("torch.export cannot trace the model with these inputs", self.advice),
             torch.no_grad(),

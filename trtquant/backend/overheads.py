@@ -1,4 +1,4 @@
-"""Work that tracing and lowering do by default, and that changes no graph."""
+"""Turns off work that tracing and lowering do by default, and that has no effect on the graph."""
 
 import functools
 import gc
@@ -18,16 +18,16 @@ def trimmed() -> Iterator[None]:
     registry = torch_tensorrt.dynamo.conversion.DYNAMO_CONVERTERS
     registry.validate_invariants()
     is_same = functools.partial(fx_utils._is_fake_tensor_same, check_storage=False)
-    with ExitStack() as stack:
-        for change in (
-            patch.object(config, "do_not_emit_stack_traces", True),
-            _use_lazy_graph_module(True),  # No Python source after each pass.
-            patch.object(registry, "validate_invariants", lambda: None),  # It would run on each look-up.
-            # After the passes, a node is traced again if its input's memory has changed. TensorRT sees none.
-            patch.object(fx_utils, "_is_fake_tensor_same", is_same),
-        ):
-            stack.enter_context(change)
-        if not gc.get_freeze_count():  # No sweeps of old objects.
+    with (
+        patch.object(config, "do_not_emit_stack_traces", True),
+        _use_lazy_graph_module(True),  # Do not generate Python source after each pass.
+        patch.object(registry, "validate_invariants", lambda: None),  # It would run again on every lookup.
+        # After the passes, a node would be traced again if the storage of its input has changed. That makes
+        # no difference to TensorRT.
+        patch.object(fx_utils, "_is_fake_tensor_same", is_same),
+        ExitStack() as stack,
+    ):
+        if not gc.get_freeze_count():  # Keep the garbage collector from scanning objects that already exist.
             gc.freeze()
             stack.callback(gc.unfreeze)
         yield

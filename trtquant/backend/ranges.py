@@ -1,22 +1,25 @@
-"""The ranges of a graph's dynamic sizes."""
+"""The ranges of a graph's dynamic sizes, and the ``torch_tensorrt.Input`` specs that describe them."""
 
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import GraphModule
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from trtquant.backend.torch_trt import torch_tensorrt
-from trtquant.signature import Binding, Signature
+from trtquant.manifest.signature import Binding, Signature
 
+SHAPE_KEYS = ("min_shape", "opt_shape", "max_shape")
 _UNBOUNDED_FACTOR = 4096
-"""Torch-TensorRT's greatest size over the least, for an axis that has no max."""
+"""For an axis with no ``max``, Torch-TensorRT uses this multiple of the minimum as the maximum."""
 
 
 def input_specs(module: GraphModule) -> list[Any]:
     """A ``torch_tensorrt.Input`` for each placeholder.
 
-    Torch-TensorRT finds the ends of each axis apart, so that ``k`` would start at 1 and ``k + 1`` at 3.
+    The minimum and maximum shapes are computed again here. Torch-TensorRT finds the range of each axis
+    separately, so an axis of size ``k`` would start at 1 while one of size ``k + 1`` starts at 3.
     """
     specs = list(torch_tensorrt.dynamo.partitioning.construct_submodule_inputs(module))
     shapes = [node.meta["val"].shape for node in module.graph.find_nodes(op="placeholder")]
@@ -30,7 +33,7 @@ def input_specs(module: GraphModule) -> list[Any]:
 
 
 def inputs_for(signature: Signature) -> list[Any]:
-    """The same from a signature, with its profiles."""
+    """A ``torch_tensorrt.Input`` for each input of the signature, with its optimization profiles."""
     specs = []
     for place, binding in enumerate(signature.inputs):
         shapes: dict[str, Any] = {"shape": tuple(binding.max_shape)}
@@ -42,11 +45,11 @@ def inputs_for(signature: Signature) -> list[Any]:
 
 
 def _ends(binding: Binding) -> dict[str, Any]:
-    return {key: tuple(getattr(binding, key)) for key in ("min_shape", "opt_shape", "max_shape")}
+    return {key: tuple(getattr(binding, key)) for key in SHAPE_KEYS}
 
 
 def _corners(sizes: list[torch.SymInt]) -> tuple[dict[Any, int], dict[Any, int]]:
-    """Each symbol's least and greatest value."""
+    """The minimum and the maximum of each symbol."""
     ranges = {symbol: bounds for size in sizes for symbol, bounds in _symbol_ranges(size).items()}
     least = {symbol: int(bounds.lower) for symbol, bounds in ranges.items()}
     greatest = {
@@ -61,7 +64,7 @@ def _at(size: int | torch.SymInt, values: dict[Any, int]) -> int:
 
 
 def size_range(size: int | torch.SymInt) -> tuple[int, int, int]:
-    """The least, usual and greatest size, each -1 where it has no known bound."""
+    """The minimum, the example value and the maximum of a size. Each is -1 if it is not known."""
     if isinstance(size, int):
         return size, size, size
     bounds = bound_sympy(size.node.expr, _symbol_ranges(size))
@@ -69,11 +72,23 @@ def size_range(size: int | torch.SymInt) -> tuple[int, int, int]:
     return low, -1 if size.node.hint is None else int(size.node.hint), high
 
 
+def symbol_range(shape_env: Any, symbol: Any) -> Any:
+    """Export assumes a dynamic size of at least 2. An engine also accepts 1, unless a guard excludes it."""
+    known = shape_env.var_to_range[symbol]
+    if known.lower > 2:
+        return known
+    least = 2 if sympy.Ne(symbol, 1) in added_guards(shape_env) else min(known.lower, 1)
+    return ValueRanges(least, known.upper)
+
+
+def added_guards(shape_env: Any) -> dict[Any, bool]:
+    """The guards that trtquant added to exclude sizes of 1, each with whether the user declared it.
+
+    They are stored with the program, because some of them can be found only by running the original model.
+    """
+    guards: dict[Any, bool] = vars(shape_env).setdefault("_trtquant_guards", {})
+    return guards
+
+
 def _symbol_ranges(size: torch.SymInt) -> dict[Any, Any]:
-    """Export assumes that a dynamic size is at least 2; Torch-TensorRT builds such an axis from 1."""
-    assert size.node.shape_env is not None
-    known = size.node.shape_env.var_to_range
-    return {
-        symbol: ValueRanges(1 if known[symbol].lower == 2 else known[symbol].lower, known[symbol].upper)
-        for symbol in size.node.expr.free_symbols
-    }
+    return {symbol: symbol_range(size.node.shape_env, symbol) for symbol in size.node.expr.free_symbols}

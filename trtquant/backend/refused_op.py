@@ -1,7 +1,7 @@
-"""Finds the op, and its module, that the builder has refused.
+"""Finds the op, and its module, that made the builder fail.
 
-Most of the builder's errors name no layer. So the network is built again up to one op or another, by
-bisection, until it gives the same error with an op and not without it.
+Most of the builder's errors name no layer. So this bisects the network: it builds the part up to some op,
+until it finds the op whose addition produces the same error.
 """
 
 import itertools
@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from trtquant.backend.definition import Definition
-from trtquant.logs import progress
+from trtquant.core.logs import progress
 
 _SECONDS = 120
-"""After these, no further build starts, and the answer is a range of ops."""
+"""After this time no further build is started, and the answer is a range of ops."""
 _OUTPUT_TYPES = ("FLOAT", "HALF", "BF16", "INT32", "INT64", "BOOL")
 
 
@@ -27,9 +27,9 @@ class _Op:
 
 
 def find(definition: Definition, error: str, first_error: Callable[[], str | None]) -> str:
-    """``first_error`` builds the network as it is then, and gives None if that succeeds."""
+    """``first_error`` builds the network in its current state, and returns None if the build succeeds."""
     ops = _ops(definition)
-    # A message about a fused part names its two ends, which say nothing.
+    # An error about a fused subgraph names its first and last layers, and neither need be the cause.
     named = [op for op in ops if any(_mentions(error, layer.name) for layer in op.layers)]
     if len(named) == 1:
         return named[0].label
@@ -45,7 +45,10 @@ def find(definition: Definition, error: str, first_error: Callable[[], str | Non
 
 
 def _ops(definition: Definition) -> list[_Op]:
-    """Converters put ``module/node`` into their layers' names. Any other layer counts to the op before it."""
+    """Groups the layers by op. Converters put ``module/node`` into a layer's name.
+
+    A layer without such a name belongs to the op before it.
+    """
     targets = {node.name: node.target for node in definition.interpreter.module.graph.nodes}
     network, labels = definition.network, [("", "the model")]
     layers = [network.get_layer(index) for index in range(network.num_layers)]
@@ -60,7 +63,7 @@ def _ops(definition: Definition) -> list[_Op]:
 
 
 def _results(network: Any, done: Sequence[_Op], rest: Sequence[_Op]) -> list[Any]:
-    """What these ops compute from the inputs, for later ones or for the caller."""
+    """The input-dependent tensors that the ops in ``done`` compute for later ops, or as network outputs."""
     varying = dict.fromkeys(network.get_input(index) for index in range(network.num_inputs))
     for layer in (layer for op in done for layer in op.layers):
         if any(tensor in varying for tensor in _inputs(layer)):
@@ -77,7 +80,7 @@ def _results(network: Any, done: Sequence[_Op], rest: Sequence[_Op]) -> list[Any
 
 @contextmanager
 def _as_outputs(network: Any, tensors: Sequence[Any]) -> Iterator[None]:
-    """The builder drops whatever leads to no output."""
+    """Temporarily makes these tensors the only outputs. The builder drops layers that lead to no output."""
 
     def swap(old: Sequence[Any], new: Sequence[Any]) -> None:
         for tensor in old:
@@ -102,5 +105,5 @@ def _mentions(error: str, name: str) -> bool:
 
 
 def _kind(error: str | None) -> str | None:
-    """Without the builder's own numbering, and without the name of the call."""
+    """The error without the builder's internal numbering and the name of the API call that failed."""
     return error and re.sub(r"\d+", "", error.partition("Error Code")[2] or error)

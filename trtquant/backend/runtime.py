@@ -1,24 +1,26 @@
-"""Runs a plan on Torch-TensorRT's runtime, which orders its work with the caller's current CUDA stream."""
+"""Runs a plan on Torch-TensorRT's runtime, which synchronizes with the caller's current CUDA stream."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trtquant import rebuilding
 from trtquant.backend.torch_trt import FLAVOUR, IS_RTX, SETTINGS, VERSION, torch_tensorrt
-from trtquant.errors import BuildError, InputError, summary
-from trtquant.signature import Signature
-from trtquant.target import Target
+from trtquant.core import shell_commands
+from trtquant.core.errors import BuildError, InputError, summary
+from trtquant.core.target import Target
+from trtquant.manifest.signature import Signature
 
 
 def check_can_run(target: str, flavour: str, version: str, arguments: Sequence[str] | None) -> None:
     present = Target.present()
-    again = rebuilding.build(arguments, str(present or target))
+    again = shell_commands.build(arguments, str(present or target))
     if IS_RTX and present is not None and present.is_datacenter_only:
-        again = rebuilding.in_new_environment("standard", arguments, str(present))
+        again = shell_commands.in_new_environment("standard", arguments, str(present))
     if (flavour, version) != (FLAVOUR, VERSION):
         raise InputError(
             f"this engine was built by TensorRT {version} ({flavour}), but {VERSION} ({FLAVOUR}) is "
@@ -33,7 +35,7 @@ def check_can_run(target: str, flavour: str, version: str, arguments: Sequence[s
 def unloaded_module(
     plan: bytes, signature: Signature, *, cuda_graphs: bool, runtime_cache: str | bool
 ) -> Any:
-    """``runtime_cache`` is a file, or whether to use Torch-TensorRT's own."""
+    """``runtime_cache`` is a path, or a bool that says whether to use Torch-TensorRT's default cache."""
     module = torch_tensorrt.runtime.TorchTensorRTModule(
         plan,
         [binding.name for binding in signature.inputs],
@@ -44,12 +46,28 @@ def unloaded_module(
         aliased_io={output: (cache, "kv_cache_update") for output, cache in signature.caches.items()},
     )
     if IS_RTX:
+        if runtime_cache is True:
+            _claim_directory(Path(torch_tensorrt.dynamo._defaults.RUNTIME_CACHE_PATH).parent)
         cache = {} if runtime_cache is True else {"runtime_cache": runtime_cache or None}
         strategy = "whole_graph_capture" if cuda_graphs else "disabled"
         module.runtime_settings = torch_tensorrt.runtime.RuntimeSettings(
             cuda_graph_strategy=strategy, **cache
         )
     return module
+
+
+def _claim_directory(directory: Path) -> None:
+    """Makes sure that the cache directory belongs to this user.
+
+    The cache holds compiled kernels, and its path is one that any user of the machine could create first.
+    """
+    with suppress(OSError):  # A directory that cannot be created holds no cache, and is harmless.
+        directory.mkdir(mode=0o700, exist_ok=True)
+        if directory.lstat().st_uid != os.getuid():
+            raise InputError(
+                f"{directory} belongs to another user, who could put code into its runtime cache. Set TMPDIR "
+                "to a directory of your own, or pass a runtime_cache to Engine.configure."
+            )
 
 
 class Runtime:
@@ -67,7 +85,8 @@ class Runtime:
                 f"TensorRT could not load the plan ({summary(error)}). Free the GPU's memory, or see "
                 "trtquant doctor."
             ) from error
-        # The caller keeps the results. torch_tensorrt.compile says the same of its last engine.
+        # The caller keeps the results, so the runtime must not reuse them. torch_tensorrt.compile sets this
+        # too, on its last engine.
         self._module.set_output_tensors_as_unowned(True)
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -75,7 +94,8 @@ class Runtime:
             raise InputError(
                 f"input {strays[0]} is on another GPU than the engine. Move it to {self.device}."
             )
-        for name in self._signature.caches.values():  # The runtime would write to a copy.
+        # The runtime would otherwise update a copy of the KV cache.
+        for name in self._signature.caches.values():
             if inputs[name].device != self.device or not inputs[name].is_contiguous():
                 raise InputError(
                     f"input {name} is written in place, so make it contiguous, on {self.device}."
@@ -89,7 +109,7 @@ class Runtime:
 
 @contextmanager
 def _capturing() -> Iterator[None]:
-    """With standard TensorRT, CUDA graphs are a mode of the whole process."""
+    """Turns on CUDA graphs for one call. With standard TensorRT, they are a mode of the whole process."""
     modes = torch_tensorrt.runtime
     if modes.get_cudagraphs_mode() or modes.get_whole_cudagraphs_mode():
         yield

@@ -1,14 +1,19 @@
-"""The values that a graph's dynamic sizes can take together, and the guards that a pass may add on them."""
+"""Tests claims about a graph's dynamic sizes over all the values that those sizes can take.
+
+It also keeps a pass from adding a shape guard that holds for only part of that range.
+"""
 
 import itertools
 import random
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import sympy
 import torch
+from torch.fx import Node
+from torch.utils import _pytree as pytree
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -19,7 +24,7 @@ _SAMPLES, _UNBOUNDED_REACH, _TRIES = 1024, 4096, 256
 
 
 class NewGuard(Exception):
-    """A pass took a branch that is right at the example shape, and not at every other."""
+    """A pass took a branch that is correct for the example inputs, but not for every size in the range."""
 
 
 class _InPython(PythonReferenceAnalysis):
@@ -29,87 +34,112 @@ class _InPython(PythonReferenceAnalysis):
 
 
 def value_at(expression: Any, point: Mapping[Any, int]) -> Any:
-    """With Python's own arithmetic, which rounds floats as the model's code does."""
+    """Evaluates with Python's own arithmetic, which rounds floats as the model's code does."""
     return sympy_interp(_InPython, dict(point), expression)
 
 
+def exported_guards(shape_env: Any, symbols: Collection[Any]) -> Iterator[tuple[Any, Any]]:
+    """Export's guards that involve only these symbols, each with export's record of it."""
+    for record in itertools.chain(shape_env.guards, *shape_env.deferred_runtime_asserts.values()):
+        guard = shape_env.replace(record.expr)
+        if guard.free_symbols and guard.free_symbols.issubset(symbols):
+            yield guard, record
+
+
 class Space:
-    """The values of some symbols that export allowed: within their ranges, and meeting its guards."""
+    """The combinations of values that some symbols can take, within their ranges and under some guards."""
 
-    def __init__(self, shape_env: Any, symbols: Collection[Any]) -> None:
-        self._symbols = sorted(symbols, key=str)
-        self._spans = [_span(shape_env.var_to_range[symbol]) for symbol in self._symbols]
-        checks = itertools.chain(shape_env.guards, *shape_env.deferred_runtime_asserts.values())
-        guards = {shape_env.replace(check.expr) for check in checks}
-        self._guards = [g for g in guards if g.free_symbols and g.free_symbols.issubset(symbols)]
+    def __init__(self, bounds: Mapping[Any, Any], guards: Collection[Any] = ()) -> None:
+        self._symbols = sorted(bounds, key=str)
+        self._ranges, self._guards = [_values_in(bounds[symbol]) for symbol in self._symbols], list(guards)
+        self.is_small = all(bounds[symbol].upper.is_Integer for symbol in bounds) and not self._is_sampled
+        """Whether ``counterexample`` tries every value."""
 
-    def always(self, claim: Callable[[Point], object]) -> bool:
-        """Tries every value of one symbol, and the corners and a seeded sample of several."""
-        rows: Any = itertools.product(*self._spans)
-        if len(self._spans) > 1 or any(len(span) > 16 * _SAMPLES for span in self._spans):
+    @classmethod
+    def exported(cls, shape_env: Any, symbols: Collection[Any]) -> "Space":
+        """The values that export's ranges and guards allow."""
+        bounds = {symbol: shape_env.var_to_range[symbol] for symbol in symbols}
+        return cls(bounds, {guard for guard, _ in exported_guards(shape_env, symbols)})
+
+    def always(self, claim: Any) -> bool:
+        return self.counterexample(claim) is None
+
+    def counterexample(self, claim: Any) -> Point | None:
+        """An allowed point at which the claim is false, or None.
+
+        For a single symbol with a short range, it tries every value. Otherwise it tries the corners and a
+        seeded random selection.
+        """
+        rows: Any = itertools.product(*self._ranges)
+        if self._is_sampled:
             pick = random.Random(0).choice
-            corners = itertools.product(*({*span[:3], *span[-2:]} for span in self._spans))
-            sample = ([*map(pick, self._spans)] for _ in range(_SAMPLES))
+            corners = itertools.product(*({*values[:3], *values[-2:]} for values in self._ranges))
+            sample = ([*map(pick, self._ranges)] for _ in range(_SAMPLES))
             rows = itertools.chain(itertools.islice(corners, _SAMPLES), sample)
-        return all(_holds(claim, point) or not self.allows(point) for point in map(self._point, rows))
+        return next((p for p in map(self._point, rows) if not holds(claim, p) and self.allows(p)), None)
 
-    def end(self, *, greatest: bool, but: Point) -> Point | None:
-        """The least or the greatest point other than ``but``, or one near it."""
-        spans, pick = [span[::-1] if greatest else span for span in self._spans], random.Random(0).choice
-        steps = ([span[min(step, len(span) - 1)] for span in spans] for step in range(_TRIES))
-        guesses = ([pick(span[:_TRIES]) for span in spans] for _ in range(_TRIES))
-        points = map(self._point, itertools.chain(steps, guesses))
-        return next((point for point in points if point != but and self.allows(point)), None)
+    def ends(self, *, greatest: bool) -> Iterator[Point]:
+        """The allowed points near the minimum or the maximum, starting with the corner itself."""
+        ranges, pick = (
+            [values[::-1] if greatest else values for values in self._ranges],
+            random.Random(0).choice,
+        )
+        steps = ([values[min(step, len(values) - 1)] for values in ranges] for step in range(_TRIES))
+        guesses = ([pick(values[:_TRIES]) for values in ranges] for _ in range(_TRIES))
+        return filter(self.allows, map(self._point, itertools.chain(steps, guesses)))
+
+    @property
+    def _is_sampled(self) -> bool:
+        return len(self._ranges) > 1 or any(len(values) > 16 * _SAMPLES for values in self._ranges)
 
     def ignore_caps(self) -> None:
-        """Forgets the guards that end a range early, as opposed to those that leave gaps in it.
+        """Drops the guards that cut a range short, and keeps those that only leave gaps in it.
 
-        Export adds one where it fixes a size by mistake, such as a count of chunks. It leaves the range as
-        declared, and so an engine claims sizes that its graph was not traced for.
+        Export adds such a guard when it makes a size static by mistake, such as a number of chunks. It leaves
+        the declared range unchanged, so the engine would accept sizes that its graph was not traced for.
         """
-        for symbol, span in zip(self._symbols, self._spans, strict=True):
-            beyond = [{symbol: value} for value in range(span[-1], span[-1] + _TRIES + 1)]
+        for symbol, values in zip(self._symbols, self._ranges, strict=True):
+            beyond = [{symbol: value} for value in range(values[-1], values[-1] + _TRIES + 1)]
             self._guards = [
                 g
                 for g in self._guards
-                if g.free_symbols != {symbol} or any(_holds(g, point) for point in beyond)
+                if g.free_symbols != {symbol} or any(holds(g, point) for point in beyond)
             ]
 
     def _point(self, row: Any) -> Point:
         return dict(zip(self._symbols, row, strict=True))
 
     def allows(self, point: Point) -> bool:
-        return all(_holds(guard, point) for guard in self._guards)
+        return all(holds(guard, point) for guard in self._guards)
 
 
-def _holds(claim: Any, point: Point) -> bool:
-    """``claim`` is a guard or a function."""
+def holds(claim: Any, point: Point) -> bool:
+    """``claim`` is a sympy guard, or a function of the point."""
     try:
         return bool(value_at(claim, point) if isinstance(claim, sympy.Basic) else claim(point))
-    except ZeroDivisionError:  # It counts only where another guard holds.
+    except ZeroDivisionError:  # The claim is meant only for points at which another guard rules out the zero.
         return False
 
 
-def _span(bounds: Any) -> range:
+def _values_in(bounds: Any) -> range:
     least = int(bounds.lower) if bounds.lower.is_Integer else 0
     return range(least, (int(bounds.upper) if bounds.upper.is_Integer else least + _UNBOUNDED_REACH) + 1)
 
 
 @contextmanager
 def without_new_guards(shape_env: Any) -> Iterator[None]:
-    """Raises NewGuard at a test of a size whose answer changes within the size's range.
+    """Raises NewGuard when code in the block branches on a condition that varies within a size's range.
 
-    That two sizes differ is let through, since code that asks then takes its general path.
+    The condition that two sizes differ is allowed, because code that tests it then takes its general path.
     """
 
     def check(expression: Any, answer: Any) -> None:
-        claim = (
-            {sympy.true: expression, sympy.false: sympy.Not(expression)}[answer]
-            if answer in (sympy.true, sympy.false)
-            else sympy.Eq(expression, answer)
-        )
-        if not isinstance(claim, sympy.Ne) and not Space(shape_env, claim.free_symbols).always(
-            lambda point: value_at(claim, point)
+        if answer in (sympy.true, sympy.false):
+            claim = expression if answer else sympy.Not(expression)
+        else:
+            claim = sympy.Eq(expression, answer)
+        if not isinstance(claim, sympy.Ne) and not Space.exported(shape_env, claim.free_symbols).always(
+            claim
         ):
             raise NewGuard(claim)
 
@@ -118,3 +148,10 @@ def without_new_guards(shape_env: Any) -> Iterator[None]:
     else:
         with shape_env.suppress_guards(), patch.object(shape_env, "_check_frozen", check):
             yield
+
+
+def symbols_in(nodes: Iterable[Node]) -> set[Any]:
+    """The size symbols in the nodes' values, which may be tensors, numbers or tuples of them."""
+    values = pytree.tree_leaves([node.meta.get("val") for node in nodes])
+    sizes = (size for value in values for size in getattr(value, "shape", [value]))
+    return {symbol for size in sizes if isinstance(size, NUMBERS) for symbol in size.node.expr.free_symbols}

@@ -1,4 +1,4 @@
-"""Imports Torch-TensorRT, with or without a driver, and wraps its registries."""
+"""Imports Torch-TensorRT and TensorRT, with or without a driver, and registers converters and passes."""
 
 import functools
 import os
@@ -9,22 +9,22 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from trtquant.backend.driverless import answering_device_queries
-from trtquant.errors import InputError, require
-from trtquant.target import Target
+from trtquant.core.errors import InputError, require
+from trtquant.core.target import Target
 
 try:
     pwd.getpwuid(os.getuid())
-except KeyError:  # Torch-TensorRT's import would raise this.
+except KeyError:  # Importing Torch-TensorRT would raise this KeyError.
     raise InputError(
         f"Torch-TensorRT needs an account for user {os.getuid()}, who has none here. In a container, mount "
         "/etc/passwd read-only, or install libnss-unknown."
     ) from None
 
-# The import asks only whether the GPU is a Jetson, so any desktop target does.
+# The import only asks whether the GPU is a Jetson, so any desktop target will do.
 with answering_device_queries(Target(120)):
     torch_tensorrt = require("torch_tensorrt", "Compiling", "rtx")
 
-    # Torch-TensorRT has made this name stand for whichever TensorRT it was built with.
+    # Torch-TensorRT has aliased this name to the TensorRT that it was built for, standard or RTX.
     import tensorrt as trt
 
     try:
@@ -53,9 +53,9 @@ HAS_INT8_CONVOLUTION = not (IS_RTX and VERSION.startswith("1.6."))
 """TensorRT-RTX 1.6 refuses a convolution with INT8 inputs."""
 
 REFUSED = "trtquant_refused"
-"""The key of a node's metadata that says why TensorRT must not compute it."""
+"""The key of a node's metadata that holds the reason why TensorRT must not compute the node."""
 CONVERTS = "trtquant_conversion"
-"""The key that marks a conversion to or from a type that TensorRT lacks."""
+"""The key of a node's metadata that marks a conversion to or from a dtype that TensorRT lacks."""
 OP_REWRITES = (
     "complex_lowering_pass",
     "decompose_dynamic_slice_scatter",
@@ -63,14 +63,15 @@ OP_REWRITES = (
     "replace_fused_rms_norm",
     "replace_max_pool_with_indices",
 )
+"""Torch-TensorRT's passes that rewrite ops for which trtquant has its own rules."""
 
 SETTINGS = {
     # With fewer than five ops, compile would return the graph uncompiled.
     "min_block_size": 1,
-    # Otherwise each layer that decodes its weight gets scratch memory of its own.
+    # Otherwise each layer that dequantizes its weight gets scratch memory of its own.
     "max_aux_streams": 0,
     "truncate_double": True,
-    # Otherwise, in a graph that our pass leaves alone, an attention mask may be replaced by a causal one.
+    # Otherwise an attention mask may be replaced by a causal one, in a graph that trtquant's pass skips.
     "attn_bias_is_causal": False,
 }
 
@@ -80,7 +81,7 @@ def claim(
     convert: Callable[[Any, Sequence[Any], str], Any],
     only: Callable[[Node], bool] = lambda node: True,
 ) -> None:
-    """Makes ``convert(ctx, args, name)`` the converter of this op's nodes, ahead of any other."""
+    """Registers ``convert(ctx, args, name)`` for the op's nodes that ``only`` accepts, with high priority."""
 
     def converter(ctx: Any, target: object, args: Sequence[Any], kwargs: object, name: str) -> Any:
         return convert(ctx, args, name)
@@ -94,7 +95,10 @@ def claim(
 
 
 def decline_refused_nodes() -> None:
-    """No converter takes them. A validator could only pass a node on to the next converter."""
+    """Keeps every converter from taking a node that is marked as refused.
+
+    A capability validator cannot do this, because it only passes the node on to the next converter.
+    """
     registry = torch_tensorrt.dynamo.conversion.DYNAMO_CONVERTERS
     look_up = registry.__getitem__
 
@@ -107,7 +111,10 @@ def decline_refused_nodes() -> None:
 
 
 def skip_op_rewrites(has_own_rules: Callable[[GraphModule], bool]) -> None:
-    """In such a graph, these passes would find only what we refused, and hand it to the converters."""
+    """Skips the passes in ``OP_REWRITES`` for a graph that trtquant's rules have rewritten.
+
+    In such a graph they would find only the refused ops, and would make those convertible again.
+    """
     passes = torch_tensorrt.dynamo.lowering.passes._aten_lowering_pass.ATEN_POST_LOWERING_PASSES.passes
 
     def unless_ours(stock: Any) -> Any:
@@ -120,10 +127,16 @@ def skip_op_rewrites(has_own_rules: Callable[[GraphModule], bool]) -> None:
     passes[:] = [unless_ours(one) if one.__name__ in OP_REWRITES else one for one in passes]
 
 
+def is_left_to_pytorch(node: Node, settings: Any) -> bool:
+    """Whether the user has listed the node's op in ``torch_executed_ops``."""
+    name = torch_tensorrt.dynamo.conversion.DYNAMO_CONVERTERS.qualified_name_or_str(node.target)
+    return node.target in settings.torch_executed_ops or name in settings.torch_executed_ops
+
+
 def is_users_own(node: Node, settings: Any) -> bool:
-    """Whether the user has left this op to PyTorch, or registered a converter for it."""
+    """Whether the user has listed this op in ``torch_executed_ops``, or registered a converter for it."""
     registry = torch_tensorrt.dynamo.conversion.DYNAMO_CONVERTERS
-    if {node.target, registry.qualified_name_or_str(node.target)} & set(settings.torch_executed_ops):
+    if is_left_to_pytorch(node, settings):
         return True
     modules = (one.converter_implementation.__module__ for one in registry.registries[0].get(node.target, ()))
     return any(module.partition(".")[0] not in ("torch_tensorrt", "trtquant") for module in modules)

@@ -1,4 +1,8 @@
-"""Private, apart from ``load``. Files and hub ids become modules that hold packed weights."""
+"""Loads quantized safetensors checkpoints into PyTorch modules whose weights stay packed.
+
+Only ``load`` is public. It groups a file's tensors by layer (``contents``), reads each quantized layer
+(``methods``), matches the layers with the module's (``layer_matching``), and only then changes the module.
+"""
 
 import os
 import warnings
@@ -8,164 +12,183 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from trtquant import families, modules
-from trtquant.checkpoints import diffusers, huggingface, leftovers, naming
-from trtquant.checkpoints.cache import CacheScales
+from trtquant import families
+from trtquant.checkpoints import diffusers, extra_tensors, huggingface, key_names, meta_tensors
 from trtquant.checkpoints.contents import Contents
-from trtquant.checkpoints.description import Given
-from trtquant.checkpoints.entry import keys_in
-from trtquant.checkpoints.filling import Filling
-from trtquant.checkpoints.naming import Names, Split
-from trtquant.checkpoints.original_keys import Original
-from trtquant.checkpoints.skeleton import Skeleton
-from trtquant.errors import InputError, about
+from trtquant.checkpoints.destination_module import Destination
+from trtquant.checkpoints.key_names import KeyMapping, Split
+from trtquant.checkpoints.kv_cache_scales import CacheScales
+from trtquant.checkpoints.layer_matching import LayerMatcher
+from trtquant.checkpoints.layer_tensors import keys_in
+from trtquant.checkpoints.original_keys import OriginalFile
+from trtquant.checkpoints.quantization_config import ConfigArgument
+from trtquant.core.errors import InputError, about, blaming_paths
+from trtquant.core.locking import one_at_a_time
+from trtquant.core.logs import progress
+from trtquant.core.paths import expanded, is_hub_id
+from trtquant.core.tensor_files import SKIMMED, Checkpoint, open_checkpoint, skimmed
+from trtquant.core.wording import printable, some
 from trtquant.families.diffusion import Denoiser
-from trtquant.logs import progress
-from trtquant.paths import expanded
-from trtquant.report import printable, some
-from trtquant.tensor_files import SKIMMED, Checkpoint, open_checkpoint, skimmed
+from trtquant.ops import modules
 
 
+@one_at_a_time()
 def load(
     source: str | os.PathLike[str],
     into: nn.Module | None = None,
     *,
     prefix: str | None = None,
-    config: Given = None,
+    config: ConfigArgument = None,
     split: Split | None = None,
     dtype: torch.dtype | None = None,
     ignore: str | Sequence[str] = (),
     trust: bool = False,
     _skim: bool = False,
 ) -> nn.Module:
-    """A directory, an id or a diffusion model's one file as a model, or any checkpoint into ``into``.
+    """Loads a quantized safetensors checkpoint, and returns a module whose weights stay packed.
 
-    The weights stay packed and mapped from the files. After an error, ``into`` is as it was.
+    The library that quantized the model need not be installed. The module runs in PyTorch, slowly, and can be
+    passed to ``build``, ``check`` and the other functions. Its weights are memory-mapped, so do not overwrite
+    the files while it is in use. docs/checkpoints.md lists the formats that are read.
+
+    Args:
+        source: A ``.safetensors`` file, an index of shards, a directory or a Hugging Face id.
+        into: An unquantized module to load into, which may be on the meta device. It is changed in place
+            and returned. Without it, the model is created from the checkpoint's ``config.json``, or from
+            the tensors' shapes for a single FLUX, Wan or UNet file with the original key names.
+        prefix: What the module's keys start with in the file. By default it is detected.
+        config: A ``quantization_config`` or a quanto map, as a dict or the path of a JSON file, for a
+            checkpoint that was saved without one.
+        split: The layers that the file stores as one and the module as several, with the parts in row
+            order, such as ``{"linear1": ["q", "k", "v", "mlp"]}``.
+        dtype: The float type to load as. By default it is the module's, or the one in ``config.json``.
+        ignore: Patterns of tensors that the model has no place for, and that may be left out.
+        trust: Whether a Hugging Face model's remote code may run. Pickled weights are never read.
+
+    Raises:
+        TrtQuantError: The checkpoint is damaged, unsupported or for another model. ``into`` is unchanged.
     """
-    _check_arguments(source, into, prefix, config, split, dtype, ignore)
     ignore = [ignore] if isinstance(ignore, str) else ignore
+    _check_arguments(source, into, prefix, config, split, dtype, ignore)
     path = expanded(source)
-    is_remote = isinstance(source, str) and not os.path.lexists(path) and huggingface.is_hub_id(source)
-    with torch.device("cpu"):  # The caller may be making modules on the meta device.
+    with blaming_paths(), torch.device("cpu"):  # The caller may be making modules on the meta device.
+        # These calls raise if the folder cannot be searched, so such a path is never mistaken for an id.
+        is_local = path.exists() or path.is_symlink()
+        is_remote = isinstance(source, str) and not is_local and is_hub_id(source)
         path = diffusers.model_directory(huggingface.download(str(source)) if is_remote else path)
         checkpoint = skimmed(open_checkpoint(path)) if _skim else open_checkpoint(path)
         if into is not None:
-            return _into(into, checkpoint, prefix, config, split or {}, dtype, ignore)
+            return _load_into(into, checkpoint, prefix, config, split or {}, dtype, ignore)
         if not (checkpoint.path / "config.json").is_file():
-            if (original := Original.of(checkpoint, prefix)) is None:
+            if (original := OriginalFile.of(checkpoint, prefix)) is None:
                 raise InputError(
-                    f"{source} has weights but no model: there is no config.json, and they are not FLUX's, "
-                    "Wan's or a UNet's in the original names. Pass into=module, or on the command line "
+                    f"{source} has weights but no model: there is no config.json, and its keys are not the "
+                    "original keys of FLUX, Wan or a UNet. Pass into=module, or on the command line "
                     "give the model as SOURCE and this file with --weights."
                 )
             model = original.empty_model(config, dtype)
-            return _into(model, checkpoint, prefix, config, split or {}, None, ignore)
-        contents = Contents.of(checkpoint, config, naming.dotted(prefix or ""))
+            return _load_into(model, checkpoint, prefix, config, split or {}, None, ignore)
+        contents = Contents.of(checkpoint, config, key_names.dotted(prefix or ""))
         with about(source):
             location = str(source if is_remote else checkpoint.path)
             model = empty_model(checkpoint.path, checkpoint, location, dtype, trust=trust)
         found, is_quanto = contents.description.config, contents.description.quanto_map is not None
         if (found or is_quanto) and config is None and not prefix and not split:
             vars(model)[modules.ORIGIN] = found.method if found else "quanto", str(checkpoint.path.absolute())
-        names = Names(huggingface.renaming(model), split or {})
-        return _fill(model, Skeleton(model, None), contents, names, ignore)
+        names = KeyMapping(huggingface.renaming(model), split or {})
+        return _install(model, Destination(model, None), contents, names, ignore)
 
 
 def empty_model(
     directory: Path, checkpoint: Checkpoint, location: str, dtype: torch.dtype | None, *, trust: bool
 ) -> nn.Module:
-    """Of a config.json from either library."""
-    if diffusers.is_theirs(directory):
+    """Creates the diffusers or transformers model that ``config.json`` describes, with no weights."""
+    if diffusers.is_model_directory(directory):
         return diffusers.empty_model(directory, checkpoint, dtype)
     return huggingface.empty_model(directory, checkpoint, location, dtype, trust=trust)
 
 
-def _into(
+def _load_into(
     model: nn.Module,
     checkpoint: Checkpoint,
     prefix: str | None,
-    config: Given,
+    config: ConfigArgument,
     split: Split,
     dtype: torch.dtype | None,
     ignore: Sequence[str],
 ) -> nn.Module:
-    skeleton = Skeleton(model, dtype)
-    original = Original.of(checkpoint, prefix) if isinstance(families.of(model), Denoiser) else None
+    """Works out how the file's keys map to those of an existing module, and loads the weights."""
+    destination = Destination(model, dtype)
+    original = OriginalFile.of(checkpoint, prefix) if isinstance(families.of(model), Denoiser) else None
     if original is not None and original.family.matches(model) and not split:
         chosen, names = original.prefix, original.names(model)
     else:
         with about(checkpoint.path):
-            chosen = naming.prefix_of(skeleton.slots, keys_in(checkpoint), prefix, split)
-        names = Names(huggingface.renaming(model), split)
-    contents = Contents.of(checkpoint, config, chosen, skeleton.layers)
-    return _fill(model, skeleton, contents, names, ignore)
+            chosen = key_names.prefix_of(destination.state, keys_in(checkpoint), prefix, split)
+        names = KeyMapping(huggingface.renaming(model), split)
+    contents = Contents.of(checkpoint, config, chosen, destination.layers)
+    return _install(model, destination, contents, names, ignore)
 
 
-def _fill(
-    model: nn.Module, skeleton: Skeleton, contents: Contents, names: Names, ignore: Sequence[str]
+def _install(
+    model: nn.Module, destination: Destination, contents: Contents, names: KeyMapping, ignore: Sequence[str]
 ) -> nn.Module:
-    empty = [key for key, buffer in model.named_buffers() if buffer.is_meta and key not in skeleton.slots]
+    """Checks the whole checkpoint against the model, and changes the model only if nothing has raised."""
+    empty = [key for key, buffer in model.named_buffers() if buffer.is_meta and key not in destination.state]
     computed = huggingface.computed_buffers(model, empty)
-    for key in empty:  # The file's copy is the only value that such a buffer can get.
+    for key in empty:  # If transformers cannot compute a non-persistent buffer, use the file's copy.
         if key not in computed and contents.prefix + key in contents.checkpoint.tensors:
-            skeleton.slots[key] = model.get_buffer(key)
-    cache, filling = CacheScales(contents), Filling(contents, skeleton, names)
-    edits = filling.edits(ignore)
-    if empty := [key for key in empty if key not in computed and key not in skeleton.slots]:
+            destination.state[key] = model.get_buffer(key)
+    cache, matcher = CacheScales(contents), LayerMatcher(contents, destination, names)
+    edits = matcher.edits(ignore)
+    if empty := [key for key in empty if key not in computed and key not in destination.state]:
         warnings.warn(
-            f"{some(empty)} is on the meta device, and no checkpoint holds such a buffer. Compute it before "
-            "the module is used.",
-            stacklevel=3,
+            f"{some(empty)} is on the meta device, and the checkpoint has no values for this buffer. "
+            "Compute it before the module is used.",
+            stacklevel=5,
         )
     for edit in edits:
         edit()
     for key, buffer in computed.items():
-        skeleton.owner(key)._buffers[key.rpartition(".")[2]] = buffer
-    left_out = [*filling.left_out, *cache.apply(model, names.rename)]
+        destination.owner(key)._buffers[key.rpartition(".")[2]] = buffer
+    meta_tensors.mark(model)
+    left_out = [*matcher.left_out, *cache.apply(model, names.rename)]
     if contents.outside:
         reason = f"outside the prefix {contents.prefix[:-1]}" if contents.prefix else "another model's"
-        left_out.append(leftovers.note(contents.outside, reason))
-    leave_notes(model, left_out, [*filling.notes, *([SKIMMED] if contents.checkpoint.is_skimmed else [])])
+        left_out.append(extra_tensors.note(contents.outside, reason))
+    leave_notes(model, left_out, [*matcher.notes, *([SKIMMED] if contents.checkpoint.is_skimmed else [])])
     return model
 
 
 def leave_notes(model: nn.Module, left_out: Sequence[str], others: Iterable[str] = ()) -> None:
-    """All go into the report. Those on what is left out are logged too, since not every call gives one."""
+    """Stores notes on the model, where the report will find them.
+
+    Notes on tensors that were left out are logged too, since the user may never ask for a report.
+    """
     for note in left_out:
         progress.warning(printable(note))
     notes, family = tuple(dict.fromkeys([*left_out, *others])), families.of(model)
-    for module in (model, family.part(model) if family else model):  # Such a part is built on its own.
+    for module in (model, family.part(model) if family else model):  # Whisper's encoder is built alone.
         vars(module)[modules.NOTES] = notes
 
 
 def _check_arguments(
     source: object, into: object, prefix: object, config: object, split: object, dtype: object, ignore: object
 ) -> None:
-    patterns = [ignore] if isinstance(ignore, str) else ignore
     is_split = isinstance(split, Mapping) and all(
         isinstance(parts, list | tuple) and parts and all(isinstance(name, str) for name in (fused, *parts))
         for fused, parts in split.items()
     )
-    for is_right, message in (
-        (
-            isinstance(source, str | os.PathLike) and str(source) and "\0" not in str(source),
-            "source must be a path or a Hugging Face id",
-        ),
-        (into is None or isinstance(into, nn.Module), "into must be a torch.nn.Module"),
-        (prefix is None or isinstance(prefix, str), "prefix must be text"),
-        (
-            config is None or isinstance(config, str | Path | Mapping),
-            "config must be a dict or a JSON file's path",
-        ),
+    is_path = isinstance(source, str | os.PathLike) and str(source) and "\0" not in str(source)
+    is_patterns = isinstance(ignore, list | tuple) and all(isinstance(pattern, str) for pattern in ignore)
+    for is_valid, message in (
+        (is_path, "source must be a path or a Hugging Face id"),
+        (isinstance(into, nn.Module | None), "into must be a torch.nn.Module"),
+        (isinstance(prefix, str | None), "prefix must be a string"),
+        (isinstance(config, str | Path | Mapping | None), "config must be a dict or a JSON file's path"),
         (split is None or is_split, 'split must be like {"qkv": ["q", "k", "v"]}'),
-        (
-            isinstance(patterns, list | tuple) and all(isinstance(p, str) for p in patterns),
-            'ignore must be patterns of keys, like ["value_head"]',
-        ),
-        (
-            dtype in (None, torch.float16, torch.bfloat16, torch.float32),
-            "dtype must be torch.float16, bfloat16 or float32",
-        ),
+        (is_patterns, 'ignore must be patterns of keys, like ["value_head"]'),
+        (dtype in (None, *huggingface.FLOAT_TYPES), "dtype must be torch.float16, bfloat16 or float32"),
     ):
-        if not is_right:
+        if not is_valid:
             raise InputError(f"in trtquant.load, {message}.")

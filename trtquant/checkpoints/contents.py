@@ -1,4 +1,4 @@
-"""A checkpoint as layers: which are quantized, and how each is read."""
+"""A checkpoint's tensors grouped by layer, with the reader for each layer that is quantized."""
 
 import dataclasses
 from collections.abc import Collection, Iterator
@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import torch
 
 from trtquant.checkpoints import methods
-from trtquant.checkpoints.description import Description, Given, describe
-from trtquant.checkpoints.entry import Entry, Reader, Stored, entries_of
-from trtquant.checkpoints.naming import is_other_model
-from trtquant.errors import InputError, about
-from trtquant.formats.assembly import dims
-from trtquant.mapping import release
-from trtquant.tensor_files import Checkpoint
+from trtquant.checkpoints.key_names import is_other_model
+from trtquant.checkpoints.layer_tensors import Loaded, Reader, SavedLayer, saved_layers_of
+from trtquant.checkpoints.quantization_config import ConfigArgument, Description, describe
+from trtquant.core.errors import InputError, about
+from trtquant.core.mapped_files import release
+from trtquant.core.tensor_files import Checkpoint
+from trtquant.core.wording import dims
 
 FOR_THIS_MODEL = "Check that the checkpoint is for this model."
 
@@ -23,54 +23,63 @@ FOR_THIS_MODEL = "Check that the checkpoint is for this model."
 class Contents:
     checkpoint: Checkpoint
     description: Description
-    entries: dict[str, Entry]
+    saved_layers: dict[str, SavedLayer]
+    """Every layer under the prefix, quantized or not, by its name in the file."""
     readers: dict[str, Reader]
     prefix: str
     outside: list[str]
-    """The keys that are not under the prefix, or are another model's."""
+    """The keys that are not under the prefix, or that belong to another model in the file."""
 
     @classmethod
     def of(
-        cls, checkpoint: Checkpoint, config: Given, prefix: str = "", layers: Collection[str] | None = None
+        cls,
+        checkpoint: Checkpoint,
+        config: ConfigArgument,
+        prefix: str = "",
+        layers: Collection[str] | None = None,
     ) -> "Contents":
-        """What lies under the prefix. Given a module's layers, another model beside them is left out too."""
+        """Collects the layers under ``prefix``.
+
+        ``layers`` names the destination's modules. If it is given and there is no prefix, other models in the
+        file, such as a VAE, are left out.
+        """
 
         def belongs(name: str) -> bool:
-            is_other = (
-                layers is not None and is_other_model(f"{name}.") and name.partition(".")[0] not in layers
-            )
-            return f"{name}.".startswith(prefix) if prefix else not is_other
+            if prefix:
+                return f"{name}.".startswith(prefix)
+            return layers is None or name.partition(".")[0] in layers or not is_other_model(f"{name}.")
 
-        everything = entries_of(checkpoint)
-        entries = {name: entry for name, entry in everything.items() if belongs(name)}
-        others = (entry for name, entry in everything.items() if name not in entries)
-        outside = [entry.key(suffix) for entry in others for suffix in entry.tensors]
-        description = describe(checkpoint, entries, config)
-        readers = methods.readers_for(entries, description)
-        return cls(checkpoint, description, entries, readers, prefix, outside)
+        everything = saved_layers_of(checkpoint)
+        saved_layers = {name: saved for name, saved in everything.items() if belongs(name)}
+        others = (saved for name, saved in everything.items() if name not in saved_layers)
+        outside = [saved.key(suffix) for saved in others for suffix in saved.tensors]
+        description = describe(checkpoint, saved_layers, config)
+        readers = methods.readers_for(saved_layers, description)
+        return cls(checkpoint, description, saved_layers, readers, prefix, outside)
 
-    def read(self, entry: Entry) -> Stored:
-        """Checks every scale, and takes from the entry what it has used."""
-        sources = list(entry.tensors.values())
+    def read(self, saved: SavedLayer) -> Loaded:
+        """Reads one quantized layer and checks its scales. The tensors used are removed from ``saved``."""
+        sources = list(saved.tensors.values())
         with torch.no_grad():
-            stored = self.readers[entry.name](entry)
-            if stored.layer is None:
-                return stored
-            weight = stored.layer.weight
-            if entry.shape not in (None, weight.shape):
+            loaded = self.readers[saved.name](saved)
+            if loaded.layer is None:
+                return loaded
+            weight = loaded.layer.weight
+            if saved.shape not in (None, weight.shape):
                 raise InputError(
-                    f"its weight has the shape {dims(weight.shape)} in the file, and {dims(entry.shape)} in "
+                    f"its weight has the shape {dims(weight.shape)} in the file, and {dims(saved.shape)} in "
                     f"the module. {FOR_THIS_MODEL}"
                 )
-            layer = dataclasses.replace(stored.layer, weight=weight.checked())
+            layer = dataclasses.replace(loaded.layer, weight=weight.checked())
+        # If the reader has copied a tensor, its mapped pages are no longer needed.
         kept = {tensor.data_ptr() for tensor in layer.tensors()}
         for tensor in sources:
             if tensor.data_ptr() not in kept:
                 release(tensor)
-        return dataclasses.replace(stored, layer=layer)
+        return dataclasses.replace(loaded, layer=layer)
 
 
 @contextmanager
-def naming_file_and_layer(entry: Entry) -> Iterator[None]:
-    with about(entry.file), about(entry.name or "the top level"):
+def naming_file_and_layer(saved: SavedLayer) -> Iterator[None]:
+    with about(saved.file), about(saved.name or "the top level"):
         yield

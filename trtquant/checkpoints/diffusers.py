@@ -1,4 +1,4 @@
-"""diffusers directories: finds the denoiser, and makes its empty model."""
+"""Finds the denoiser (transformer or UNet) in a diffusers directory, and creates it with no weights."""
 
 import os
 from collections.abc import Mapping
@@ -8,51 +8,51 @@ from typing import Any
 import torch
 from torch import nn
 
-from trtquant import metadata
-from trtquant.checkpoints import huggingface
-from trtquant.errors import InputError, blaming_input, require
-from trtquant.families.diffusion import PIXELS, model_class
-from trtquant.tensor_files import Checkpoint
+from trtquant.checkpoints import config_claims, huggingface
+from trtquant.core import json_metadata
+from trtquant.core.errors import InputError, blaming_input, require
+from trtquant.core.tensor_files import Checkpoint
+from trtquant.families.diffusion import PIXELS
+from trtquant.manifest.provenance import model_class
 
-INDEX = "model_index.json"
-PARTS = ("transformer", "unet")
-_MEND = "Check the files, and the version of diffusers."
+_FIX = "Check config.json, and the version of diffusers."
 
 
 def model_directory(path: Path) -> Path:
-    """A pipeline's denoiser, or any other path as it is."""
-    # Path's own test raises on a name that is too long.
-    if not os.path.isfile(path / INDEX) or (path / "config.json").is_file():  # noqa: PTH113
+    """Returns the denoiser's folder if ``path`` is a pipeline, and otherwise ``path`` itself."""
+    # Path.is_file raises on a name that is too long, where os.path.isfile returns False.
+    if not os.path.isfile(path / "model_index.json") or (path / "config.json").is_file():  # noqa: PTH113
         return path
-    for part in PARTS:
+    for part in huggingface.DENOISER_FOLDERS:
         if (path / part / "config.json").is_file():
             return path / part
     raise InputError(f"{path} is a pipeline with no transformer or unet folder. Give one model's folder.")
 
 
-def is_theirs(directory: Path) -> bool:
+def is_model_directory(directory: Path) -> bool:
+    """Whether diffusers wrote the directory's ``config.json``, and not transformers."""
     path = directory / "config.json"
-    return path.is_file() and "_class_name" in (data := metadata.read(path)) and "model_type" not in data
+    return path.is_file() and "_class_name" in (data := json_metadata.read(path)) and "model_type" not in data
 
 
 def empty_model(directory: Path, checkpoint: Checkpoint, dtype: torch.dtype | None) -> nn.Module:
-    config = metadata.read(directory / "config.json")
+    config = json_metadata.read(directory / "config.json")
     model = of_config(str(config["_class_name"]), config, checkpoint, dtype)
-    if (vae := directory.absolute().parent / "vae" / "config.json").is_file() and directory.name in PARTS:
-        vars(model).update(_pixels(metadata.read(vae)))
+    vae = directory.absolute().parent / "vae" / "config.json"
+    if vae.is_file() and directory.name in huggingface.DENOISER_FOLDERS:
+        vars(model).update(_vae_scale_factor(json_metadata.read(vae)))
     return model
 
 
 def of_config(
     name: str, config: Mapping[str, Any], checkpoint: Checkpoint, dtype: torch.dtype | None
 ) -> nn.Module:
-    """Its parameters are on the meta device. Buffers that no checkpoint holds have their values."""
+    """Creates a model whose parameters are on the meta device, and whose buffers have real values."""
     cls, accelerate = model_class(name), require("accelerate", "A diffusion model", "diffusers")
     config = {key: value for key, value in config.items() if key != "quantization_config"}
-    huggingface.check_counts(config)
-    with blaming_input(f"diffusers cannot make a {name} of this configuration", _MEND):
-        with torch.device("meta"):
-            huggingface.check_sizes(cls.from_config(dict(config)), checkpoint)
+    config_claims.check_counts(config, checkpoint)
+    with blaming_input(f"diffusers cannot create a {name} from this configuration", _FIX):
+        config_claims.trial_model(lambda: cls.from_config(dict(config)), config, checkpoint)
         with accelerate.init_empty_weights(include_buffers=False):
             model: nn.Module = cls.from_config(dict(config))
     dtype = dtype or huggingface.stored_type(checkpoint)
@@ -63,11 +63,12 @@ def of_config(
 
 
 def stays_float32(model: Any, key: str) -> bool:
-    """diffusers neither casts nor quantizes these, and a model's code may count on that."""
+    """Whether diffusers keeps this parameter in float32, which the model's code may rely on."""
     return not set(model._keep_in_fp32_modules or ()).isdisjoint(key.split("."))
 
 
-def _pixels(vae: Mapping[str, Any]) -> dict[str, int]:
+def _vae_scale_factor(vae: Mapping[str, Any]) -> dict[str, int]:
+    """The attribute that records how far the VAE downsamples, if its configuration shows that."""
     levels, factor = vae.get("block_out_channels"), vae.get("scale_factor_spatial")
     if isinstance(levels, list) and 0 < len(levels) < 10:
         factor = 2 ** (len(levels) - 1)

@@ -1,33 +1,30 @@
-"""What each command does with its arguments, and what it prints."""
+"""The parent process's side of each command: starts the job, and prints or saves its result."""
 
 import argparse
-import sys
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from trtquant import writing
 from trtquant.accuracy import baseline
 from trtquant.accuracy.result import CheckResult
-from trtquant.cli import child, output
+from trtquant.cli import child, output, streams
 from trtquant.cli.job import Job
-from trtquant.cli.requests import job_of
-from trtquant.engine import storage, triton
-from trtquant.errors import BuildError, InputError, about
-from trtquant.paths import expanded
-from trtquant.report import Report
-from trtquant.runnable import NO_CACHE
-from trtquant.signature import Binding
-from trtquant.target import Target
+from trtquant.cli.parse_job import job_of
+from trtquant.core import atomic_write
+from trtquant.core.errors import BuildError, InputError, about
+from trtquant.core.paths import expanded, weight_files
+from trtquant.manifest import storage
+from trtquant.manifest.report import Report
+from trtquant.runtime import triton
+from trtquant.runtime.base import NO_CACHE
 
 
 def run(args: argparse.Namespace) -> int:
-    """Returns the exit status."""
-    if args.command in ("doctor", "triton"):
-        return (_doctor if args.command == "doctor" else _triton)(args)
-    return {"check": _check, "generate": _generate, "bench": _bench}.get(args.command, _report)(
-        job_of(args), args
-    )
+    """Runs the command and returns its exit status."""
+    handlers = {"doctor": _doctor, "triton": _triton, "check": _check, "generate": _generate, "bench": _bench}
+    return handlers.get(args.command, _report)(args)
 
 
 def _doctor(args: argparse.Namespace) -> int:
@@ -41,62 +38,63 @@ def _triton(args: argparse.Namespace) -> int:
         raise InputError("-o is empty. Name the directory of the model repository.")
     directory, repository = expanded(args.engine), expanded(args.output)
     manifest, plan, _ = storage.load(directory)
-    name = directory.resolve().name if args.name is None else args.name
-    if (repository / name).resolve() == directory.resolve():
+    name = Path(os.path.realpath(directory)).name if args.name is None else args.name
+    if os.path.realpath(repository / name) == os.path.realpath(directory):
         raise InputError(f"the model would go into {directory} itself. Give -o another directory.")
     with about(directory):
         batch = triton.write(repository, name, manifest, plan, batching=args.batching)
-    data = {"name": name, "path": str(repository / name), "max_batch_size": batch}
-    data["tensorrt"], lines = (
-        manifest.tensorrt.version,
-        output.triton_lines(repository, name, manifest, batch),
-    )
-    output.show(data, lines, as_json=args.json)
+    version = manifest.tensorrt.version
+    data = {"name": name, "path": str(repository / name), "max_batch_size": batch, "tensorrt": version}
+    output.show(data, output.triton_lines(repository, name, manifest, batch), as_json=args.json)
     return 0
 
 
-def _bench(job: Job, args: argparse.Namespace) -> int:
-    data = child.run(job)
+def _bench(args: argparse.Namespace) -> int:
+    data = child.run(job_of(args))
     output.show(data, output.bench_lines(data), as_json=args.json)
     if data["eager_error"]:
         raise BuildError(data["eager_error"])
     return 0
 
 
-def _generate(job: Job, args: argparse.Namespace) -> int:
-    if job.kind == "engine" and not storage.load(job.path)[0].signature.caches:
+def _generate(args: argparse.Namespace) -> int:
+    job = job_of(args)
+    if job.kind == "engine" and not storage.read_manifest(job.path).signature.caches:
         raise InputError(f"{job.path} cannot generate text: {NO_CACHE}")
-    data = child.run(job, output.write)
+    data = child.run(job, streams.write)
     if args.json:
         output.show(data, (), as_json=True)
     else:
         texts = [] if job.generation["streams"] else [c["text"] for c in data["completions"]]
-        output.write("\n\n".join(texts) + "\n")
+        streams.write("\n\n".join(texts) + "\n")
     return 0
 
 
-def _report(job: Job, args: argparse.Namespace) -> int:
+def _report(args: argparse.Namespace) -> int:
+    """``build``, ``inspect`` and ``onnx``, which all print a report."""
+    job = job_of(args)
     if job.kind == "engine":
         manifest = storage.load(job.path)[0]
         report, details = manifest.report, output.engine_lines(manifest)
     else:
+        if job.command == "onnx":
+            _refuse_overwrites(args, (job.output, None))
         data = child.run(job)
         report, details = TypeAdapter(Report).validate_python(data), []
         if job.output is not None:
             details.append(f"Saved to {job.output}")
         if job.command == "onnx":
-            details.append(
-                f"To build it: {output.trtexec(str(job.output), [Binding(**b) for b in data['inputs']])}"
-            )
+            details.append(f"To build it: {output.trtexec(args.output, data['inputs'])}")
     _show(report, details, as_json=args.json)
     return 0
 
 
-def _check(job: Job, args: argparse.Namespace) -> int:
-    _refuse_overwrites(args)
+def _check(args: argparse.Namespace) -> int:
+    job = job_of(args)
+    _refuse_overwrites(args, (args.save_baseline, None), (args.html, args.baseline))
     saved = None if args.baseline is None else baseline.read(args.baseline)
-    if saved is not None and job.target is not None:
-        baseline.refuse_other_setup(saved, str(Target.parse(job.target)), saved.ran_on)
+    if saved is not None and job.options.target is not None:
+        baseline.refuse_other_setup(saved, job.options.target, saved.ran_on)
     result = TypeAdapter(CheckResult).validate_python(child.run(job))
     result, details = result if saved is None else baseline.gated(result, saved), []
     if args.html is not None:
@@ -107,22 +105,29 @@ def _check(job: Job, args: argparse.Namespace) -> int:
         details.append(f"Saved the baseline to {args.save_baseline}")
     _show(result, details, as_json=args.json)
     if args.save_baseline is not None and not result.passed:
-        print("trtquant: the check failed, so the baseline was not saved.", file=sys.stderr)
+        streams.remark("trtquant: the check failed, so the baseline was not saved.\n")
     return 0 if result.passed else 1
 
 
-def _refuse_overwrites(args: argparse.Namespace) -> None:
-    """Only a baseline may be both read and written."""
-    taken = {expanded(name).resolve() for name in (args.samples, args.weights, args.source) if name}
-    for name, read in ((args.save_baseline, None), (args.html, args.baseline)):
+def _refuse_overwrites(args: argparse.Namespace, *outputs: tuple[str | None, str | None]) -> None:
+    """Refuses an output file that is also an input, or another output.
+
+    Each item of ``outputs`` is a file to write and one more file that it must differ from. That is how the
+    baseline is protected from ``--html``, while ``--save-baseline`` may replace it.
+    """
+    read = [vars(args).get(name) for name in ("samples", "weights", "calibration", "source")]
+    read += [args.source.rpartition(":")[0]]
+    if (source := expanded(args.source)).is_dir():
+        read += [source / "config.json", *weight_files(source)]
+    taken = {os.path.realpath(expanded(name)) for name in read if name}
+    for name, other in outputs:
         if name is not None:
-            file = writing.destination(name).resolve()
-            if file in taken or (read and file == expanded(read).resolve()):
-                raise InputError(f"{name} is named for two purposes. Give each its own file.")
+            file = os.path.realpath(atomic_write.destination(name))
+            if file in taken or (other and file == os.path.realpath(expanded(other))):
+                raise InputError(f"{name} is named for two purposes. Give each output a file of its own.")
             taken.add(file)
 
 
 def _show(result: Report | CheckResult, details: Sequence[str], *, as_json: bool) -> None:
-    output.show(
-        result.to_dict(), [*str(result).split("\n"), *([""] if details else []), *details], as_json=as_json
-    )
+    lines = str(result).split("\n")
+    output.show(result.to_dict(), [*lines, "", *details] if details else lines, as_json=as_json)

@@ -1,4 +1,7 @@
-"""``trtquant doctor``, in the child. It must work where much is missing, so it imports little ahead."""
+"""``trtquant doctor``: examines the installation. It runs in the child process.
+
+It has to work when PyTorch or TensorRT is missing or broken, so it imports them only inside functions.
+"""
 
 import ctypes
 import importlib.metadata
@@ -11,46 +14,46 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
-from trtquant import rebuilding
-from trtquant.errors import summary
-from trtquant.target import TARGETS, Target
-from trtquant.version import __version__
+from trtquant.core import shell_commands
+from trtquant.core.errors import summary
+from trtquant.core.libraries import EXTRAS
+from trtquant.core.target import TARGETS, Target
+from trtquant.core.version import __version__
 
 _FLAVOURS = ("torch-tensorrt-rtx", "torch-tensorrt")
 Finding = tuple[str, str]
-"""What is the matter, and the cure."""
+"""What is wrong, and how to fix it."""
+_Facts = dict[str, Any]
 
 
 def examine() -> dict[str, Any]:
-    """Problems stop trtquant from working. Limits only narrow what it can do."""
-    requirements = [(Requirement(text), extra) for text, extra in _requirements()]
+    """The result as JSON data. A "problem" stops trtquant from working, and a "limit" only restricts it."""
+    requirements = list(_requirements())
     versions = {requirement.name: _version(requirement.name) for requirement, _ in requirements}
-    problems, limits = [*_packages(requirements, versions)], [*_absent_extras(requirements, versions)]
-    found: dict[str, Any] = {
-        "tensorrt": None,
-        "cuda_driver": _driver(),
-        "gpus": [],
-        "targets": [],
-        "self_test": None,
-    }
+    problems, limits = list(_packages(requirements, versions)), []
+    absent = {extra: None for r, extra in requirements if extra in EXTRAS and not versions[r.name]}
+    if extras := list(absent):
+        limits.append((f"Some extras are missing: {', '.join(extras)}", shell_commands.install(extras)))
+    found: _Facts = {"tensorrt": None, "cuda_driver": _driver(), "gpus": [], "targets": [], "self_test": None}
     try:
         _probe(found, problems, limits)
     except Exception as error:  # A broken installation can raise anything.
         traceback.print_exc()
-        cure = (
-            f"Add -v to see where. If the GPU is not just busy, make a new environment and run: {_install()}"
-        )
+        cure = f"Add -v to see where. If the GPU is not just busy, run this in a new venv: {_install()}"
         problems.append((f"trtquant does not work here ({summary(error)})", cure))
     findings = {
         name: [{"what": what, "cure": cure} for what, cure in pairs]
         for name, pairs in (("problems", problems), ("limits", limits))
     }
-    ours = {"trtquant": __version__, "python": platform.python_version()}
-    return {"versions": ours | versions, **found, **findings}
+    versions = {"trtquant": __version__, "python": platform.python_version()} | versions
+    return {"versions": versions, **found, **findings}
 
 
 def formats_of(target: Target) -> dict[str, str]:
-    """docs/formats.md has every variant."""
+    """How the usual variant of each format runs on a target. docs/formats.md lists every variant.
+
+    This repeats what planning decides, so a test compares the two.
+    """
     decoded = "decoded on every run"
     return {
         "nvfp4": "fused" if target.has_fp4 else f"{decoded}, with inputs unquantized",
@@ -62,19 +65,19 @@ def formats_of(target: Target) -> dict[str, str]:
 
 
 def _install() -> str:
-    """The flavour for this machine's GPU."""
+    """The pip command that installs trtquant with the right TensorRT for this machine's GPU."""
     present = None
     with suppress(ImportError, OSError):
         present = Target.present()
-    return rebuilding.install(["datacenter" if present and present.is_datacenter_only else "rtx"])
+    return shell_commands.install(["datacenter" if present and present.is_datacenter_only else "rtx"])
 
 
-def _requirements() -> Iterator[tuple[str, str | None]]:
-    """Each with its extra. Those for working on trtquant are left out."""
+def _requirements() -> Iterator[tuple[Requirement, str]]:
+    """Yields each of trtquant's requirements with its extra, or "". The extra ``dev`` is left out."""
     for text in importlib.metadata.requires("trtquant") or ():
         requirement, _, marker = text.partition(";")
-        if (extra := marker.partition("==")[2].strip(" \"'") or None) != "dev":
-            yield requirement, extra
+        if (extra := marker.partition("==")[2].strip(" \"'")) != "dev":
+            yield Requirement(requirement), extra
 
 
 def _version(name: str) -> str | None:
@@ -84,34 +87,24 @@ def _version(name: str) -> str | None:
         return None
 
 
-def _packages(
-    requirements: list[tuple[Requirement, str | None]], versions: dict[str, Any]
-) -> Iterator[Finding]:
+def _packages(requirements: list[tuple[Requirement, str]], versions: _Facts) -> Iterator[Finding]:
     for requirement, extra in dict(requirements).items():
         version, cure = versions[requirement.name], shlex.join(["pip", "install", str(requirement)])
-        if version is None and extra is None:
+        if version is None and not extra:
             yield f"{requirement.name} is not installed", cure
         elif version is not None and not requirement.specifier.contains(version, prereleases=True):
             yield f"{requirement.name} is {version}, but trtquant needs {requirement.specifier}", cure
     flavours = [name for name in _FLAVOURS if versions.get(name)]
     if not flavours:
-        cures = (rebuilding.install([extra]) for extra in rebuilding.FLAVOUR_EXTRAS.values())
-        yield "Torch-TensorRT is not installed", "For RTX GPUs: {}. For any other: {}".format(*cures)
+        cures = (shell_commands.install([extra]) for extra in shell_commands.FLAVOUR_EXTRAS.values())
+        yield "Torch-TensorRT is not installed", "For RTX GPUs: {}. For other GPUs: {}".format(*cures)
     elif len(flavours) > 1:
         cure = f"pip uninstall -y {' '.join(flavours)} && {_install()}"
         yield f"{' and '.join(flavours)} are both installed, and overwrite each other's files", cure
 
 
-def _absent_extras(
-    requirements: list[tuple[Requirement, str | None]], versions: dict[str, Any]
-) -> Iterator[Finding]:
-    absent = {extra: None for r, extra in requirements if extra in rebuilding.EXTRAS and not versions[r.name]}
-    if extras := [str(extra) for extra in absent]:
-        yield f"What needs {', '.join(extras)} cannot be used", rebuilding.install(extras)
-
-
 def _driver() -> str | None:
-    """The newest CUDA that the driver supports."""
+    """The newest CUDA version that the NVIDIA driver supports, or None if there is no driver."""
     try:
         version = ctypes.c_int()
         failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
@@ -121,9 +114,9 @@ def _driver() -> str | None:
 
 
 def gpu_finding(driver: str | None, torch_cuda: str | None) -> Finding:
-    """Why PyTorch sees no GPU."""
+    """Explains why PyTorch sees no GPU."""
     if torch_cuda is None:
-        return "This PyTorch has no CUDA", "Install PyTorch's CUDA build, from PyPI."
+        return "This PyTorch has no CUDA support", "Install PyTorch's CUDA build, from PyPI."
     if driver is None:
         return "There is no NVIDIA driver, so no engine can run", "Install it. In Docker, add --gpus all."
     if int(driver.partition(".")[0]) < int(torch_cuda.partition(".")[0]):
@@ -131,15 +124,14 @@ def gpu_finding(driver: str | None, torch_cuda: str | None) -> Finding:
     return "The driver shows no GPU", "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
 
 
-def _probe(found: dict[str, Any], problems: list[Finding], limits: list[Finding]) -> None:
+def _probe(found: _Facts, problems: list[Finding], limits: list[Finding]) -> None:
+    """Imports PyTorch and TensorRT and adds to the arguments, so that an error loses no earlier finding."""
     import torch
 
     present = Target.present()
     for index in range(torch.cuda.device_count() if present else 0):
-        gpu = torch.cuda.get_device_properties(index)
-        found["gpus"].append(
-            {"name": gpu.name, "target": str(Target.present(index)), "memory_bytes": gpu.total_memory}
-        )
+        gpu, name = torch.cuda.get_device_properties(index), str(Target.present(index))
+        found["gpus"].append({"name": gpu.name, "target": name, "memory_bytes": gpu.total_memory})
 
     from trtquant.backend.builder import can_build
     from trtquant.backend.torch_trt import FLAVOUR, IS_RTX, VERSION
@@ -148,17 +140,14 @@ def _probe(found: dict[str, Any], problems: list[Finding], limits: list[Finding]
     if present is None:
         (limits if IS_RTX else problems).append(gpu_finding(found["cuda_driver"], torch.version.cuda))
     elif not can_build(present):
-        commands = rebuilding.in_new_environment("standard", None, str(present))
+        commands = shell_commands.in_new_environment("standard", None, str(present))
         problems.append((f"TensorRT-RTX does not support this GPU, which is {present}", commands))
+    buildable, simulates = [target for target in TARGETS if can_build(target)], IS_RTX or present is not None
     for target in TARGETS:
-        builds = can_build(target)
-        abilities = {
-            "simulate": IS_RTX or present is not None,
-            "build": builds,
-            "run": builds and target == present,
-        }
+        builds = target in buildable
+        abilities = {"simulate": simulates, "build": builds, "run": builds and target == present}
         found["targets"].append({"target": str(target), **abilities, "formats": formats_of(target)})
-    if buildable := [target for target in TARGETS if can_build(target)]:
+    if buildable:
         found["self_test"] = _self_test(present if present in buildable else buildable[-1], present)
 
 

@@ -1,7 +1,10 @@
-"""Hugging Face models, through transformers."""
+"""Loads a SOURCE that is a Hugging Face directory or id, and tokenizes calibration text for it."""
 
+import copy
 import functools
+import json
 from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,84 +12,135 @@ import torch
 from torch import Tensor, nn
 
 from trtquant import checkpoints
-from trtquant.checkpoints import diffusers, empty_model, huggingface, leftovers
+from trtquant.checkpoints import config_claims, diffusers, empty_model, extra_tensors, huggingface
+from trtquant.checkpoints.config_claims import SAME_REVISION
 from trtquant.checkpoints.contents import Contents
-from trtquant.checkpoints.description import MAP_FILES, config_in
-from trtquant.checkpoints.entry import SCALE_KEYS
+from trtquant.checkpoints.layer_tensors import SCALE_KEYS
+from trtquant.checkpoints.quantization_config import MAP_FILES, config_in
 from trtquant.cli.job import Job
-from trtquant.errors import InputError, about, blaming_input, require
+from trtquant.core import json_metadata
+from trtquant.core.errors import InputError, about, blaming_input
+from trtquant.core.paths import expanded, weight_files
+from trtquant.core.tensor_files import Checkpoint, open_checkpoint
+from trtquant.core.wording import dims, some
 from trtquant.families.causal import position_limit
-from trtquant.paths import expanded
-from trtquant.report import some
-from trtquant.tensor_files import open_checkpoint
+from trtquant.runtime.generation import tokenizers
 
 _WINDOW = 512
-_NEEDS_TRUST = "Check the name or the files. Pickled weights and remote code need --trust."
 
 
 def load_model(job: Job, dtype: torch.dtype | None) -> nn.Module:
-    """A quantized checkpoint is never left to transformers, which may drop its scales with no error."""
+    """Loads a float model with transformers, and a quantized or diffusers model with trtquant's own loader.
+
+    A quantized checkpoint never goes to transformers, which may drop its scales without an error.
+    """
     directory = job.path if job.path.is_dir() else huggingface.download(job.source, weights=False)
     directory = diffusers.model_directory(directory)
-    load = functools.partial(checkpoints.load, ignore=job.ignore or ())
+    load = functools.partial(checkpoints.load, ignore=job.ignore or (), _skim=job.needs_no_codes)
     if job.weights is not None:
         checkpoint = open_checkpoint(expanded(job.weights))
         with about(job.source):
             model = empty_model(directory, checkpoint, _location(job), dtype, trust=job.trust)
-        return load(job.weights, into=model, prefix=job.prefix, _skim=job.needs_no_codes)
-    if diffusers.is_theirs(directory):
+        return load(job.weights, into=model, prefix=job.prefix)
+    if diffusers.is_model_directory(directory):
         return load(_location(job), dtype=dtype, _skim=job.needs_no_codes and job.quantize is None)
     if config_in(directory) or any((directory / name).is_file() for name in MAP_FILES):
         if job.quantize is not None:
             raise InputError(f"{job.source}: it is quantized already. Leave out --quantize.")
-        return load(_location(job), dtype=dtype, trust=job.trust, _skim=job.needs_no_codes)
-    if job.path.is_dir() and any(directory.glob("*.safetensors")) and _has_quantized_layers(directory):
-        return load(directory, dtype=dtype, trust=job.trust, _skim=job.needs_no_codes)
+        return load(_location(job), dtype=dtype, trust=job.trust)
+    files = open_checkpoint(directory) if job.path.is_dir() and weight_files(directory) else None
+    if files is not None and Contents.of(files, None).readers:  # Only the files show that it is quantized.
+        return load(directory, dtype=dtype, trust=job.trust)
     with about(job.source):
-        return _float_model(job, directory, dtype)
+        return _float_model(job, directory, files, dtype)
 
 
-def _has_quantized_layers(directory: Path) -> bool:
-    """Its files may have markers of their own."""
-    return bool(Contents.of(open_checkpoint(directory), None).readers)
+def _float_model(
+    job: Job, directory: Path, checkpoint: Checkpoint | None, dtype: torch.dtype | None
+) -> nn.Module:
+    """Loads with ``from_pretrained``, and refuses weights that are missing, extra or of the wrong shape.
 
-
-def _float_model(job: Job, directory: Path, dtype: torch.dtype | None) -> nn.Module:
-    config = huggingface.configuration(directory, _location(job), trust=job.trust)
-    with blaming_input("transformers cannot load it", _NEEDS_TRUST):
+    ``checkpoint`` is None for a hub id, whose files transformers downloads, and for pickled weights.
+    """
+    has_pickles = any(directory.glob("pytorch_model*.bin"))
+    if has_pickles and not any(file.name.lower().startswith("model") for file in weight_files(directory)):
+        checkpoint = None  # The safetensors file is not the model. It may be an adapter.
+    if job.path.is_dir() and checkpoint is None and not (has_pickles and job.trust):
+        advice = "Pickled weights need --trust." if has_pickles else "Download the whole checkpoint."
+        raise InputError(f"it holds no .safetensors file of the model. {advice}")
+    config = huggingface.configuration(directory, _location(job), checkpoint, trust=job.trust)
+    data = json_metadata.read(directory / "config.json")
+    if (settings := directory / "generation_config.json").is_file():
+        json_metadata.read(settings)  # Raises if it is damaged, which transformers would ignore.
+    with huggingface.blaming_configuration(huggingface.CANNOT_MAKE, data, trust=job.trust):
+        make = huggingface.maker(copy.deepcopy(config), trust=job.trust)
+        config_claims.trial_model(make, data, checkpoint, weights_per_byte=1)
+    is_known = job.trust or job.path.is_dir()
+    advice = "Check the files." if is_known else "If it has only pickled weights, they need --trust."
+    with (
+        blaming_input("transformers cannot load it", advice),
+        _with_standard_names(job, directory, checkpoint) as place,
+    ):
         model, loading = huggingface.model_class(config).from_pretrained(
-            _location(job),
+            str(place),
             config=config,
             dtype=dtype or "auto",
             trust_remote_code=job.trust,
             use_safetensors=None if job.trust else True,
+            ignore_mismatched_sizes=True,  # They are then listed, and refused by name below.
             output_loading_info=True,
         )
+    model.name_or_path = model.config.name_or_path = _location(job)
+    for key, found, wanted in sorted(loading["mismatched_keys"]):
+        raise InputError(
+            f"{key} has the shape {dims(found)} in the file, and {dims(wanted)} by config.json. "
+            + SAME_REVISION
+        )
     if missing := sorted(loading["missing_keys"]):
-        raise InputError(f"its files lack {some(missing)}, which would be random. Use a complete checkpoint.")
-    extras = list(_leftovers(model, directory, loading["unexpected_keys"]))
+        raise InputError(f"its files lack {some(missing)}, which would be random. {SAME_REVISION}")
+    if loading["unexpected_keys"] and checkpoint is None and any(directory.glob("model*.safetensors")):
+        checkpoint = open_checkpoint(directory)
+    extras = list(_extra_tensors(model, checkpoint, loading["unexpected_keys"]))
     try:
-        checkpoints.leave_notes(model, leftovers.notes_on(extras, model, job.ignore or ()))
+        checkpoints.leave_notes(model, extra_tensors.notes_on(extras, model, job.ignore or ()))
     except InputError as error:
         if scales := [left.key for left in extras if left.key.endswith(SCALE_KEYS)]:
-            raise InputError(
-                f"it has scales, such as {scales[0]}, but no quantization_config. Restore that."
-            ) from error
+            problem = f"it has scales, such as {scales[0]}, but no quantization_config"
+            raise InputError(f"{problem}. Restore that section of config.json.") from error
         raise
     module: nn.Module = model.eval()
     return module
 
 
-def _leftovers(
-    model: nn.Module, directory: Path, unexpected: Collection[str]
-) -> Iterator[leftovers.Leftover]:
-    """transformers gives only their names, which are no longer the file's. A pickle's values stay unread."""
-    has_values = unexpected and any(directory.glob("model*.safetensors"))
-    tensors, rename = open_checkpoint(directory).tensors if has_values else {}, huggingface.renaming(model)
+def _with_standard_names(
+    job: Job, directory: Path, checkpoint: Checkpoint | None
+) -> AbstractContextManager[object]:
+    """A location for ``from_pretrained``, which finds weight files only under its own lower-case names."""
+    if not job.path.is_dir():
+        return nullcontext(job.source)
+    homes = checkpoint.homes if checkpoint else {}
+    names = {file: f"shard-{i}.safetensors" for i, file in enumerate(dict.fromkeys(homes.values()))}
+    if list(names) in ([], [directory / "model.safetensors"]):
+        return json_metadata.for_transformers(directory)
+    index = {"metadata": {}, "weight_map": {key: names[file] for key, file in homes.items()}}
+    files: dict[str, Path | bytes] = {name: file for file, name in names.items()}
+    files["model.safetensors.index.json"] = json.dumps(index).encode()
+    return json_metadata.for_transformers(directory, files)
+
+
+def _extra_tensors(
+    model: nn.Module, checkpoint: Checkpoint | None, unexpected: Collection[str]
+) -> Iterator[extra_tensors.ExtraTensor]:
+    """The checkpoint's tensors that the model has no place for.
+
+    transformers reports only their names, after renaming them, so they are mapped back to the file's keys.
+    The values of pickled weights are not read.
+    """
+    tensors, rename = checkpoint.tensors if checkpoint and unexpected else {}, huggingface.renaming(model)
     in_file = {rename(key): key for key in tensors}
     for place in sorted(map(rename, unexpected)):
         key = in_file.get(place, place)
-        yield leftovers.Leftover(key, place, tensors.get(key))
+        yield extra_tensors.ExtraTensor(key, place, tensors.get(key))
 
 
 def takes_text(model: Any) -> bool:
@@ -94,16 +148,13 @@ def takes_text(model: Any) -> bool:
 
 
 def token_windows(job: Job, model: Any) -> list[Tensor]:
-    """The calibration text, cut into rows that the model can take."""
-    transformers = require("transformers", "A Hugging Face model", "huggingface")
-    with blaming_input("transformers cannot load the tokenizer, which calibration needs", "Add its files."):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(_location(job), trust_remote_code=job.trust)
-        tokens = tokenizer(job.calibration_text, add_special_tokens=False)["input_ids"]
+    """The calibration text as rows of tokens, each short enough for the model."""
+    tokenizer = tokenizers.load(_location(job), trust=job.trust, advice="Add the tokenizer's files to it.")
+    with blaming_input("the tokenizer fails on the calibration text", "Check its files."):
+        tokens = tokenizer(job.text_to_calibrate, add_special_tokens=False)["input_ids"]
     if not set(tokens) - set(tokenizer.all_special_ids):
-        raise InputError(
-            f"{job.source}: its tokenizer makes no tokens of the calibration text. Add its files."
-        )
-    # A model's largest activations are often at its first token, so one more row starts with that token.
+        raise InputError(f"{job.source}: the calibration text gives no tokens. Add the tokenizer's files.")
+    # A model's largest activations are often at its first token, so one extra row starts with BOS.
     start = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
     length = min(_WINDOW, position_limit(model.config) or _WINDOW) - 2
     rows = [tokens[i : i + length] for i in range(0, len(tokens), length)]

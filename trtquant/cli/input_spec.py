@@ -1,13 +1,15 @@
-"""``--input [NAME=]SHAPE[:DTYPE]``, such as ``input_ids=1..4x1..512:int64``."""
+"""Parses ``--input [NAME=]SHAPE[:DTYPE]``, such as ``input_ids=1..4x1..512:int64``."""
 
 import math
 import re
 from dataclasses import dataclass
 
-from trtquant.errors import InputError
-from trtquant.sizes import ELEMENT_LIMIT, Span
+from trtquant.core.errors import InputError
+from trtquant.core.sizes import ELEMENT_LIMIT, SizeRange
 
 _USUAL_SIZE = 128
+_TIMES = "xX*\N{MULTIPLICATION SIGN}"
+_SPEC = re.compile(rf"(?:(\w+) ?[=:] ?(?=[\d\[(]))?[\[(]?([\d., {_TIMES}]+)[\])]?(?: ?: ?(?:torch\.)?(\w+))?")
 _DTYPES = {
     **{name: name for name in ("float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8", "bool")},
     "fp32": "float32",
@@ -22,7 +24,7 @@ _DTYPES = {
 @dataclass(frozen=True)
 class InputSpec:
     name: str | None
-    axes: tuple[Span, ...]
+    axes: tuple[SizeRange, ...]
     dtype: str | None
 
     @classmethod
@@ -33,17 +35,19 @@ class InputSpec:
                 "input_ids=1..4x1..512:int64; an axis is SIZE, MIN..MAX or MIN..USUAL..MAX."
             )
 
-        match = re.fullmatch(r"(?:(\w+)[=:](?=\d))?([\d.x,*]+)(?::(?:torch\.)?(\w+))?", "".join(text.split()))
-        if match is None:
-            raise wrong("it is not an input's shape")
+        if (match := _SPEC.fullmatch(" ".join(text.split()))) is None:
+            raise wrong("it cannot be parsed")
         name, shape, dtype = match.groups()
+        if re.search(r"\d \d", shape):
+            raise wrong("two numbers with a space between them could be one size or two")
+        if "," in shape and re.search(rf"[{_TIMES}]|,0", shape):
+            raise wrong("a comma here could separate two axes or group the digits of one size")
         if dtype is not None and dtype.lower() not in _DTYPES:
             raise wrong(f"{dtype} is not one of {', '.join(dict.fromkeys(_DTYPES.values()))}")
         try:
-            axes = [
-                Span.of(axis, _USUAL_SIZE if i else 1) for i, axis in enumerate(re.split(r"[^\d.]", shape))
-            ]
-        except InputError as error:
+            parts = enumerate(re.split(f"[,{_TIMES}]", shape))
+            axes = [SizeRange.of(axis.strip(), _USUAL_SIZE if i else 1) for i, axis in parts]
+        except ValueError as error:
             raise wrong(str(error)) from None
         if math.prod(axis.high for axis in axes) > ELEMENT_LIMIT:
             raise wrong(f"a tensor holds at most {ELEMENT_LIMIT} elements")

@@ -1,43 +1,43 @@
-"""What the user asked for, and the checks that need no heavy import."""
+"""``Job``, which holds what a command was asked to do, and the checks of it that do not need torch."""
 
-import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from trtquant import writing
-from trtquant.cli import calibration
 from trtquant.cli.input_spec import InputSpec
-from trtquant.cli.recipe_table import CALIBRATING
-from trtquant.engine import storage
-from trtquant.errors import InputError
-from trtquant.options import ENGINE_ONLY, SIZES, Keywords, Options
-from trtquant.paths import expanded
-from trtquant.target import Target
+from trtquant.cli.source_kind import SourceKind, kind_of
+from trtquant.core import atomic_write
+from trtquant.core.errors import InputError
+from trtquant.core.libraries import CALIBRATING
+from trtquant.core.options import EXTRA_INPUTS, SIZES, Options
+from trtquant.core.paths import expanded
+from trtquant.manifest import storage
+from trtquant.recipes import calibration_text
 
-SourceKind = Literal["engine", "huggingface", "function", "program", "weights"]
-
-_SOURCES = (
-    "SOURCE is a Hugging Face directory or id, .safetensors, file.py:function, module:function or .pt2."
-)
-_FILE_SUFFIXES = (".py", ".pt2", ".pt", ".pth", ".bin", ".safetensors", ".gguf", ".onnx", ".json", ".plan")
+COMPARING = ("build", "check", "onnx")
+"""The commands that compare the result of ``--quantize`` with the float model."""
 
 
 @dataclass(frozen=True)
 class Job:
-    """Plain data, so that it can go to the child process as JSON."""
+    """The parent process makes one with ``job_of`` and sends it to the child, so it holds only plain data."""
 
     source: str
     command: Literal["build", "inspect", "check", "onnx", "generate", "bench", "doctor"] = "inspect"
     output: str | None = None
     """Where to save the engine or the ONNX file."""
-    target: str | None = None
     quantize: str | None = None
+    include: list[str] | None = None
+    exclude: list[str] | None = None
+    """``include`` and ``exclude`` apply to ``--quantize``. Without it they are in ``options``."""
+    max_loss: float | None = None
+    float_comparison: bool = True
     weights: str | None = None
     prefix: str | None = None
     ignore: list[str] | None = None
     calibration: str | None = None
-    """The text itself, since a pipe can be read only once."""
+    """The calibration text and not its path, because the path may be a pipe that can be read only once."""
     calibration_samples: str | None = None
     inputs: tuple[str, ...] = ()
     dtype: str | None = None
@@ -48,9 +48,9 @@ class Job:
     limits: dict[str, float] = field(default_factory=dict)
     reference: Literal["auto", "eager", "dequantized", "reader"] = "auto"
     logits: bool = False
-    options: Keywords = field(default_factory=Keywords)
+    options: Options = field(default_factory=Options)
     arguments: list[str] | None = None
-    """SOURCE and its options again as words, for the commands in a message."""
+    """SOURCE and its options as command-line words, for messages that suggest a command to build again."""
     bench: dict[str, Any] = field(default_factory=dict)
     simulate: bool = False
     self_check: bool = True
@@ -65,120 +65,115 @@ class Job:
         return [InputSpec.parse(text) for text in self.inputs]
 
     @property
-    def calibration_text(self) -> str:
-        return self.calibration or calibration.read_text(None)
+    def text_to_calibrate(self) -> str:
+        return self.calibration or calibration_text.read_text(None)
 
     @property
     def _is_engine_alone(self) -> bool:
-        """bench with no model to compare with."""
+        """Whether this is ``bench`` without ``--source``."""
         return self.command == "bench" and self.source == self.engine
 
     @property
     def kind(self) -> SourceKind:
-        path = self.path
         if self._is_engine_alone:
             return "engine"
-        takes_engine = self.command in ("inspect", "generate") and not self.simulate
-        is_model = (path / "config.json").is_file() or (path / "model_index.json").is_file()
-        if is_model and not (takes_engine and (path / storage.MANIFEST).is_file()):
-            return "huggingface"
-        if (path / storage.MANIFEST).is_file():
-            return "engine"
-        if path.is_dir():
-            raise InputError(f"{path} holds neither config.json nor {storage.MANIFEST}. {_SOURCES}")
-        if path.is_file():
-            if path.name.lower().endswith((".safetensors", ".sft", ".safetensors.index.json")):
-                return "weights"
-            if path.suffix != ".pt2":
-                raise InputError(f"{path} is not a file that trtquant can build from. {_SOURCES}")
-            return "program"
-        place, colon, function = self.source.rpartition(":")
-        if colon and function.isidentifier():
-            if place.endswith(".py") and not expanded(place).is_file():
-                raise InputError(f"{place} does not exist. {_SOURCES}")
-            return "function"
-        is_hub_id = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", self.source) and path.suffix not in _FILE_SUFFIXES
-        if not is_hub_id:
-            raise InputError(f"{self.source or 'an empty name'} does not exist. {_SOURCES}")
-        return "huggingface"
+        return kind_of(self.source, takes_engine=self._takes_engine)
+
+    @property
+    def _takes_engine(self) -> bool:
+        return self.command in ("inspect", "generate") and not self.simulate
 
     @property
     def needs_no_codes(self) -> bool:
-        """Whether the layers' shapes and scales are enough, so that a large file can be skimmed."""
-        return self.command == "inspect" and not Options(**self.options).changes_weights
+        """Whether the layers' shapes and scales are enough, so that the packed weights need not be read."""
+        reads_weights = self.options.changes_weights or self.options.prefer == "speed"
+        return self.command == "inspect" and not reads_weights
 
     def check(self) -> None:
-        options, kind = Options(**self.options), self.kind
+        """Refuses flags that conflict or would have no effect, and files that are missing."""
+        options, kind = self.options, self.kind
         if self._is_engine_alone:
             self._check_files()
             return
-        if self.target is not None:
-            options.check_target(Target.parse(self.target))
         if self.specs:
             options.refuse([*SIZES, "kv_cache"], "sets the inputs itself. Leave out either it or --input.")
-        if self.command in ("onnx", "check"):
-            only_built = ENGINE_ONLY if self.command == "onnx" else ["kv_cache"]
-            options.refuse(only_built, f"is for build and generate. Leave it out of {self.command}.")
         if self.command == "bench" and kind == "program":
-            raise InputError("an exported program is not eager. Give --source the model itself.")
-        if kind == "engine" and (self.command not in ("inspect", "generate") or self.simulate):
+            raise InputError(
+                "an exported program cannot be timed as an eager model. Give --source the model."
+            )
+        if kind == "engine" and not self._takes_engine:
             rest = ", and this directory with --engine" if self.command == "check" else ""
             rest = ", since only a GPU can run a plan" if self.simulate else rest
             raise InputError(f"{self.path} is a built engine. Give the model that it came from{rest}.")
         if self.generation.get("lora") and kind != "engine" and options.lora_rank is None:
             raise InputError("--lora needs an engine that takes adapters. Add --lora-rank with their rank.")
-        self._refuse_fixed(options)
+        self._refuse_fixed()
+        self._check_comparison()
         self._check_files()
 
-    def _refuse_fixed(self, options: Options) -> None:
-        if (kind := self.kind) not in ("engine", "program", "weights"):
+    def _check_comparison(self) -> None:
+        given = {"--max-loss": self.max_loss is not None}
+        if self.command != "check":
+            given |= {"--inputs": self.samples is not None, "--logits": self.logits}
+        flags = [flag for flag, is_given in given.items() if is_given]
+        if self.quantize is None and (flags or not self.float_comparison):
+            raise InputError(f"{[*flags, '--no-float-comparison'][0]} is only for --quantize. Leave it out.")
+        if flags and not self.float_comparison:
+            raise InputError(f"{flags[0]} conflicts with --no-float-comparison. Leave out either flag.")
+
+    def _check_calibration(self) -> None:
+        if self.calibration is None and self.calibration_samples is None:
+            return
+        compares = self.command in COMPARING and self.float_comparison and self.samples is None
+        if self.quantize is None or not (compares or self.quantize in CALIBRATING):
+            raise InputError(
+                f"--calibration is only for --quantize {', '.join(CALIBRATING)}, or to compare another "
+                "recipe with the float model when --inputs is not given. Leave it out."
+            )
+        if self.calibration is not None and self.kind != "huggingface":
+            raise InputError(
+                "text in --calibration is only for a Hugging Face model, which has a tokenizer. Give a "
+                "safetensors or npz file of inputs."
+            )
+
+    def _refuse_fixed(self) -> None:
+        """Refuses options that cannot change a saved engine, an exported program or a single weights file."""
+        options, kind = self.options, self.kind
+        if kind not in ("engine", "program", "weights"):
             return
         given: dict[str, object] = {"weights": self.weights}
         if kind != "weights":
             given |= {"quantize": self.quantize, "input": self.inputs, "dtype": self.dtype}
-            given |= dict.fromkeys(
-                options.given("requantize", "quantize_embeddings", *SIZES, *ENGINE_ONLY), True
-            )
+            names = options.given("requantize", "quantize_embeddings", *SIZES, *EXTRA_INPUTS)
+            given |= dict.fromkeys(names, True)
         if kind == "engine":
-            given |= {"target": self.target, "prefer": options.prefer != "size"}
+            given |= {"target": options.target, "prefer": options.prefer == "speed"}
         if flags := [name.replace("_", "-") for name, value in given.items() if value]:
-            raise InputError(f"--{flags[0]} cannot change {self.path}, where that is fixed. Leave it out.")
+            raise InputError(f"--{flags[0]} cannot change {self.path}, which already fixes it. Leave it out.")
 
     def _check_files(self) -> None:
         kind = self.kind
         if kind == "program" and not self.trust:
             raise InputError(f"loading {self.path} can run code. If you trust the file, add --trust.")
-        if self.weights is not None and not (self.weights and expanded(self.weights).exists()):
-            raise InputError(
-                f"{self.weights or 'an empty name'} does not exist. Give --weights a safetensors file."
-            )
+        _require(self.weights, Path.exists, "does not exist. Give --weights a safetensors file.")
         if self.prefix is not None and self.weights is None and kind != "weights":
-            raise InputError("--prefix is only for --weights, or a SOURCE of one file. Leave it out.")
+            raise InputError("--prefix is only for --weights, or a single-file SOURCE. Leave it out.")
         if self.ignore and self.weights is None and kind not in ("weights", "huggingface"):
-            raise InputError(
-                "--ignore is only for --weights, or a SOURCE that is a checkpoint. Leave it out."
-            )
-        if self.calibration is not None and (self.quantize not in CALIBRATING or kind != "huggingface"):
-            raise InputError(
-                f"--calibration is only for a Hugging Face model with --quantize {', '.join(CALIBRATING)}. "
-                "Leave it out."
-            )
-        if self.calibration_samples is not None and self.quantize not in CALIBRATING:
-            raise InputError(f"--calibration is only for --quantize {', '.join(CALIBRATING)}. Leave it out.")
+            raise InputError("--ignore is only for --weights, or a checkpoint as SOURCE. Leave it out.")
+        self._check_calibration()
         for flag, name in (("--inputs", self.samples), ("--calibration", self.calibration_samples)):
-            if name is not None and not (name and expanded(name).is_file()):
-                raise InputError(
-                    f"{name or 'an empty name'} is no file. Give {flag} a safetensors or npz file."
-                )
-        if absent := [
-            name for name in self.generation.get("lora", ()) if not (name and expanded(name).exists())
-        ]:
-            raise InputError(
-                f"{absent[0] or 'an empty name'} does not exist. Give --lora a file or a directory."
-            )
+            _require(name, Path.is_file, f"is not a file. Give {flag} a safetensors or npz file.")
+        for name in self.generation.get("lora", ()):
+            _require(name, Path.exists, "does not exist. Give --lora a file or a directory.")
         if self.engine is not None:
-            storage.load(expanded(self.engine))
+            storage.read_manifest(expanded(self.engine))
         if self.command == "onnx":
-            writing.destination(self.output)
+            atomic_write.destination(self.output)
         elif self.output is not None:
-            storage.check_destination(expanded(self.output))
+            storage.check_destination(expanded(self.output), has_tokenizer=self.options.kv_cache)
+
+
+def _require(name: str | None, test: Callable[[Path], bool], problem: str) -> None:
+    """Refuses a path that was given and fails the test. An empty name would mean the current directory."""
+    if name is not None and not (name and test(expanded(name))):
+        raise InputError(f"{name or 'an empty name'} {problem}")

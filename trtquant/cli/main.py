@@ -1,26 +1,39 @@
-"""The ``trtquant`` command. Exit status: 0 done, 1 the build or the check failed, 2 bad input."""
+"""The entry point of the ``trtquant`` command, which turns errors into messages and exit statuses.
 
-import os
-import sys
+The status is 0 for success, 1 if the build or the check failed, and 2 for bad input.
+"""
+
 from collections.abc import Sequence
 
-from trtquant.cli import arguments
-from trtquant.errors import InputError, TrtQuantError
-from trtquant.report import printable
+from trtquant.cli import arguments, streams
+from trtquant.core.errors import InputError, TrtQuantError, blaming_paths, summary
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        args = arguments.parser().parse_args(argv)
-        from trtquant.cli import commands  # Its imports would double the time that --help takes.
-
-        return commands.run(args)
+        with blaming_paths():
+            return _run(argv)
     except TrtQuantError as error:
-        print(f"trtquant: {printable(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
-    except BrokenPipeError:  # The reader, such as head, has had enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _failing(str(error), 2 if isinstance(error, InputError) else 1)
+    except BrokenPipeError:  # The next program in the pipe, such as head, has stopped reading.
         return 141
+    except OSError as error:
+        return _failing(f"{summary(error)}.", 1)
     except KeyboardInterrupt:
-        print("trtquant: interrupted.", file=sys.stderr)
-        return 130
+        return _failing("interrupted.", 130)
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    try:
+        args = arguments.parser().parse_args(argv)
+    except SystemExit:
+        streams.write("")  # Flushes the text of --help here, where a write error can be reported.
+        raise
+    from trtquant.cli import commands  # Imported late, since it would double the time of --help.
+
+    return commands.run(args)
+
+
+def _failing(message: str, status: int) -> int:
+    streams.remark(f"trtquant: {streams.visible(message)}\n")
+    return status

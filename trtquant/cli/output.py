@@ -1,28 +1,21 @@
-"""What the commands print."""
+"""Formats the results of the commands as lines of text, or as JSON."""
 
 import json
-import re
-import shlex
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trtquant.engine.manifest import Manifest
-from trtquant.paths import expanded
-from trtquant.report import aligned, printable, size
-from trtquant.signature import Binding
+from trtquant.cli import streams
+from trtquant.core import shell_commands
+from trtquant.core.paths import expanded
+from trtquant.core.wording import aligned, dims, size
+from trtquant.manifest.engine_json import Manifest
 
-
-def write(text: str) -> None:
-    """A model's text is no more to be trusted with a terminal than a file's names are."""
-    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: printable(found[0]), text)
-    encoding = sys.stdout.encoding
-    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+_FUSION_NOTE = "nvfp4 and fp8 fuse only with inputs in that format. Fusion is unmeasured on sm90 to sm103."
 
 
 def show(data: object, lines: Sequence[str], *, as_json: bool) -> None:
-    write((json.dumps(data, indent=2) if as_json else "\n".join(map(printable, lines))) + "\n")
+    streams.write((json.dumps(data, indent=2) if as_json else "\n".join(map(streams.visible, lines))) + "\n")
 
 
 def engine_lines(manifest: Manifest) -> list[str]:
@@ -31,37 +24,36 @@ def engine_lines(manifest: Manifest) -> list[str]:
     caches = {*signature.caches, *signature.caches.values()}
     for role, bindings in (("Input", signature.arguments), ("Output", signature.outputs)):
         lines += [f"{role} {b.name}: {b.describe()} {b.dtype}" for b in bindings if b.name not in caches]
-    if signature.caches:
-        first = signature.input(next(iter(signature.caches.values())))
+    if first := next((binding for binding in signature.inputs if binding.name in caches), None):
         lines.append(f"Cache: {len(signature.caches)} tensors of {first.describe()} {first.dtype}")
     return lines
 
 
-def trtexec(file: str, inputs: Sequence[Binding]) -> str:
+def trtexec(file: str, inputs: Sequence[Mapping[str, Any]]) -> str:
+    """The trtexec command that builds an ONNX file. ``inputs`` are its bindings, as JSON data."""
     words = ["trtexec", f"--onnx={expanded(file)}", "--stronglyTyped", "--maxAuxStreams=0"]
-    if dynamic := [binding for binding in inputs if binding.min_shape != binding.max_shape]:
+    if dynamic := [binding for binding in inputs if binding["min_shape"] != binding["max_shape"]]:
         for end in ("min", "opt", "max"):
-            shapes = (f"{b.name}:{'x'.join(map(str, getattr(b, f'{end}_shape')))}" for b in dynamic)
+            shapes = (f"{b['name']}:{dims(b[f'{end}_shape'])}" for b in dynamic)
             words.append(f"--{end}Shapes={','.join(shapes)}")
-    return shlex.join([*words, "--saveEngine=model.plan"])
+    return shell_commands.command([*words, f"--saveEngine={expanded(file)}.plan"])
 
 
 def triton_lines(repository: Path, name: str, manifest: Manifest, batch: int) -> list[str]:
-    needs = f"a Triton with TensorRT {manifest.tensorrt.version}, on an {manifest.target} GPU"
-    joins = f"Triton joins requests, up to {batch} rows. If the first axis is no batch, add --no-batching."
-    start = shlex.join(["tritonserver", f"--model-repository={repository.absolute()}"])
-    return [f"Wrote {repository / name}. It needs {needs}.", *([joins] if batch else []), start]
+    needs = f"a Triton server with TensorRT {manifest.tensorrt.version}, on an {manifest.target} GPU"
+    batched = f"Triton batches requests from different clients together, up to {batch} rows."
+    alone = "Each request runs alone. If the first axis is a batch of independent rows, add --batching."
+    start = shell_commands.command(["tritonserver", f"--model-repository={repository.absolute()}"])
+    return [f"Wrote {repository / name}. It needs {needs}.", batched if batch else alone, start]
 
 
 def bench_lines(data: Mapping[str, Any]) -> list[str]:
-    rows: list[Sequence[str]] = [
-        ("", "profile", "first input", "p50 ms", "p90 ms", "p99 ms", "calls/s", "GPU memory")
-    ]
+    rows = [["", "profile", "first input", "p50 ms", "p90 ms", "p99 ms", "calls/s", "GPU memory"]]
     for row in data["results"]:
-        shape = "x".join(map(str, next(iter(row["shapes"].values()))))
+        shape = dims(next(iter(row["shapes"].values())))
         times = (f"{row[f'{name}_ms']:.3f}" for name in ("p50", "p90", "p99"))
         figures = *times, f"{row['calls_per_second']:.1f}", size(row["memory_bytes"])
-        rows.append((row["name"], row["profile"] or "-", shape, *figures))
+        rows.append([row["name"], row["profile"] or "-", shape, *figures])
     return [f"{data['gpu']}, {data['runs']} runs after {data['warmup']} to warm up", "", *aligned(rows)]
 
 
@@ -73,18 +65,13 @@ def doctor_lines(data: Mapping[str, Any]) -> list[str]:
     lines = aligned([(name, value or "none") for name, value in facts.items()])
     if data["targets"]:
         abilities = ("simulate", "build", "run")
-        rows: list[Sequence[str]] = [("target", *abilities, "fused", "decoded on every run")]
+        rows = [["target", *abilities, "fused", "dequantized on every run"]]
         for row in data["targets"]:
-            groups = (
-                [name for name, how in row["formats"].items() if (how == "fused") is k] for k in (True, False)
-            )
-            rows.append(
-                (row["target"], *("yes" if row[a] else "no" for a in abilities), *map(" ".join, groups))
-            )
-        lines += ["", *aligned(rows)]
-        lines += [
-            "nvfp4 and fp8 fuse only with inputs in that format. On sm90 to sm103 fusion is unmeasured."
-        ]
+            fused = [name for name, how in row["formats"].items() if how == "fused"]
+            others = [name for name in row["formats"] if name not in fused]
+            answers = ("yes" if row[ability] else "no" for ability in abilities)
+            rows.append([row["target"], *answers, " ".join(fused), " ".join(others)])
+        lines += ["", *aligned(rows), _FUSION_NOTE]
     lines += ["", data["self_test"]] if data["self_test"] else []
     for kind in ("limits", "problems"):
         for finding in data[kind]:

@@ -1,14 +1,19 @@
-"""Shows the step that is under way, on standard error."""
+"""Shows the current step of a command on standard error."""
 
 import sys
 import time
 
+from trtquant.cli.streams import remark
+
 
 class Progress:
-    """On a terminal the line counts seconds in place. Anywhere else there is none, but for a line with -v."""
+    """On a terminal, shows each step with a running count of seconds.
+
+    With ``-v`` it prints one plain line for each step. Otherwise it prints only warnings.
+    """
 
     def __init__(self, *, verbose: bool) -> None:
-        self._verbose, self._live = verbose, not verbose and sys.stderr.isatty()
+        self._verbose, self._live = verbose, not verbose and sys.stderr is not None and sys.stderr.isatty()
         self._step: str | None = None
         self._started = 0.0
 
@@ -16,26 +21,21 @@ class Progress:
         self.finish()
         self._step, self._started = step, time.monotonic()
         if self._verbose:
-            print(f"{step}...", file=sys.stderr, flush=True)
+            remark(f"{step}...\n")
         self.tick()
 
     def warn(self, text: str) -> None:
         step = self._step
         self.finish()
-        print(f"trtquant: {text}", file=sys.stderr, flush=True)
+        remark(f"trtquant: {text}\n")
         self._step = step
 
     def tick(self) -> None:
         if self._live and self._step:
-            print(
-                f"\r{self._step}... {time.monotonic() - self._started:.0f} s",
-                end="",
-                file=sys.stderr,
-                flush=True,
-            )
+            remark(f"\r{self._step}... {time.monotonic() - self._started:.0f} s")
 
     def finish(self) -> None:
         if self._live and self._step:
             self.tick()
-            print(file=sys.stderr)
+            remark("\n")
         self._step = None

@@ -1,4 +1,4 @@
-"""Loads the model that SOURCE names."""
+"""Loads the model that SOURCE names, with its example inputs if SOURCE supplies any."""
 
 import functools
 import importlib.util
@@ -17,8 +17,10 @@ from torch.utils import _pytree as pytree
 from trtquant import checkpoints, families
 from trtquant.cli import huggingface
 from trtquant.cli.job import Job
-from trtquant.errors import InputError, about, blaming_input, require
-from trtquant.paths import expanded
+from trtquant.cli.source_kind import is_script
+from trtquant.compiler import copying
+from trtquant.core.errors import InputError, about, blaming_input, require
+from trtquant.core.paths import expanded
 
 
 @dataclass
@@ -56,17 +58,22 @@ def load(job: Job) -> Source:
 
 
 def _program(path: Path) -> ExportedProgram:
-    """The ops that it calls must be defined first."""
+    """Loads a .pt2 file. bitsandbytes is imported first, because the program may call its ops."""
     if importlib.util.find_spec("bitsandbytes") is not None:
         require("bitsandbytes", "A .pt2 file", "bitsandbytes")
-    with blaming_input("torch.export cannot load it", "Install the libraries whose ops it calls."):
-        return torch.export.load(path)
+    advice = "Install the libraries whose ops it calls."
+    with path.open("rb") as file, blaming_input("torch.export cannot load it", advice):
+        return torch.export.load(file)  # Given a path, it would insist on a lower-case suffix.
 
 
 def _from_function(source: str, dtype: torch.dtype | None) -> Source:
+    """Calls ``file.py:function`` or ``module:function``, which returns ``(model, inputs)``.
+
+    It may return the model alone if that belongs to a known family.
+    """
     place, _, name = source.rpartition(":")
     with blaming_input(f"importing {place} failed"):
-        if place.endswith(".py"):
+        if is_script(place):
             path = expanded(place).resolve()
             sys.path.insert(0, str(path.parent))
             loader = SourceFileLoader("trtquant_source", str(path))
@@ -78,13 +85,13 @@ def _from_function(source: str, dtype: torch.dtype | None) -> Source:
             module = importlib.import_module(place)
     if not callable(getattr(module, name, None)):
         raise InputError(f"{place} has no function {name}. Name one that returns (model, inputs).")
-    with blaming_input("it failed"):
+    with blaming_input("the function failed"):
         result = getattr(module, name)()
-    if isinstance(result, nn.Module) and families.of(result) is not None:
+    if isinstance(result, nn.Module) and families.of(copying.uncompiled(result)) is not None:
         result = result, ()
     if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], nn.Module)):
         raise InputError(f"it returned a {type(result).__name__}. Return (model, inputs), with an nn.Module.")
-    model, inputs = result
+    model, inputs = copying.uncompiled(result[0]), result[1]
     if dtype is not None:
         model = model.to(dtype)
         inputs = pytree.tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, inputs)

@@ -1,39 +1,46 @@
-"""The child process: does the job, and tells the parent how it goes. See trtquant.cli.child."""
+"""The child process: runs one job, and reports progress and the result to the parent. See ``child.py``."""
 
 import gc
 import json
 import logging
 import os
-import socket
+import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any
 
 from trtquant.cli.job import Job
-from trtquant.errors import InputError, TrtQuantError, summary
-from trtquant.logs import progress
+from trtquant.core.errors import InputError, TrtQuantError, blaming_paths, summary
+from trtquant.core.logs import progress
+
+_GRACE_SECONDS = 10
 
 
 class _Parent(logging.Handler):
+    """The connection to the parent process. As a logging handler, it forwards progress and warnings."""
+
     def __init__(self, descriptor: int) -> None:
         super().__init__()
-        self._channel = socket.socket(fileno=descriptor)
-        self._channel.set_inheritable(False)
-        self.job = Job(**json.loads(self._channel.makefile("rb").readline()))
+        os.set_inheritable(descriptor, False)
+        self._channel = Connection(descriptor)
+        self.job: Job = self._channel.recv()
         threading.Thread(target=self._exit_with_parent, daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
         self.send(**{"warning" if record.levelno > logging.INFO else "step": record.getMessage()})
 
     def send(self, **event: Any) -> None:
-        self._channel.sendall(json.dumps(event).encode() + b"\n")
+        self._channel.send_bytes(json.dumps(event).encode())
 
     def _exit_with_parent(self) -> None:
-        with suppress(OSError):
-            self._channel.recv(1)
+        self._channel.poll(None)  # The parent sends nothing more, so this returns when the socket closes.
+        # During a save, SIGTERM first removes the partial files. At any other time it just ends the process.
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        time.sleep(_GRACE_SECONDS)
         os._exit(1)
 
 
@@ -65,12 +72,13 @@ def _work(job: Job, send_text: Callable[[str], object]) -> dict[str, Any]:
         return doctor.examine()
     from trtquant.cli import tasks
 
-    return tasks.do(job, send_text)
+    with blaming_paths():
+        return tasks.do(job, send_text)
 
 
 if __name__ == "__main__":
     main()
     if "trtquant.backend.runtime" in sys.modules:
-        gc.collect()  # An engine writes its runtime cache as it goes.
+        gc.collect()  # An engine writes its runtime cache when it is freed.
     sys.stdout.flush()
     os._exit(0)  # Unloading PyTorch and TensorRT takes seconds, and there is nothing left to save.

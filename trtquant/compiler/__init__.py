@@ -1,1 +1,1 @@
-"""From a model to an exported program, a network and a plan."""
+"""Private. Takes a model to an exported program, a TensorRT network and a plan. Start at pipeline.py."""

@@ -1,27 +1,27 @@
-"""Fails a build in which TensorRT has decoded packed weights, and stored them dense."""
+"""Fails a build in which TensorRT has constant-folded packed weights, and so stored them as floats."""
 
-import json
+import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from trtquant import ops
 from trtquant.backend import builder
 from trtquant.backend.builder_log import BuilderLog
 from trtquant.backend.definition import Definition
 from trtquant.backend.torch_trt import IS_RTX, VERSION
-from trtquant.errors import BuildError
-from trtquant.planning import layer_tag
-from trtquant.report import size, some
+from trtquant.core.errors import BuildError
+from trtquant.core.wording import size, some
+from trtquant.ops import library as ops
+from trtquant.ops.planning import layer_tag
+from trtquant.ops.spec import read_spec
 
 _ALLOWANCE = 8 << 10
-"""What all dense layers together may add. The builder folds the smallest constants whatever their form."""
+"""Bytes that all folded layers together may add. The builder always folds the smallest constants."""
 _SLACK = 2 << 20
-"""For the builder's padding."""
-_WAY_OUT = "Leave those layers unquantized, and report this as a fault in trtquant."
+"""Bytes allowed for the builder's padding."""
+_WAY_OUT = "Leave those layers unquantized, and report this as a bug in trtquant."
 _BY_TOTAL = (
     "Standard TensorRT does not list a kernel's constants, so only the weights' total size was checked."
 )
@@ -34,18 +34,18 @@ class _Weight:
 
 
 class DenseGuard:
-    """Takes note of what a network was given, for ``check`` once it is built."""
+    """Records the sizes of a network's packed weights, and compares them with the builder's log."""
 
     def __init__(self, definition: Definition) -> None:
         self._given = definition.constant_bytes
         self._weights: dict[str, _Weight] = {}
         for node in definition.interpreter.module.graph.nodes:
             if node.target in (ops.LINEAR, ops.DEQUANTIZE):
-                spec, parts = json.loads(node.args[-1]), node.args[1 if node.target is ops.LINEAR else 0]
-                self._weights[spec["name"]] = _Weight(math.prod(spec["weight"]["shape"]), _nbytes(parts))
+                spec, parts = read_spec(node.args[-1]), node.args[1 if node.target is ops.LINEAR else 0]
+                self._weights[spec.name] = _Weight(math.prod(spec.weight.shape), _nbytes(parts))
 
     def check(self, log: BuilderLog) -> tuple[str, ...]:
-        """Returns notes for the report."""
+        """Raises a BuildError if weights grew. Otherwise returns notes for the report."""
         if not self._weights:
             return ()
         if lack := self._missing(log):
@@ -82,7 +82,11 @@ class DenseGuard:
             )
 
     def _check_total(self, built: int, *, is_only_check: bool) -> None:
-        """Decoding even FP8 weights would double them. Dense ones must not hide that where this is all."""
+        """Compares the total size, which dequantizing would at least double for the packed weights.
+
+        Where this is the only check, the limit is tighter, so that the model's float weights cannot hide the
+        growth.
+        """
         packed = sum(weight.nbytes for weight in self._weights.values())
         growth = (packed + self._given / 10 if is_only_check else self._given) / 2
         if built > self._given + growth + _SLACK:
@@ -92,21 +96,14 @@ class DenseGuard:
             )
 
 
-@contextmanager
-def guarding_stock_builds() -> Iterator[None]:
-    """The same guard for each engine that ``torch_tensorrt.compile`` builds. There is no report for notes."""
+def guarding_stock_builds() -> AbstractContextManager[None]:
+    """Guards each engine that ``torch_tensorrt.compile`` builds. With no report, notes become warnings."""
 
-    def check_for(definition: Definition) -> Callable[[BuilderLog], None]:
-        guard = DenseGuard(definition)
+    def warn(guard: DenseGuard, log: BuilderLog) -> None:
+        for note in guard.check(log):
+            warnings.warn(note, stacklevel=1)
 
-        def check(log: BuilderLog) -> None:
-            for note in guard.check(log):
-                warnings.warn(note, stacklevel=1)
-
-        return check
-
-    with builder.watching_stock_builds(check_for):
-        yield
+    return builder.watching_stock_builds(lambda definition: functools.partial(warn, DenseGuard(definition)))
 
 
 def _nbytes(parts: Any) -> int:

@@ -1,7 +1,7 @@
 """Compares a network with its exported program, op by op, before it is built. See docs/operators.md.
 
-Both sides of an op get the same inputs, so rounding cannot compound. A model repeats its layers, so each
-distinct call is run once at each shape.
+The simulator and PyTorch get the same inputs for each op, so rounding errors cannot add up. A model repeats
+its layers, so each distinct call is run only once at each shape.
 """
 
 from collections import defaultdict
@@ -15,14 +15,15 @@ from torch import Tensor
 from torch.fx import Node
 
 from trtquant.backend import symbols
-from trtquant.backend.reference import Reference
-from trtquant.compiler import agreement
-from trtquant.compiler.evaluation import Evaluation, ShapeMismatch, shape_at
-from trtquant.compiler.pieces import Piece, Pieces, aten
-from trtquant.errors import BuildError, SimulationError, summary
+from trtquant.backend.reference_graph import Reference
+from trtquant.compiler import op_tolerance
+from trtquant.compiler.op_pieces import Piece, Pieces, aten
+from trtquant.compiler.reference_values import Evaluation, ShapeMismatch, shape_at
+from trtquant.compiler.resources import Needs
+from trtquant.core.errors import BuildError, SimulationError, summary
+from trtquant.core.wording import dims
+from trtquant.manifest.report import SelfCheck
 from trtquant.network.layers import Network
-from trtquant.report import SelfCheck
-from trtquant.resources import Needs
 
 _TOO_LARGE = "it would take too much time or memory on the CPU"
 _NO_INPUTS = "it cannot run on made-up values"
@@ -39,17 +40,19 @@ _ORDERED: dict[object, int] = {
 
 @dataclass(frozen=True)
 class Subject:
+    """What the self-check needs to know of the exported program."""
+
     reference: Reference
     examples: Sequence[Tensor | None]
-    """For each of the reference's inputs, the indices or the mask that the example call gave it."""
+    """For each input of the reference graph, its example value if it holds indices or a mask."""
     names: Sequence[str | None]
-    """For each of them, the network's name."""
+    """For each input of the reference graph, its name in the network."""
 
 
 @dataclass(frozen=True)
 class Budget:
     seconds: float
-    """As ``Piece.cost`` estimates them, so that what is checked does not depend on the machine."""
+    """In ``Piece.cost``'s estimates, not by the clock, so that every machine checks the same ops."""
     memory: int
 
     @classmethod
@@ -62,13 +65,13 @@ class Budget:
 class _Trial:
     piece: Piece
     shape: int
-    """Which of the shapes."""
+    """An index into the shapes that are tried."""
     seconds: float
     memory: int
 
 
 def run_self_check(subject: Subject, network: Network, budget: Budget) -> SelfCheck:
-    reference, examples, names = subject.reference, subject.examples, subject.names
+    reference, names = subject.reference, subject.names
     inputs = reference.graph.find_nodes(op="placeholder")
     pieces, points = Pieces(reference, network, dict(zip(inputs, names, strict=True))), _points(inputs)
     shapes = [_described(inputs, names, point) for point in points]
@@ -76,7 +79,7 @@ def run_self_check(subject: Subject, network: Network, budget: Budget) -> SelfCh
     for piece in pieces:
         calls[piece.key].append(piece)
     distinct = [piece for piece, *_ in calls.values()]
-    given = dict(zip(inputs, examples, strict=True))
+    given = dict(zip(inputs, subject.examples, strict=True))
     evaluations = [Evaluation(reference, pieces, given, point, budget.memory) for point in points]
     reasons = {piece: _TOO_LARGE if piece.is_sized_by(points[0]) else _DATA_DEPENDENT for piece in distinct}
     sized = [piece for piece in distinct if reasons[piece] == _TOO_LARGE]
@@ -91,7 +94,7 @@ def run_self_check(subject: Subject, network: Network, budget: Budget) -> SelfCh
                     reason = (
                         _compare(piece, pieces, evaluation) if (piece, shape) in chosen else reasons[piece]
                     )
-                except (ShapeMismatch, agreement.Mismatch) as error:
+                except (ShapeMismatch, op_tolerance.Mismatch) as error:
                     raise BuildError(
                         _message(piece, shapes[shape], error, _is_traced(inputs, points[shape]))
                     ) from error
@@ -110,7 +113,7 @@ def run_self_check(subject: Subject, network: Network, budget: Budget) -> SelfCh
 
 @contextmanager
 def _in_order() -> Iterator[None]:
-    """Made-up indices may repeat, and then the last write must win on both sides."""
+    """Makes PyTorch deterministic. Made-up indices may repeat, and the last write must win on both sides."""
     was, warned = (
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),
@@ -128,36 +131,39 @@ def _dynamic_sizes(inputs: Sequence[Node]) -> list[torch.SymInt]:
 
 
 def _is_traced(inputs: Sequence[Node], point: symbols.Point) -> bool:
-    """Whether export's guards hold there."""
-    return not point or symbols.Space(_dynamic_sizes(inputs)[0].node.shape_env, point).allows(point)
+    """Whether export's guards hold at these sizes."""
+    return not point or symbols.Space.exported(_dynamic_sizes(inputs)[0].node.shape_env, point).allows(point)
 
 
 def _points(inputs: Sequence[Node]) -> list[symbols.Point]:
-    """The example's sizes, and where they are dynamic, the least and the greatest of the range."""
+    """The sizes to try: the example's and, with dynamic shapes, the smallest and the largest."""
     sizes = _dynamic_sizes(inputs)
     used = {symbol for size in sizes for symbol in size.node.expr.free_symbols}
     if not used:
         return [{}]
     shape_env: Any = sizes[0].node.shape_env
     example = {symbol: int(shape_env.backed_var_to_val[symbol]) for symbol in used}
-    space = symbols.Space(shape_env, used)
+    space = symbols.Space.exported(shape_env, used)
     space.ignore_caps()
-    least, greatest = (space.end(greatest=side, but=example) for side in (False, True))
+    least, greatest = (
+        next((point for point in space.ends(greatest=side) if point != example), None)
+        for side in (False, True)
+    )
     return [point for point in (example, least, None if greatest == least else greatest) if point is not None]
 
 
 def _described(inputs: Sequence[Node], names: Sequence[str | None], point: symbols.Point) -> str:
-    """By the inputs that vary, or else by the first."""
+    """The shapes of the dynamic inputs, or of the first input if none is dynamic, for the report."""
     tensors = {name: node.meta["val"] for node, name in zip(inputs, names, strict=True) if name}
     dynamic = {name: x for name, x in tensors.items() if not all(isinstance(size, int) for size in x.shape)}
     shown = list((dynamic or tensors).items())[: 3 if dynamic else 1]
-    return ", ".join(f"{name} {'x'.join(map(str, shape_at(x, point))) or 'scalar'}" for name, x in shown)
+    return ", ".join(f"{name} {dims(shape_at(x, point))}" for name, x in shown)
 
 
 def _affordable(
     pieces: Sequence[Piece], points: Sequence[symbols.Point], budget: Budget
 ) -> set[tuple[Piece, int]]:
-    """Each call at its cheapest shape comes first, and then the other shapes, the cheap ones first."""
+    """Spends the budget: first on each op at its cheapest shape, then on other shapes, cheapest first."""
     ranked: list[tuple[bool, float, _Trial]] = []
     for piece in pieces:
         shapes = range(len(points)) if piece.is_dynamic else [0]
@@ -174,7 +180,7 @@ def _affordable(
 
 
 def _has_shapes(piece: Piece, example: Evaluation) -> bool:
-    """Whether PyTorch can find its shapes with no values, judged where they are known to be right."""
+    """Whether the piece runs on meta tensors at the example's sizes, where its shapes are surely right."""
     try:
         example.check_shapes(piece)
     except ShapeMismatch:
@@ -183,7 +189,7 @@ def _has_shapes(piece: Piece, example: Evaluation) -> bool:
 
 
 def _compare(piece: Piece, pieces: Pieces, evaluation: Evaluation) -> str:
-    """Gives the reason if the two could not be compared."""
+    """Raises if the network and PyTorch differ. Returns why they could not be compared, or else ""."""
     ordered = _ORDERED.get(getattr(piece.op.target, "overloadpacket", None))
     if ordered is not None and piece.op.args[ordered] in piece.inputs:
         return _NO_INPUTS
@@ -197,12 +203,12 @@ def _compare(piece: Piece, pieces: Pieces, evaluation: Evaluation) -> str:
     except (RuntimeError, IndexError, ValueError):
         return _NO_INPUTS
     try:
-        ours = pieces.simulated(part, fed)
+        actual = pieces.simulated(part, fed)
     except SimulationError as error:
         if "does not know" in str(error):
             return "the simulator does not know one of its layers"
-        raise agreement.Mismatch(f"the network fails ({summary(error, 1)})") from error
-    agreement.require(piece, ours, expected, inputs, lambda values: evaluation.result(piece, values))
+        raise op_tolerance.Mismatch(f"the network fails ({summary(error, 1)})") from error
+    op_tolerance.require(piece, actual, expected, inputs, lambda values: evaluation.result(piece, values))
     return ""
 
 
@@ -214,5 +220,5 @@ def _message(piece: Piece, shape: str, error: Exception, is_traced: bool) -> str
         )
     return (
         f"{piece.name} differs from PyTorch with {shape}: {error}. Express that op another way, and report "
-        "this as a fault in trtquant. To build all the same, use --no-self-check (self_check=False)."
+        "this as a bug in trtquant. To build anyway, use --no-self-check (self_check=False)."
     )

@@ -1,4 +1,8 @@
-"""Private. What trtquant knows of particular models, a file for each family. No converter needs it."""
+"""What trtquant knows about particular model architectures, with one file for each family. Private.
+
+A family recognizes its models and describes their inputs, so that a user need not give example inputs. The
+converters never depend on this package.
+"""
 
 from collections.abc import Collection
 
@@ -24,11 +28,11 @@ def of(model: nn.Module) -> Family | None:
 
 
 def of_original_keys(keys: Collection[str]) -> tuple[Denoiser, str] | None:
-    """The family whose authors' names a checkpoint has, and the prefix that they stand under."""
+    """The family whose original key names a checkpoint has, and their prefix. EMA weights come last."""
     for family in DENOISERS:
         prefixes = [
-            {key.removesuffix(sign) for key in keys if f".{key}".endswith(f".{sign}")}
-            for sign in family.signs
+            {key.removesuffix(marker) for key in keys if f".{key}".endswith(f".{marker}")}
+            for marker in family.marker_keys
         ]
         if found := set.intersection(*prefixes):
             return family, min(found, key=lambda prefix: ("ema" in prefix, prefix))

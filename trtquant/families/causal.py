@@ -6,15 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trtquant.errors import InputError
-from trtquant.families.family import Axis, Choices, Family, Input, constant, model_type, uniform
-from trtquant.modules import float_type
-from trtquant.options import Options, spelled
-from trtquant.signature import Binding
-from trtquant.sizes import Span
+from trtquant.core.errors import InputError
+from trtquant.core.options import Options
+from trtquant.core.sizes import SizeRange
+from trtquant.core.wording import spelled
+from trtquant.families.family import Axis, Family, Input, SizeOptions, constant, model_type, uniform
+from trtquant.manifest.signature import Binding
+from trtquant.ops.modules import float_type
 
 PASS_LIMIT = 512
-"""Tokens in one pass with a cache. Scratch memory grows with it, and a longer prompt takes several."""
+"""The most new tokens in one forward pass with a KV cache.
+
+Scratch memory grows with this number. A longer prompt is processed in several passes.
+"""
 _CONTEXT = 4096
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
@@ -24,7 +28,11 @@ def is_causal(names: Sequence[object]) -> bool:
 
 
 def position_limit(config: Any) -> int | None:
-    """Past its original length, LongRoPE changes its frequencies, which an engine cannot."""
+    """The longest sequence that an engine of this model can take, if the configuration says.
+
+    For LongRoPE that is the original length: beyond it the rotary frequencies change, which an engine cannot
+    do.
+    """
     text = config.get_text_config()
     rope = getattr(text, "rope_parameters", None) or {}
     original = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
@@ -34,13 +42,13 @@ def position_limit(config: Any) -> int | None:
 
 
 class Causal(Family):
-    name = "a causal language model"
+    name = "causal language models"
 
     def matches(self, model: Any) -> bool:
         return model_type(model) is not None and is_causal([cls.__name__ for cls in type(model).__mro__])
 
     def adjust(self, prepared: nn.Module) -> None:
-        """Within the position limit, these rotary embeddings keep the frequencies that they start with."""
+        """Makes dynamic rotary embeddings static. Below the position limit, they never change."""
         for module in prepared.modules():
             if vars(module).get("rope_type") in ("dynamic", "longrope"):
                 module._buffers["inv_freq"], vars(module)["rope_type"] = module.original_inv_freq, "default"  # type: ignore[assignment]
@@ -48,19 +56,23 @@ class Causal(Family):
     def notes(self, model: Any, options: Options) -> list[str]:
         return [] if options.kv_cache else [f"To generate text, build it with {spelled('kv_cache')}."]
 
-    def inputs(self, model: Any, choices: Choices) -> dict[str, Input]:
-        config, has_cache = model.config.get_text_config(), choices.options.kv_cache
-        batch, default = choices.batch(4), Span(1, 128, _CONTEXT if has_cache else 512)
-        tokens = choices.axis("tokens", default, limit=position_limit(config))
+    def inputs(self, model: Any, asked: SizeOptions) -> dict[str, Input]:
+        config, has_cache = model.config.get_text_config(), asked.options.kv_cache
+        batch, default = asked.batch(4), SizeRange(1, 128, _CONTEXT if has_cache else 512)
+        tokens = asked.axis("tokens", default, limit=position_limit(config))
         if not has_cache:
             return {"input_ids": Input((batch, tokens), torch.int64, uniform(config.vocab_size))}
-        # Whatever the least was, a cache fills up from one token.
-        if (context := tokens.span.high) < 4:
-            raise InputError(f"a cache of {context} tokens is too short. Give --tokens (tokens=) 4 or more.")
-        usual = max(2, min(tokens.span.usual, default.usual, context // 2))
-        new = Axis(Span(1, usual, min(context, PASS_LIMIT)), tokens.options if context < PASS_LIMIT else ())
-        # Traced with a full cache, a slice of a table as long as the context would fix the length.
-        seen = Axis(Span(1, 2 * usual, context), tokens.options, example=min(2 * usual, context - 1))
+        # With a KV cache, only the maximum of --tokens is a limit: a call may always pass a single token.
+        if (context := tokens.sizes.high) < 4:
+            raise InputError(
+                f"a cache of {context} tokens is too short. Set --tokens (tokens=) to 4 or more."
+            )
+        usual = max(2, min(tokens.sizes.usual, default.usual, context // 2))
+        limited_by = tokens.options if context < PASS_LIMIT else ()
+        new = Axis(SizeRange(1, usual, min(context, PASS_LIMIT)), limited_by)
+        # Export with a cache that is not full. A slice that covers a whole table of the context's length
+        # would make export specialize on that length.
+        seen = Axis(SizeRange(1, 2 * usual, context), tokens.options, example=min(2 * usual, context - 1))
         heads, size = _head_shape(config)
         cache = Input((batch, heads, context, size), float_type(model), constant(0))
         return {
@@ -72,7 +84,7 @@ class Causal(Family):
 
 
 def profiles(inputs: list[Binding]) -> dict[str, list[Binding]]:
-    """The builder chooses other kernels for one new token than for many."""
+    """Two optimization profiles, since TensorRT chooses other kernels for one new token than for many."""
 
     def for_one_token(binding: Binding) -> Binding:
         shapes = ([shape[0], 1] for shape in (binding.min_shape, binding.opt_shape, binding.max_shape))
@@ -85,8 +97,8 @@ def profiles(inputs: list[Binding]) -> dict[str, list[Binding]]:
 def _head_shape(config: Any) -> tuple[int, int]:
     if others := sorted(set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS):
         raise InputError(
-            f"this model has layers of the type {others[0]}, whose state is no plain key-value cache. "
-            "Build it without a cache."
+            f"this model has layers of the type {others[0]}, whose state is not a plain KV cache. "
+            "Build it without --kv-cache (kv_cache=)."
         )
     heads = config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // heads

@@ -1,4 +1,4 @@
-"""What the diffusers families share: latents for a picture's size, and their authors' own key names."""
+"""What the diffusion families share: latent sizes, and the mapping from original key names to diffusers'."""
 
 import math
 from abc import abstractmethod
@@ -8,60 +8,65 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtquant.errors import InputError, blaming_input, require
-from trtquant.families.family import Axis, Choices, Family
-from trtquant.modules import float_type
-from trtquant.options import Options, spelled
-from trtquant.readers.found import derives_from
-from trtquant.sizes import Span
-from trtquant.slots import Route
+from trtquant.core.errors import blaming_input, require
+from trtquant.core.libraries import is_from
+from trtquant.core.options import Options
+from trtquant.core.sizes import SizeRange
+from trtquant.core.wording import spelled
+from trtquant.families.family import Axis, Family, SizeOptions
+from trtquant.manifest.lora_inputs import Route
+from trtquant.ops.modules import float_type
 
 PIXELS = "_trtquant_pixels"
-"""The attribute in which ``load`` leaves the pixels to a latent, where it has seen the pipeline's VAE."""
+"""The model attribute in which ``load`` records the VAE's downsampling factor, if it has seen the VAE."""
 ShapeOf = Callable[[str], tuple[int, ...]]
-"""The shape of a checkpoint's tensor, by its original key. A packed weight's is that of its values."""
+"""Gives the shape of a checkpoint's tensor by its original key, as it is when dequantized."""
 
 _ROWS, _KEY_STRIDE = 12, 1 << 20
 
 
 class Denoiser(Family):
+    """A family whose model is the transformer or UNet of a diffusers pipeline."""
+
     class_name: str
     dtype = torch.bfloat16
-    """What it is usually run in."""
-    signs: tuple[str, ...]
-    """Keys that together show a checkpoint in the original names."""
+    """The type that the model usually runs in, for a file that does not show one."""
+    marker_keys: tuple[str, ...]
+    """A checkpoint that has all these keys is of this family, and has the original key names."""
 
     def matches(self, model: Any) -> bool:
-        return derives_from(type(model), "diffusers", self.class_name)
+        return is_from(model, "diffusers", self.class_name)
 
     def notes(self, model: Any, options: Options) -> list[str]:
-        is_wide = float_type(model) == torch.float32
-        return [f"The model is in float32. For 16 bits, load it with {spelled('dtype')}."] if is_wide else []
+        is_fp32 = float_type(model) == torch.float32
+        return [f"The model is in float32. For 16 bits, load it with {spelled('dtype')}."] if is_fp32 else []
 
     @abstractmethod
     def config_of(self, keys: Collection[str], shape: ShapeOf) -> dict[str, Any]:
-        """The configuration that such a checkpoint implies."""
+        """Infers the diffusers configuration from a checkpoint that has the original key names."""
 
     @abstractmethod
     def original_keys(self, model: Any) -> Iterable[str]:
-        """Enough of them to reach each layer that can have an adapter. Some may reach none."""
+        """The original keys of every layer that a LoRA can adapt. The model may lack some of them."""
 
     @abstractmethod
-    def _converted(self, converters: Any, tensors: dict[str, Tensor], config: Any) -> Mapping[str, Tensor]:
-        """Calls diffusers' own mapping."""
+    def _converted(self, converters: Any, tensors: dict[str, Tensor], config: Any) -> Any:
+        """Calls diffusers' function that converts a state dict from the original keys to its own."""
 
     def _rows(self, key: str) -> int:
-        """The mapping only cuts and moves equal shares of rows, so any height that it can divide does."""
+        """The length of a key's dummy tensor. Any will do that diffusers can split into equal parts."""
         return _ROWS
 
     def routes(self, keys: Iterable[str], config: Any) -> dict[str, Route]:
-        """Where each key goes. The mapping runs on row numbers, since it could not cut packed weights."""
+        """Finds which diffusers keys each original key becomes, and how its rows are reordered.
+
+        diffusers' conversion splits and reorders tensors, which it cannot do to a packed weight. So it is run
+        on dummy tensors whose values identify their key and row, and the result shows where each row went.
+        """
         converters = require("diffusers.loaders.single_file_utils", "A file in these key names", "diffusers")
         names = list(keys)
         numbered = {key: torch.arange(self._rows(key)) + i * _KEY_STRIDE for i, key in enumerate(names)}
-        with blaming_input(
-            f"diffusers cannot map these keys to {self.class_name}'s", "Use a whole checkpoint."
-        ):
+        with blaming_input(f"diffusers cannot map the {self.name} keys", "Use a complete checkpoint."):
             converted = self._converted(converters, numbered, config)
         parts: dict[str, list[tuple[int, str]]] = {}
         for target, rows in converted.items():
@@ -73,44 +78,38 @@ class Denoiser(Family):
         }
 
     def layer_routes(self, model: Any) -> dict[str, Route]:
-        routes = self.routes(self.original_keys(model), model.config)
-        return {
-            key.removesuffix(".weight"): Route([part.removesuffix(".weight") for part in to.parts], to.order)
-            for key, to in routes.items()
-            if key.endswith(".weight")
-        }
+        """The route of each layer, for LoRA files that use the original names."""
+        return by_layer(self.routes(self.original_keys(model), model.config))
 
 
-def model_class(name: str) -> Any:
-    """Only one of diffusers' own, whatever a file says."""
-    diffusers = require("diffusers", "A diffusion model", "diffusers")
-    cls = getattr(diffusers, name, None)
-    if not (isinstance(cls, type) and issubclass(cls, diffusers.ModelMixin)):
-        raise InputError(
-            f"diffusers {diffusers.__version__} has no model {name}. Install a version that has."
-        )
-    return cls
+def by_layer(routes: Mapping[str, Route]) -> dict[str, Route]:
+    """Keeps the routes of weights, and names each by its layer."""
+    return {
+        key.removesuffix(".weight"): Route([part.removesuffix(".weight") for part in to.parts], to.order)
+        for key, to in routes.items()
+        if key.endswith(".weight")
+    }
 
 
 def _runs(rows: Tensor) -> list[int]:
-    """A rearrangement as the fewest equal runs, or nothing if the rows are in order."""
+    """Expresses a permutation of rows as the order of equal chunks, as few as possible. Empty if in order."""
     breaks = (rows.diff() != 1).nonzero().flatten() + 1
     length = math.gcd(len(rows), *breaks.tolist())
     return (rows[::length] // length).tolist() if len(breaks) else []
 
 
 def latent_sides(
-    model: Any, choices: Choices, defaults: tuple[Span, Span], *, pixels: int, patch: int = 1
+    model: Any, asked: SizeOptions, defaults: tuple[SizeRange, SizeRange], *, pixels: int, patch: int = 1
 ) -> tuple[Axis, Axis]:
-    """In patches. As the pipelines do, this rounds a size down to whole ones."""
+    """The height and width, in patches. A size in pixels is rounded down, as the pipelines round it."""
     size = vars(model).get(PIXELS, pixels) * patch
     height, width = (
-        choices.axis(name, default, least=size).mapped(lambda n: n // size)
+        asked.axis(name, default, least=size).mapped(lambda n: n // size)
         for name, default in zip(("height", "width"), defaults, strict=True)
     )
     return height, width
 
 
 def count(keys: Iterable[str], prefix: str) -> int:
-    """Of the numbered blocks under a prefix."""
+    """Counts the numbered blocks under a prefix."""
     return len({key.removeprefix(prefix).partition(".")[0] for key in keys if key.startswith(prefix)})

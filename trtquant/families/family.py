@@ -1,4 +1,4 @@
-"""What a family says of its models: which they are, and the inputs that they take."""
+"""The base class of the model families, and the types with which a family describes its inputs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -8,28 +8,34 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trtquant.errors import InputError
-from trtquant.options import Options, spelled
-from trtquant.readers.found import derives_from
-from trtquant.sizes import Span
+from trtquant.core.errors import InputError
+from trtquant.core.libraries import is_from
+from trtquant.core.options import Options
+from trtquant.core.sizes import SizeRange
+from trtquant.core.wording import spelled
 
 
 @dataclass(frozen=True)
 class Axis:
-    span: Span
+    """One dimension of an input, with the range of sizes that the engine will take."""
+
+    sizes: SizeRange
     options: tuple[str, ...]
-    """Those that set it, each with its value."""
+    """The options that set the range, each with its value, for the error about a size outside it."""
     step: int = 1
     example: int | None = None
-    """The size to export with, where the usual one would take a path of its own through the model."""
+    """The size to export with, if the usual size would take a special-case path through the model.
+
+    The path that this size takes is correct for every size, so export's guards on this dimension are dropped.
+    """
 
     def mapped(self, function: Callable[[int], int], step: int = 1) -> "Axis":
-        """From the user's units, such as pixels, to the tensor's."""
-        return Axis(Span(*map(function, self.span)), self.options, step)
+        """Converts the range from the user's units, such as pixels, to the tensor's."""
+        return Axis(SizeRange(*map(function, self.sizes)), self.options, step)
 
     def times(self, other: "Axis") -> "Axis":
-        sizes = (a * b for a, b in zip(self.span, other.span, strict=True))
-        return Axis(Span(*sizes), self.options + other.options)
+        sizes = (a * b for a, b in zip(self.sizes, other.sizes, strict=True))
+        return Axis(SizeRange(*sizes), self.options + other.options)
 
 
 Fill = Callable[[Sequence[int], torch.Generator], Tensor]
@@ -40,7 +46,7 @@ def normal(shape: Sequence[int], generator: torch.Generator) -> Tensor:
 
 
 def uniform(high: float) -> Fill:
-    """Cast to integers, these are the whole numbers below ``high``."""
+    """Values from 0 up to ``high``. Cast to integers, they are the whole numbers below ``high``."""
     return lambda shape, generator: torch.rand(shape, generator=generator, dtype=torch.float64) * high
 
 
@@ -50,32 +56,37 @@ def constant(value: float) -> Fill:
 
 @dataclass(frozen=True)
 class Input:
-    axes: tuple[Axis | int, ...]
+    shape: tuple[Axis | int, ...]
     dtype: torch.dtype
     fill: Fill = normal
-    """Makes values like the real ones."""
+    """Generates example values that resemble real ones."""
     absent: int | None = None
-    """What it holds, in the first input's shape, if a call leaves it out."""
+    """If set, a call may omit this input. It then has this value, in the shape of the first input."""
+
+    @property
+    def axes(self) -> list[Axis]:
+        return [n if isinstance(n, Axis) else Axis(SizeRange(n, n, n), ()) for n in self.shape]
 
 
-class Choices:
-    """The user's ranges. It notes which a family asks for, so that the others can be refused."""
+class SizeOptions:
+    """The user's size options. It records which a family uses, so that any other can be refused."""
 
     def __init__(self, options: Options) -> None:
-        self.options, self.asked = options, dict[str, Span]()
+        self.options, self.used = options, dict[str, SizeRange]()
 
-    def axis(self, name: str, default: Span, *, least: int = 1, limit: int | None = None) -> Axis:
-        """``limit`` is the model's own, which also cuts the default."""
-        span = self.options.span(name, Span(*(min(max(size, least), limit or 2**31) for size in default)))
-        if span.low < least or span.high > (limit or span.high):
+    def axis(self, name: str, default: SizeRange, *, least: int = 1, limit: int | None = None) -> Axis:
+        """The range of one option. ``least`` and ``limit`` are the model's bounds, and clamp the default."""
+        clamped = SizeRange(*(min(max(size, least), limit or 2**31) for size in default))
+        sizes = self.options.size_range(name, clamped)
+        if sizes.low < least or sizes.high > (limit or sizes.high):
             allowed = f"{least} to {limit}" if limit else f"{least} or more"
-            raise InputError(f"{spelled(name)} is {span}, but the model takes {allowed}. Narrow the range.")
-        self.asked[name] = span
+            raise InputError(f"{spelled(name)} is {sizes}, but the model takes {allowed}. Narrow the range.")
+        self.used[name] = sizes
         most = f" (the model takes {limit} at most)" if limit else ""
-        return Axis(span, (f"{spelled(name)}, which was {span}{most}",))
+        return Axis(sizes, (f"{spelled(name)}, which was {sizes}{most}",))
 
     def batch(self, high: int) -> Axis:
-        return self.axis("batch", Span(1, 1, high))
+        return self.axis("batch", SizeRange(1, 1, high))
 
 
 class Family(ABC):
@@ -85,26 +96,28 @@ class Family(ABC):
     def matches(self, model: Any) -> bool: ...
 
     @abstractmethod
-    def inputs(self, model: Any, choices: Choices) -> dict[str, Input]:
-        """By parameter. ``a.b`` is the item ``b`` of the dict ``a``."""
+    def inputs(self, model: Any, asked: SizeOptions) -> dict[str, Input]:
+        """The inputs by parameter name. ``a.b`` is item ``b`` of the dict ``a``, and ``a.0`` of a list."""
 
-    def part(self, model: Any) -> nn.Module:
-        """The module that the engine is of."""
-        whole: nn.Module = model
-        return whole
+    def part(self, model: nn.Module) -> nn.Module:
+        """The module to build an engine of: the whole model, unless a family builds only a part."""
+        return model
 
-    def adjust(self, prepared: nn.Module) -> None:  # noqa: B027  Most need none.
-        """Changes the copy that is exported."""
+    def adjust(self, prepared: nn.Module) -> None:  # noqa: B027  Most families change nothing.
+        """Changes the copy of the model that is about to be exported."""
 
     def notes(self, model: Any, options: Options) -> list[str]:
         return []
 
 
 def unwrapped(model: Any) -> Any:
-    """PEFT's wrapper passes every call on."""
-    return model.get_base_model() if derives_from(type(model), "peft", "PeftModel") else model
+    """The model inside a PEFT wrapper, which only forwards calls to it. Any other is returned as it is."""
+    return model.get_base_model() if is_from(model, "peft", "PeftModel") else model
+
+
+def is_transformers_model(model: object) -> bool:
+    return is_from(model, "transformers", "PreTrainedModel")
 
 
 def model_type(model: Any) -> str | None:
-    is_theirs = derives_from(type(model), "transformers", "PreTrainedModel")
-    return model.config.model_type if is_theirs else None
+    return model.config.model_type if is_transformers_model(model) else None

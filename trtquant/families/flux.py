@@ -1,37 +1,38 @@
-"""FLUX.1's transformer. It takes a picture as a row of 2x2 patches, with each one's place beside it."""
+"""FLUX.1's transformer. It takes an image as a sequence of 2x2 latent patches, and the position of each."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trtquant.errors import InputError
+from trtquant.core.errors import InputError
+from trtquant.core.sizes import SizeRange
 from trtquant.families.diffusion import Denoiser, ShapeOf, count, latent_sides
-from trtquant.families.family import Choices, Input, constant, uniform
-from trtquant.modules import float_type
-from trtquant.sizes import Span
+from trtquant.families.family import Input, SizeOptions, constant, uniform
+from trtquant.ops.modules import float_type
 
-_SIDE = Span(256, 1024, 1536)
+_SIDE = SizeRange(256, 1024, 1536)
+_STREAM_LAYERS = ("mod.lin", "attn.qkv", "attn.proj", "mlp.0", "mlp.2")
 _LINEAR1_ROWS = 7 * 3072
-"""The one height that diffusers' mapping has built in."""
+"""diffusers splits ``linear1`` at sizes that are hard-coded for the full-size model."""
 
 
 class Flux(Denoiser):
     name, class_name = "FLUX", "FluxTransformer2DModel"
-    signs = ("img_in.weight", "vector_in.in_layer.weight", "double_blocks.0.img_attn.qkv.weight")
+    marker_keys = ("img_in.weight", "vector_in.in_layer.weight", "double_blocks.0.img_attn.qkv.weight")
 
-    def inputs(self, model: Any, choices: Choices) -> dict[str, Input]:
-        config, dtype, batch = model.config, float_type(model), choices.batch(1)
-        height, width = latent_sides(model, choices, (_SIDE, _SIDE), pixels=8, patch=2)
-        patches, tokens = height.times(width), choices.axis("tokens", Span(1, 512, 512))
+    def inputs(self, model: Any, asked: SizeOptions) -> dict[str, Input]:
+        config, dtype, batch = model.config, float_type(model), asked.batch(1)
+        height, width = latent_sides(model, asked, (_SIDE, _SIDE), pixels=8, patch=2)
+        patches, tokens = height.times(width), asked.axis("tokens", SizeRange(1, 512, 512))
         axes = len(config.axes_dims_rope)
         inputs = {
             "hidden_states": Input((batch, patches, config.in_channels), dtype),
             "encoder_hidden_states": Input((batch, tokens, config.joint_attention_dim), dtype),
             "pooled_projections": Input((batch, config.pooled_projection_dim), dtype),
             "timestep": Input((batch,), dtype, uniform(1)),
-            "img_ids": Input((patches, axes), dtype, uniform(height.span.usual)),
+            "img_ids": Input((patches, axes), dtype, uniform(height.sizes.usual)),
             "txt_ids": Input((tokens, axes), dtype, constant(0)),
         }
         if config.guidance_embeds:
@@ -44,7 +45,7 @@ class Flux(Denoiser):
         (head,) = shape(f"{norm}.weight" if f"{norm}.weight" in keys else f"{norm}.scale")
         if head != 128:
             raise InputError(
-                f"its heads are {head} wide, not 128, so its rotary axes are not known. Give the model's "
+                f"its head size is {head}, not 128, so its rotary axes cannot be inferred. Give the model's "
                 "diffusers directory as SOURCE and this file with --weights, or pass into=."
             )
         return {
@@ -60,15 +61,11 @@ class Flux(Denoiser):
 
     def original_keys(self, model: Any) -> Iterable[str]:
         layers = ["img_in", "txt_in", "final_layer.linear", "final_layer.adaLN_modulation.1"]
-        layers += [
-            f"{kind}_in.{side}_layer" for kind in ("time", "vector", "guidance") for side in ("in", "out")
-        ]
+        layers += [f"{name}_in.{io}_layer" for name in ("time", "vector", "guidance") for io in ("in", "out")]
         norms = []
         for i in range(model.config.num_layers):
             for stream in (f"double_blocks.{i}.img", f"double_blocks.{i}.txt"):
-                layers += [
-                    f"{stream}_{name}" for name in ("mod.lin", "attn.qkv", "attn.proj", "mlp.0", "mlp.2")
-                ]
+                layers += [f"{stream}_{name}" for name in _STREAM_LAYERS]
                 norms.append(f"{stream}_attn.norm")
         for i in range(model.config.num_single_layers):
             layers += [f"single_blocks.{i}.{name}" for name in ("modulation.lin", "linear1", "linear2")]
@@ -79,8 +76,7 @@ class Flux(Denoiser):
     def _rows(self, key: str) -> int:
         return _LINEAR1_ROWS if key.endswith((".linear1.weight", ".linear1.bias")) else super()._rows(key)
 
-    def _converted(self, converters: Any, tensors: dict[str, Tensor], config: Any) -> Mapping[str, Tensor]:
-        """ComfyUI also saves a norm's scale as its weight."""
+    def _converted(self, converters: Any, tensors: dict[str, Tensor], config: Any) -> Any:
+        """ComfyUI may save a norm's ``scale`` as ``weight``, and diffusers knows only the first name."""
         named = {key.replace("_norm.weight", "_norm.scale"): rows for key, rows in tensors.items()}
-        converted: Mapping[str, Tensor] = converters.convert_flux_transformer_checkpoint_to_diffusers(named)
-        return converted
+        return converters.convert_flux_transformer_checkpoint_to_diffusers(named)

@@ -1,29 +1,28 @@
-"""Reads from a model what its stand-in will need."""
+"""Records a model's class and configuration, so that ``as_module()`` can later imitate the model."""
 
 import json
 from typing import Any
 
 from torch import nn
 
+from trtquant.core.json_metadata import without_paths
+from trtquant.core.libraries import is_from
 from trtquant.families.family import unwrapped
-from trtquant.modules import float_type
-from trtquant.provenance import Origin
-from trtquant.readers.found import derives_from
-from trtquant.signature import dtype_name
+from trtquant.manifest.provenance import Origin
+from trtquant.manifest.signature import dtype_name
+from trtquant.ops.modules import float_type
 
 _BASES = {"diffusers": "ModelMixin", "transformers": "PreTrainedModel"}
-# The place on the builder's disk, and what would make a library quantize the stand-in.
-_LEFT_OUT = ("_name_or_path", "quantization_config", "_pre_quantization_dtype", "auto_map")
+# These fields would make a library quantize the module that as_module() creates, or run remote code.
+_LEFT_OUT = ("quantization_config", "_pre_quantization_dtype", "auto_map")
 
 
 def origin_of(module: nn.Module, *, generates: bool) -> Origin | None:
     model = unwrapped(module)
-    library: Any = next(
-        (name for name, base in _BASES.items() if derives_from(type(model), name, base)), None
-    )
+    library: Any = next((name for name, base in _BASES.items() if is_from(model, name, base)), None)
     if library is None or not hasattr(model, "config"):
         return None
-    # Libraries that quantize, and users, make subclasses.
+    # Quantization libraries and users subclass models. Record the library's own class, which can be imported.
     cls = next(cls for cls in type(model).__mro__ if cls.__module__.startswith(f"{library}."))
     config = dict(model.config) if library == "diffusers" else model.config.to_dict()
     dtype: Any = dtype_name(float_type(model))
@@ -33,5 +32,5 @@ def origin_of(module: nn.Module, *, generates: bool) -> Origin | None:
 
 def _plain(config: dict[str, Any]) -> dict[str, Any]:
     kept = {key: value for key, value in config.items() if key not in _LEFT_OUT}
-    data: dict[str, Any] = json.loads(json.dumps(kept, default=str, skipkeys=True))
+    data: dict[str, Any] = without_paths(json.loads(json.dumps(kept, default=str, skipkeys=True)))
     return data

@@ -1,12 +1,12 @@
-"""ResNet, which takes pictures of any size."""
+"""ResNet, which takes images of any size."""
 
 from typing import Any
 
-from trtquant.families.family import Choices, Family, Input, model_type
-from trtquant.modules import float_type
-from trtquant.sizes import Span
+from trtquant.core.sizes import SizeRange
+from trtquant.families.family import Family, Input, SizeOptions, model_type
+from trtquant.ops.modules import float_type
 
-_SIDE = Span(224, 224, 224)
+_SIDE = SizeRange(224, 224, 224)
 
 
 class ResNet(Family):
@@ -15,8 +15,6 @@ class ResNet(Family):
     def matches(self, model: Any) -> bool:
         return model_type(model) == "resnet"
 
-    def inputs(self, model: Any, choices: Choices) -> dict[str, Input]:
-        sides = (choices.axis(name, _SIDE) for name in ("height", "width"))
-        return {
-            "pixel_values": Input((choices.batch(8), model.config.num_channels, *sides), float_type(model))
-        }
+    def inputs(self, model: Any, asked: SizeOptions) -> dict[str, Input]:
+        sides = (asked.axis(name, _SIDE) for name in ("height", "width"))
+        return {"pixel_values": Input((asked.batch(8), model.config.num_channels, *sides), float_type(model))}

@@ -1,37 +1,38 @@
 """The UNet of Stable Diffusion 1, 2 and XL."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trtquant.errors import InputError
+from trtquant.core.errors import InputError
+from trtquant.core.sizes import SizeRange
 from trtquant.families.diffusion import Denoiser, ShapeOf, count, latent_sides
-from trtquant.families.family import Axis, Choices, Input, uniform
-from trtquant.modules import float_type
-from trtquant.sizes import Span
+from trtquant.families.family import Axis, Input, SizeOptions, uniform
+from trtquant.ops.modules import float_type
 
 _PREFIX = "model.diffusion_model."
 _TIME_WIDTH = 256
 _POOLED_WIDTH = 1280
-"""Of SDXL's second text encoder. The base model adds six numbers to it, and the refiner five."""
+"""The width of SDXL's pooled text embedding. The base model adds six ``time_ids``, the refiner five."""
 
 
 class UNet(Denoiser):
     name, class_name = "UNet", "UNet2DConditionModel"
     dtype = torch.float16
-    signs = ("input_blocks.0.0.weight", "time_embed.0.weight", "out.2.weight")
+    marker_keys = ("input_blocks.0.0.weight", "time_embed.0.weight", "out.2.weight")
 
-    def inputs(self, model: Any, choices: Choices) -> dict[str, Input]:
+    def inputs(self, model: Any, asked: SizeOptions) -> dict[str, Input]:
         config, dtype = model.config, float_type(model)
         _refuse_other_conditions(config)
-        # Classifier-free guidance takes two rows for each picture.
-        batch, tokens = choices.axis("batch", Span(1, 2, 2)), choices.axis("tokens", Span(1, 77, 231))
+        # Classifier-free guidance doubles the batch.
+        batch = asked.axis("batch", SizeRange(1, 2, 2))
+        tokens = asked.axis("tokens", SizeRange(1, 77, 231))
         usual = 8 * _first(config.sample_size or 64)
-        side = Span(min(256, usual), usual, usual * 3 // 2)
-        sides = map(_traced_odd, latent_sides(model, choices, (side, side), pixels=8))
+        side = SizeRange(min(256, usual), usual, usual * 3 // 2)
+        sides = map(_traced_odd, latent_sides(model, asked, (side, side), pixels=8))
         text_width = config.encoder_hid_dim or _first(config.cross_attention_dim)
         inputs = {
             "sample": Input((batch, config.in_channels, *sides), dtype),
@@ -48,7 +49,7 @@ class UNet(Denoiser):
         return inputs
 
     def config_of(self, keys: Collection[str], shape: ShapeOf) -> dict[str, Any]:
-        """No shape shows the heads: Stable Diffusion 1 has eight, and the later models' are 64 wide."""
+        """No shape shows the heads. Stable Diffusion 1 has 8, and later models have a head size of 64."""
         blocks = range(1, count(keys, "input_blocks."))
         levels = 1 + sum(f"input_blocks.{i}.0.op.weight" in keys for i in blocks)
         period = (len(blocks) + 1) // levels
@@ -81,14 +82,8 @@ class UNet(Denoiser):
         inner = {name.partition(".attentions.")[2].partition(".")[2] for name in names} - {""}
         inner = {f"1.{name}" for name in inner}
         resnet = ("in_layers.2", "out_layers.3", "emb_layers.1", "skip_connection")
-        layers = [
-            "input_blocks.0.0",
-            "out.2",
-            "time_embed.0",
-            "time_embed.2",
-            "label_emb.0.0",
-            "label_emb.0.2",
-        ]
+        layers = ["input_blocks.0.0", "out.2"]
+        layers += [f"{embedding}.{i}" for embedding in ("time_embed", "label_emb.0") for i in (0, 2)]
         layers += [f"middle_block.{name}" for name in (*inner, *(f"{i}.{r}" for i in (0, 2) for r in resnet))]
         inner |= {f"0.{name}" for name in resnet}
         period = _first(model.config.layers_per_block) + 1
@@ -100,15 +95,17 @@ class UNet(Denoiser):
                 layers.append(f"output_blocks.{i}.{1 + has_attention}.conv")
         return (f"{layer}.{kind}" for layer in layers for kind in ("weight", "bias"))
 
-    def _converted(self, converters: Any, tensors: dict[str, Tensor], config: Any) -> Mapping[str, Tensor]:
+    def _converted(self, converters: Any, tensors: dict[str, Tensor], config: Any) -> Any:
         named = {_PREFIX + key: rows for key, rows in tensors.items()}
-        converted: Mapping[str, Tensor] = converters.convert_ldm_unet_checkpoint(named, config)
-        return converted
+        return converters.convert_ldm_unet_checkpoint(named, config)
 
 
 def _traced_odd(axis: Axis) -> Axis:
-    """For a size that does not halve evenly the model upsamples to given sizes, which is right for any."""
-    low, usual, high = axis.span
+    """Exports with an odd latent size, whose path through the model is correct for every size.
+
+    For a size that does not halve evenly, the UNet upsamples to explicit sizes instead of by a factor of 2.
+    """
+    low, usual, high = axis.sizes
     odd = [size for size in (usual, usual + 1, usual - 1) if size % 2 and max(low, 2) <= size <= high]
     return dataclasses.replace(axis, example=odd[0]) if odd else axis
 

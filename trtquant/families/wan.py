@@ -1,43 +1,46 @@
-"""Wan's video transformer. Its VAE makes one latent frame of the first frame, and of each four after it."""
+"""Wan's video transformer.
+
+Wan's VAE encodes the first frame as one latent frame, and every four frames after it as one more.
+"""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trtquant.core.sizes import SizeRange
 from trtquant.families.diffusion import Denoiser, ShapeOf, count, latent_sides
-from trtquant.families.family import Axis, Choices, Input, uniform
-from trtquant.modules import float_type
-from trtquant.sizes import Span
+from trtquant.families.family import Axis, Input, SizeOptions, uniform
+from trtquant.ops.modules import float_type
 
-_SIDES, _FRAMES = (Span(256, 480, 832), Span(256, 832, 832)), Span(1, 81, 81)
+_SIDES, _FRAMES = (SizeRange(256, 480, 832), SizeRange(256, 832, 832)), SizeRange(1, 81, 81)
 _HEAD, _CLIP_TOKENS = 128, 257
-_DEEP_LATENTS = 48
-"""Wan 2.2's 5B model, whose VAE shrinks by 16, and which takes a timestep for each patch."""
+_CHANNELS_OF_5B = 48
+"""Identifies Wan 2.2's 5B model, whose VAE downsamples by 16 and which takes a timestep per patch."""
 
 
 class Wan(Denoiser):
     name, class_name = "Wan", "WanTransformer3DModel"
-    signs = ("patch_embedding.weight", "head.modulation", "blocks.0.self_attn.q.weight")
+    marker_keys = ("patch_embedding.weight", "head.modulation", "blocks.0.self_attn.q.weight")
 
-    def inputs(self, model: Any, choices: Choices) -> dict[str, Input]:
-        config, dtype, batch = model.config, float_type(model), choices.batch(1)
-        is_deep, (depth, patch, _) = config.out_channels == _DEEP_LATENTS, config.patch_size
-        height, width = latent_sides(model, choices, _SIDES, pixels=16 if is_deep else 8, patch=patch)
-        frames = choices.axis("frames", _FRAMES, least=4 * depth - 3).mapped(lambda n: (n // 4 + 1) // depth)
+    def inputs(self, model: Any, asked: SizeOptions) -> dict[str, Input]:
+        config, dtype, batch = model.config, float_type(model), asked.batch(1)
+        is_5b, (depth, patch, _) = config.out_channels == _CHANNELS_OF_5B, config.patch_size
+        height, width = latent_sides(model, asked, _SIDES, pixels=16 if is_5b else 8, patch=patch)
+        frames = asked.axis("frames", _FRAMES, least=4 * depth - 3).mapped(lambda n: (n // 4 + 1) // depth)
         latents = _times(frames, depth), _times(height, patch), _times(width, patch)
-        steps = (batch, frames.times(height).times(width)) if is_deep else (batch,)
-        # With a picture, the model tells its tokens from the prompt's by the prompt's being 512 long.
-        tokens = choices.axis("tokens", Span(1, 512, 512)) if config.image_dim is None else 512
+        steps = (batch, frames.times(height).times(width)) if is_5b else (batch,)
+        # An image-to-video model separates image tokens from text tokens by assuming 512 of the latter.
+        tokens = asked.axis("tokens", SizeRange(1, 512, 512)) if config.image_dim is None else 512
         inputs = {
             "hidden_states": Input((batch, config.in_channels, *latents), dtype),
             "timestep": Input(steps, torch.float32, uniform(1000)),
             "encoder_hidden_states": Input((batch, tokens, config.text_dim), dtype),
         }
         if config.image_dim is not None:
-            # Given a first and a last frame, the model joins each two rows.
+            # A model that takes a first and a last frame has two image embeddings for each video.
             rows = batch if config.pos_embed_seq_len is None else batch.mapped(lambda n: 2 * n, 2)
             inputs["encoder_hidden_states_image"] = Input((rows, _CLIP_TOKENS, config.image_dim), dtype)
         return inputs
@@ -69,9 +72,8 @@ class Wan(Denoiser):
         layers += [f"blocks.{i}.{name}" for i in range(model.config.num_layers) for name in inner]
         return (f"{layer}.weight" for layer in layers)
 
-    def _converted(self, converters: Any, tensors: dict[str, Tensor], config: Any) -> Mapping[str, Tensor]:
-        converted: Mapping[str, Tensor] = converters.convert_wan_transformer_to_diffusers(tensors)
-        return converted
+    def _converted(self, converters: Any, tensors: dict[str, Tensor], config: Any) -> Any:
+        return converters.convert_wan_transformer_to_diffusers(tensors)
 
 
 def _times(patches: Axis, size: int) -> Axis:

@@ -1,4 +1,7 @@
-"""Private. The value types that readers produce and lowerings consume."""
+"""Private. The library-independent types that describe a quantized layer.
+
+Readers and checkpoint loaders produce them, and lowerings turn them into TensorRT layers.
+"""
 
 from trtquant.formats.activation import ActivationQuant
 from trtquant.formats.elements import Element

@@ -1,8 +1,6 @@
-"""How a layer's input is quantized."""
+"""``ActivationQuant``: how a layer's input is quantized, with a PyTorch implementation of that rounding."""
 
-import dataclasses
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from trtquant.errors import InputError
+from trtquant.core.errors import InputError
 from trtquant.formats.elements import FP4_MAX, FP8_MAX, power_of_two_above, round_to_fp4, round_to_fp8
 
 NVFP4_BLOCK, MX_BLOCK = 16, 32
 INT8_RANGE = (-128, 127)
 LEAST_SCALE = 1e-30
-"""Stands in for a run-time scale of 0, which only zeros have."""
+"""Replaces a run-time scale of 0, to avoid dividing by it. Only an all-zero span has such a scale."""
 
 Span = Literal["tensor", "row"] | int
 
@@ -32,27 +30,33 @@ _PEAKS = {
 class ActivationQuant:
     """The input is divided by a scale, rounded to the format, and multiplied by the scale again.
 
-    NVFP4 and the MX formats also find a scale for each block along the last axis, at run time.
+    NVFP4 and the MX formats also compute a scale for each block along the last axis, at run time.
     """
 
     format: str
-    """"fp8", "nvfp4", "mxfp8", "mxfp4", "int8" and other widths, or a float8 that TensorRT lacks."""
+    """One of "fp8", "nvfp4", "mxfp8", "mxfp4", "int8" (or another width), or a float8 that TensorRT lacks."""
     scale: float | None = None
-    """Positive, and exactly a float32. None: the largest magnitude in the span, over the peak."""
+    """A calibrated scale, which is positive and exactly representable in float32.
+
+    If it is None, the scale is computed at run time: the largest magnitude in the span, divided by ``peak``.
+    """
     span: Span = "tensor"
-    """What shares a run-time scale: the whole input, its last axis, or a block of that many values."""
+    """The values that share a run-time scale: the whole input, its last axis, or a block of this size."""
     peak: float | None = None
-    """Unless given, the format's largest value."""
+    """The code that a span's largest magnitude maps to. The default is the format's largest value."""
     bounds: tuple[int, int] = INT8_RANGE
-    """The least and greatest integer code, less the zero point."""
+    """The smallest and largest integer code, after subtracting the zero point."""
     outliers: float = 0.0
-    """As in LLM.int8: a column that reaches this magnitude in any row stays as it is. 0 for none."""
+    """LLM.int8's threshold: a column that reaches it in any row stays unquantized. 0 turns this off."""
     first_rank: int | None = None
-    """ModelOpt's scale per row keeps the axes of its first call. This is that call's rank, or 0 before it."""
+    """The input's rank on the first call of a ModelOpt per-token quantizer, or 0 before that call.
+
+    ModelOpt fixes the quantizer's axes on that call, and uses them for later inputs of any rank.
+    """
 
     @classmethod
     def calibrated(cls, format: str, scale: Tensor | float, **rest: Any) -> "ActivationQuant":
-        """From a scale as a library keeps it. Calibration on zeros alone leaves 0, for which any will do."""
+        """Validates a library's calibrated scale. Calibration on only zeros gives 0, which becomes 1."""
         scale = torch.as_tensor(scale).detach().float()
         if scale.numel() != 1:
             raise InputError(f"its input has {scale.numel()} calibrated scales. Quantize it with one.")
@@ -62,18 +66,10 @@ class ActivationQuant:
             )
         return cls(format, value or 1.0, **rest)
 
-    @classmethod
-    def assemble(cls, layout: Mapping[str, Any] | None) -> "ActivationQuant | None":
-        return None if layout is None else cls(**{**layout, "bounds": tuple(layout["bounds"])})
-
-    def layout(self) -> dict[str, Any]:
-        fields = dataclasses.asdict(self)
-        return {name: value for name, value in fields.items() if name != "first_rank" or value is not None}
-
     def shared_axes(self, rank: int) -> list[int]:
-        """Those along which a run-time scale holds, in an input of this rank or in its blocks."""
-        own = (self.first_rank or rank) - 1
-        return list(range(0 if self.span == "tensor" or own >= rank else own, rank))
+        """The axes along which values share a run-time scale, for an input (or its blocks) of this rank."""
+        last_axis = (self.first_rank or rank) - 1
+        return list(range(0 if self.span == "tensor" or last_axis >= rank else last_axis, rank))
 
     @property
     def is_integer(self) -> bool:
@@ -81,7 +77,7 @@ class ActivationQuant:
 
     @property
     def block(self) -> int | None:
-        """The format's own blocks."""
+        """The block size that the format itself defines, if it has one."""
         return {"nvfp4": NVFP4_BLOCK, "mxfp8": MX_BLOCK, "mxfp4": MX_BLOCK}.get(self.format)
 
     @property
@@ -89,7 +85,10 @@ class ActivationQuant:
         return self.peak or _PEAKS.get(self.format, self.bounds[1])
 
     def apply(self, x: Tensor, scale: Tensor | None = None) -> Tensor:
-        """Works in float32, and rounds once to the input's type. ``scale`` overrides any other."""
+        """Quantizes and dequantizes ``x`` in float32, and rounds once to its dtype.
+
+        If ``scale`` is given, it overrides both the calibrated and the run-time scale.
+        """
         width, block = x.shape[-1], self.block or (self.span if isinstance(self.span, int) else None)
         values = x.float()
         if block is not None:
@@ -105,10 +104,10 @@ class ActivationQuant:
     def _scale(self, values: Tensor) -> Tensor:
         if self.scale is not None:
             return torch.full((), self.scale, dtype=torch.float32, device=values.device)
-        sizes = values.abs()
+        magnitudes = values.abs()
         if self.outliers:
-            sizes = sizes.masked_fill(sizes >= self.outliers, 0)
-        largest = sizes.amax(self.shared_axes(sizes.ndim), keepdim=True)
+            magnitudes = magnitudes.masked_fill(magnitudes >= self.outliers, 0)
+        largest = magnitudes.amax(self.shared_axes(magnitudes.ndim), keepdim=True)
         return (largest / self.largest).clamp(min=LEAST_SCALE)
 
     def _rounded(self, values: Tensor, scale: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The kinds of code, and the numbers that they stand for."""
+"""The element types of packed weights (INT4, FP8 and so on), their values, and rounding to them."""
 
 from enum import StrEnum
 
@@ -10,12 +10,12 @@ FP8_MAX = 448.0
 
 
 class Element(StrEnum):
-    INT2 = "int2"  # Stored plus 2, as the libraries store it.
-    INT4 = "int4"  # Stored plus 8.
+    INT2 = "int2"  # Stored as the value plus 2, as the source libraries store it.
+    INT4 = "int4"  # Stored as the value plus 8.
     INT8 = "int8"  # Two's complement.
     FP4 = "fp4"  # E2M1
     FP8 = "fp8"  # E4M3, with no infinities
-    E8M0 = "e8m0"  # A power of two, as MX formats' scales are.
+    E8M0 = "e8m0"  # A power of two. The MX formats use it for their scales.
     TABLE4 = "table4"  # An index into the weight's own table, as in NF4.
     TABLE8 = "table8"
 
@@ -24,7 +24,7 @@ class Element(StrEnum):
         return {Element.INT2: 2, Element.INT4: 4, Element.FP4: 4, Element.TABLE4: 4}.get(self, 8)
 
     def values(self) -> Tensor | None:
-        """The float32 value of each code, or None where the weight brings its own table."""
+        """The float32 value of each code, or None if the weight has its own lookup table."""
         if self is Element.FP4:
             magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32)
             return torch.cat([magnitudes, -magnitudes])
@@ -46,13 +46,13 @@ def round_to_fp8(x: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> Tensor:
 
 
 def round_to_fp4(x: Tensor) -> Tensor:
-    """To nearest, ties to even. E2M1 steps by 0.5 up to 2, by 1 up to 4, then by 2."""
+    """Rounds to nearest, with ties to even. E2M1's step is 0.5 up to 2, then 1 up to 4, and then 2."""
     x = x.clamp(-FP4_MAX, FP4_MAX)
     step = torch.where(x.abs() < 2, 0.5, torch.where(x.abs() < 4, 1.0, 2.0))
     return (x / step).round() * step
 
 
 def power_of_two_above(x: Tensor) -> Tensor:
-    """The least E8M0 value that is not below x."""
+    """The smallest E8M0 value that is at least ``x``."""
     fraction, exponent = torch.frexp(x.clamp(2.0**-127, 2.0**127))
     return torch.exp2((exponent - (fraction == 0.5).int()).float())

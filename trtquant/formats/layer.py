@@ -1,28 +1,24 @@
-"""What a reader makes of a quantized layer."""
+"""``QuantizedLayer``: a packed weight, together with the steps that its layer applies to the input."""
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from trtquant.errors import InputError
+from trtquant.core.errors import InputError
 from trtquant.formats.activation import ActivationQuant
-from trtquant.formats.weight import SAME_CHECKPOINT, QuantizedWeight, carried, restored, type_name
+from trtquant.formats.weight import SAME_CHECKPOINT, QuantizedWeight, integer_view
 
-_PLAIN = ("name", "source", "note", "exact", "rotation", "weight_error", "requantized_from")
-_VECTORS = ("multiplier", "order")
-_QUANTIZERS = ("activation", "weight_rounding")
 MAX_ROTATION = 4096
 
 
 @dataclass(frozen=True)
 class QuantizedLayer:
-    """The layer as its source library computes it, before any target is considered.
+    """The layer as its source library computes it, independent of the target GPU.
 
-    A product first multiplies, reorders and rotates its input, in that order, and then quantizes it.
+    Before the matmul, the input is multiplied by ``multiplier``, reordered, rotated and quantized, in that
+    order.
     """
 
     name: str
@@ -31,18 +27,18 @@ class QuantizedLayer:
     activation: ActivationQuant | None = None
     note: str = ""
     exact: bool = True
-    """False where this is not quite what the source computes; the note says how."""
+    """False if this layer differs slightly from what the source computes. ``note`` then says how."""
     multiplier: Tensor | None = None
-    """Floats ``[K]``: AWQ's and SmoothQuant's pre-quant scale."""
+    """The pre-quant scale of AWQ and SmoothQuant: one float for each input column."""
     order: Tensor | None = None
-    """int32 ``[K]``: the input column that each stored column meets, as GPTQ's act-order needs."""
+    """For GPTQ's act-order: the index (int32) of the input column that each stored column multiplies."""
     rotation: int = 0
-    """The size of the Hadamard matrix that each run of columns was multiplied by, or 0."""
+    """The size of the Hadamard matrix that each group of columns was multiplied by, or 0 for none."""
     weight_rounding: ActivationQuant | None = None
-    """A second quantization of the decoded weight, as W4A8's to FP8."""
+    """A second quantization that is applied to the dequantized weight. W4A8 rounds it to FP8."""
     weight_error: float = 0.0
     requantized_from: str | None = None
-    """The source's own format, where the user has asked for another, which cost ``weight_error``."""
+    """The original format of a requantized weight. ``weight_error`` is the error that this added."""
 
     def __post_init__(self) -> None:
         columns, size = self.weight.shape[-1], self.rotation
@@ -60,13 +56,13 @@ class QuantizedLayer:
         return self.multiplier is not None or self.order is not None or bool(self.rotation)
 
     def transformed(self, x: Tensor) -> Tensor:
-        """The input, ready to be quantized."""
+        """Multiplies, reorders and rotates the input, which is then ready to be quantized."""
         if self.multiplier is not None:
             x = (x.float() * self.multiplier.float()).to(x.dtype)
         return self._rotated(x if self.order is None else x.index_select(-1, self.order))
 
     def untransformed(self, values: Tensor) -> Tensor:
-        """From the decoded weight, the one that gives the same product with the input as it came."""
+        """Folds the input's transforms into the dequantized weight, so that it suits the original input."""
         values = self._rotated(values)
         if self.order is not None:
             values = values.index_select(-1, self.order.argsort())
@@ -78,33 +74,15 @@ class QuantizedLayer:
         return torch.matmul(x.unflatten(-1, (-1, self.rotation)), hadamard(self.rotation).to(x)).flatten(-2)
 
     def tensors(self) -> list[Tensor]:
-        return [*self.weight.tensors(), *carried(self.multiplier), *carried(self.order)]
-
-    def layout(self) -> dict[str, Any]:
-        quantizers = {name: getattr(self, name) for name in _QUANTIZERS}
-        return {
-            "weight": self.weight.layout(),
-            **{name: getattr(self, name) for name in _PLAIN},
-            **{name: type_name(getattr(self, name)) for name in _VECTORS},
-            **{name: quantizer and quantizer.layout() for name, quantizer in quantizers.items()},
-        }
-
-    @classmethod
-    def assemble(cls, layout: Mapping[str, Any], tensors: Sequence[Tensor]) -> "QuantizedLayer":
-        parts = iter(tensors)
-        fields: dict[str, Any] = {"weight": QuantizedWeight.assemble(layout["weight"], parts)}
-        fields |= {name: layout[name] for name in _PLAIN if name in layout}
-        fields |= {name: restored(layout[name], parts) for name in _VECTORS}
-        fields |= {name: ActivationQuant.assemble(layout[name]) for name in _QUANTIZERS}
-        return cls(**fields)
+        return [*self.weight.tensors(), *integer_view(self.multiplier), *integer_view(self.order)]
 
 
 def multiplier(scale: Tensor | None) -> Tensor | None:
-    """A library's pre-quant scale, checked."""
+    """Validates a library's pre-quant scale, and flattens it."""
     if scale is None:
         return None
     if not scale.is_floating_point() or not scale.float().isfinite().all():
-        raise InputError("its pre-quant scale is NaN, infinite or no float. Load an undamaged checkpoint.")
+        raise InputError("its pre-quant scale is NaN, infinite or not a float. Load an undamaged checkpoint.")
     scale = scale.detach().reshape(-1).contiguous()
     return scale if scale.element_size() in (2, 4) else scale.float()
 

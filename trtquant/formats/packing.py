@@ -1,4 +1,4 @@
-"""Several codes to a byte, along the last axis."""
+"""Packs narrow codes into bytes along the last axis, unpacks them, and splits large tensors into chunks."""
 
 from collections.abc import Callable
 
@@ -7,17 +7,17 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 CHUNK = 1 << 22
-"""Values that are worked on at a time, so that no step's temporaries grow with the layer."""
+"""The number of values to process at a time, so that temporary tensors do not grow with the layer's size."""
 
 
 def chunks(tensor: Tensor) -> tuple[Tensor, ...]:
-    """Whole rows, and a multiple of 8 of them, so that each chunk's codes fill whole bytes."""
+    """Splits along the first axis into multiples of 8 rows, so that each chunk's codes fill whole bytes."""
     rows = len(tensor) if tensor.is_meta else CHUNK * len(tensor) // max(tensor.numel(), 1) // 8 * 8
     return torch.split(tensor, max(rows, 8))
 
 
 def in_chunks(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    """For a function that treats each row by itself."""
+    """Applies ``function`` one chunk at a time, to limit memory. It must treat each row independently."""
     result, start = None, 0
     for part in chunks(tensor):
         if len(done := function(part)) == len(tensor):
@@ -29,7 +29,7 @@ def in_chunks(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
 
 
 def unpack(packed: Tensor, bits: int, *, high_first: bool = False) -> Tensor:
-    """``bits`` is 2, 4 or 8."""
+    """Returns one byte for each code. ``bits`` is 2, 4 or 8."""
     if bits == 8:
         return packed
     parts = [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
@@ -37,7 +37,7 @@ def unpack(packed: Tensor, bits: int, *, high_first: bool = False) -> Tensor:
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    """A byte's first code goes in its lowest bits. Zeros fill the last byte."""
+    """Puts each byte's first code in its lowest bits, and fills the last byte with zeros."""
     if bits == 8:
         return codes
     per_byte = 8 // bits
@@ -49,7 +49,7 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 
 
 def unpack_stream(packed: Tensor, bits: int) -> Tensor:
-    """Codes of any width up to 8 that run on across bytes, lowest bit first."""
+    """Unpacks a bit stream, lowest bit first. Codes have up to 8 bits, and may cross byte boundaries."""
     if 8 % bits == 0:
         return unpack(packed, bits)
     starts = torch.arange(packed.shape[-1] * 8 // bits, device=packed.device) * bits
@@ -63,5 +63,5 @@ def swap_nibbles(packed: Tensor) -> Tensor:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """Flat. It shares the tensor's storage if that is contiguous."""
+    """The tensor's bytes as a flat uint8 tensor, which shares memory with it if it is contiguous."""
     return tensor.detach().reshape(-1).contiguous().view(torch.uint8)

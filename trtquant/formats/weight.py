@@ -1,24 +1,21 @@
-"""The one value type for a packed weight, whichever library made it."""
+"""``QuantizedWeight``: the type that represents every packed weight, whichever library made it."""
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from trtquant.errors import InputError
+from trtquant.core.errors import InputError
+from trtquant.core.mapped_files import release
+from trtquant.core.wording import dims
 from trtquant.formats.elements import Element
 from trtquant.formats.packing import chunks, in_chunks, swap_nibbles, unpack
-from trtquant.mapping import release
 
 SAME_CHECKPOINT = "Load the weight and its quantization state from the same checkpoint."
 _UNDAMAGED = "Quantize again from finite weights, or load an undamaged checkpoint."
-_PARTS = ("table", "zero_points", "offset", "scales")
-_SIZES = ("block", "padding", "skip", "high_first", "twos_complement")
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,39 +27,38 @@ class QuantizedWeight:
     """
 
     format: str
-    """What users call it: "nvfp4", "int8", "nf4"."""
+    """The name that users know the format by, such as "nvfp4", "int8" or "nf4"."""
     element: Element
     shape: tuple[int, ...]
-    """The weight as the model sees it, without padding."""
+    """The shape that the model sees, without padding."""
     codes: Tensor
-    """uint8 ``[ceil(count * bits / 8)]``."""
+    """The packed codes, as ``ceil(count * bits / 8)`` flat bytes (uint8)."""
     block: int
     scales: "Tensor | QuantizedWeight"
-    """Flat floats in the source's own type, or quantized in their turn, as NVFP4's and nested NF4's are."""
+    """Flat floats in the source's dtype, or a nested weight if the scales are quantized too, as in NVFP4."""
     table: Tensor | None = None
-    """float32 ``[2 ** bits]``, for the elements that have no fixed values."""
+    """The value of each code (``2 ** bits`` float32 entries), for the elements TABLE4 and TABLE8."""
     zero_points: Tensor | None = None
-    """int8, one in all or one for each scale."""
+    """Either a single int8 value or one for each scale."""
     offset: Tensor | None = None
-    """Floats, one in all or one for each scale."""
+    """Either a single float or one for each scale."""
     padding: int = 0
-    """Codes stored at the end of the last axis, to fill its last block."""
+    """The number of extra codes at the end of the last axis, which fill its last block."""
     skip: int = 0
-    """Codes stored ahead of the first, where rows were cut from another weight inside a block."""
+    """The number of unused codes at the start. A slice of a weight has them if it begins inside a block."""
     high_first: bool = False
-    """Whether a byte's first code is its high nibble. Kept as found, so that storage can be shared."""
+    """Whether a byte's first code is its high nibble. The source's order is kept, to share its memory."""
     twos_complement: bool = False
-    """Whether INT4 codes are as TensorRT reads them, and not stored plus 8."""
+    """Whether INT4 codes are in two's complement, as TensorRT reads them, instead of the value plus 8."""
     tile: tuple[int, int] = (1, 1)
     """For 2-D blocks: how many rows share their scales, and how many blocks a row has."""
 
     def __post_init__(self) -> None:
-        what = f"a {'x'.join(map(str, self.shape))} {self.format} weight in blocks of {self.block}"
+        what = f"a {dims(self.shape)} {self.format} weight in blocks of {self.block}"
         if self.block < 1 or min(self.shape, default=0) < 1:
             raise InputError(f"{what} is empty. Leave this layer unquantized.")
-        scales = self.scales.numel() if isinstance(self.scales, Tensor) else math.prod(self.scales.shape)
         sizes = [("bytes of codes", self.codes.numel(), -(-self.count * self.element.bits // 8))]
-        sizes.append(("scales", scales, self.scale_count))
+        sizes.append(("scales", math.prod(self.scales.shape), self.scale_count))
         if self.element in (Element.TABLE4, Element.TABLE8):
             entries = 0 if self.table is None else self.table.numel()
             sizes.append(("table entries", entries, 2**self.element.bits))
@@ -74,10 +70,12 @@ class QuantizedWeight:
                 raise InputError(f"{what} needs {needed} {part}, found {found}. {SAME_CHECKPOINT}")
 
     def checked(self) -> "QuantizedWeight":
-        """Reads the values, so a reader calls it once; the constructor also runs on traced tensors.
+        """Validates the tensors' values and normalizes the codes. A reader calls this once.
 
-        Several libraries leave NaN codes in a block of zeros, having divided by its scale of 0. INT4 codes,
-        which most readers have just repacked, take TensorRT's form now, so that no second copy is kept.
+        The constructor cannot do this, because it also runs on fake tensors. Several libraries divide an
+        all-zero block by its scale of 0, which leaves NaN codes; those become 0. INT4 codes are converted to
+        TensorRT's form here, because most readers have just repacked them and converting later would keep a
+        second copy.
         """
         if self.codes.is_meta:
             return self
@@ -88,9 +86,8 @@ class QuantizedWeight:
         if self.element is Element.FP4 and (scales < 0).any():
             raise InputError(f"a scale of this {self.format} weight is negative. {_UNDAMAGED}")
         if self.element is Element.INT4:
-            return dataclasses.replace(
-                self, codes=self.tensorrt_codes(), high_first=False, twos_complement=True
-            )
+            codes = self.tensorrt_codes()
+            return dataclasses.replace(self, codes=codes, high_first=False, twos_complement=True)
         if self.element is not Element.FP8 or all((part & 0x7F).max() != 0x7F for part in chunks(self.codes)):
             return self
         is_nan = (self.codes & 0x7F) == 0x7F
@@ -98,11 +95,10 @@ class QuantizedWeight:
         return dataclasses.replace(self, codes=self.codes.masked_fill(is_nan, 0))
 
     def refuse_scaled(self, is_nan: Tensor) -> None:
-        """Raises if any of the flagged codes has a scale other than 0."""
-        if (
-            not is_nan.is_meta
-            and (self._in_blocks(is_nan) & (self.decoded_scales().view(self.scale_grid) != 0)).any()
-        ):
+        """Raises an error if a code that is flagged in ``is_nan`` has a scale other than 0."""
+        if is_nan.is_meta:
+            return
+        if (self._in_blocks(is_nan) & (self.decoded_scales().view(self.scale_grid) != 0)).any():
             raise InputError(f"a code of this {self.format} weight is NaN or infinite. {_UNDAMAGED}")
 
     @property
@@ -111,7 +107,7 @@ class QuantizedWeight:
 
     @property
     def count(self) -> int:
-        """Stored codes, padding included."""
+        """The number of stored codes, including ``skip`` and ``padding``."""
         return self.skip + math.prod(self.stored_shape)
 
     @property
@@ -124,7 +120,7 @@ class QuantizedWeight:
 
     @property
     def grid(self) -> tuple[int, ...]:
-        """A shape for the codes, with a short last block filled up, over which ``scale_grid`` broadcasts."""
+        """A shape for the codes that ``scale_grid`` broadcasts to. A short last block counts as full."""
         rows, across = self.tile
         if rows == 1:
             return self.blocks, self.block
@@ -136,12 +132,12 @@ class QuantizedWeight:
 
     @property
     def row(self) -> int:
-        """Stored codes for each index of the first axis."""
+        """The number of stored codes for each index of the first axis."""
         return math.prod(self.stored_shape[1:])
 
     @property
     def is_per_row(self) -> bool:
-        """Whether it has one float scale in all, or one for each row."""
+        """Whether the weight has a single float scale, or one for each row."""
         plain = isinstance(self.scales, Tensor) and self.tile[0] == 1 and not self.skip
         return plain and self.block in (self.count, self.row)
 
@@ -163,7 +159,7 @@ class QuantizedWeight:
         return (values.roll(8) if self.twos_complement else values).to(self.codes.device)
 
     def tensorrt_codes(self) -> Tensor:
-        """The bytes with the first code lowest, and INT4 in two's complement."""
+        """The codes as TensorRT reads them: low nibble first, and INT4 in two's complement."""
         if self.has_tensorrt_codes:
             return self.codes
         flip = 0x88 if self.element is Element.INT4 and not self.twos_complement else 0
@@ -172,11 +168,11 @@ class QuantizedWeight:
         return codes
 
     def unpacked(self) -> Tensor:
-        """A byte for each stored code, flat."""
+        """A flat tensor with one byte for each stored code."""
         return unpack(self.codes, self.element.bits, high_first=self.high_first)[: self.count]
 
     def decode(self) -> Tensor:
-        """The dense float32 weight."""
+        """Dequantizes the whole weight to float32."""
         codes = self._in_blocks(self.unpacked())
         values = self.code_values().index_select(0, codes.flatten().int()).view(self.grid)
         if self.zero_points is not None:
@@ -196,50 +192,15 @@ class QuantizedWeight:
     def _per_block(self, values: Tensor) -> Tensor:
         return values.float().expand(self.scale_count).reshape(self.scale_grid)
 
-    # An op's arguments are tensors and text, so a weight travels as tensors() and layout().
-
     def tensors(self) -> list[Tensor]:
+        """The tensors that an op receives. Their order is part of the saved format (see ``ops/spec.py``)."""
         tensors = [self.codes]
-        for part in (getattr(self, name) for name in _PARTS):
-            tensors += part.tensors() if isinstance(part, QuantizedWeight) else carried(part)
+        for part in (self.table, self.zero_points, self.offset, self.scales):
+            tensors += part.tensors() if isinstance(part, QuantizedWeight) else integer_view(part)
         return tensors
 
-    def layout(self) -> dict[str, Any]:
-        parts = {name: getattr(self, name) for name in _PARTS}
-        return {
-            "format": self.format,
-            "element": self.element.value,
-            "shape": list(self.shape),
-            "tile": list(self.tile),
-            **{name: getattr(self, name) for name in _SIZES},
-            **{k: v.layout() if isinstance(v, QuantizedWeight) else type_name(v) for k, v in parts.items()},
-        }
 
-    @classmethod
-    def assemble(cls, layout: Mapping[str, Any], tensors: Iterator[Tensor]) -> "QuantizedWeight":
-        def part(kind: Any) -> Any:
-            return cls.assemble(kind, tensors) if isinstance(kind, dict) else restored(kind, tensors)
-
-        return cls(
-            format=layout["format"],
-            element=Element(layout["element"]),
-            shape=tuple(layout["shape"]),
-            tile=tuple(layout["tile"]),
-            codes=next(tensors),
-            **{name: layout[name] for name in _SIZES if name in layout},
-            **{name: part(layout[name]) for name in _PARTS},
-        )
-
-
-def carried(tensor: Tensor | None) -> list[Tensor]:
-    """An integer view, which ``module.half()`` leaves alone; nothing for None."""
+def integer_view(tensor: Tensor | None) -> list[Tensor]:
+    """A list with an integer view of the tensor, which ``module.half()`` will not convert. Empty for None."""
     views = {1: torch.int8, 2: torch.int16, 4: torch.int32}
     return [] if tensor is None else [tensor.view(views[tensor.element_size()])]
-
-
-def type_name(tensor: Tensor | None) -> str | None:
-    return None if tensor is None else str(tensor.dtype).removeprefix("torch.")
-
-
-def restored(kind: str | None, tensors: Iterator[Tensor]) -> Tensor | None:
-    return None if kind is None else next(tensors).view(getattr(torch, kind))

@@ -1,4 +1,4 @@
-"""Gives a weight the same values with no scale of 0, since TensorRT's dequantize takes only positive ones."""
+"""Removes scales of 0 without changing a weight's values. TensorRT's dequantize needs positive scales."""
 
 import dataclasses
 
@@ -12,10 +12,10 @@ _FP8_ONE = 0x38
 
 
 def with_positive_scales(weight: QuantizedWeight, dtype: torch.dtype = torch.float32) -> QuantizedWeight:
-    """Each block whose scale is 0 in this type gets codes of 0 and a positive scale.
+    """Gives each block whose scale is 0 in ``dtype`` codes of 0 and a positive scale.
 
-    For the elements that TensorRT has, in blocks of whole bytes. The codes come in TensorRT's form. Zero
-    points and offsets are dropped, since no dequantize layer takes them.
+    The element must be one that TensorRT has, and each block must fill whole bytes. The returned codes are in
+    TensorRT's form. Zero points and offsets are dropped, because a dequantize layer does not take them.
     """
     codes, scales = weight.tensorrt_codes(), weight.scales
     if isinstance(scales, QuantizedWeight) and scales.blocks == 1 and scales.element is Element.FP8:
@@ -24,7 +24,7 @@ def with_positive_scales(weight: QuantizedWeight, dtype: torch.dtype = torch.flo
         is_zero = weight.decoded_scales().to(dtype) == 0
     if is_zero.any():
         blocks, dead = codes.view(*weight.grid[:-1], -1), is_zero.view(weight.scale_grid)
-        if (blocks.amax(-1, keepdim=True) * dead).any():  # Otherwise the codes need no copy.
+        if (blocks.amax(-1, keepdim=True) * dead).any():  # Copy the codes only if some must change.
             codes = blocks.masked_fill(dead, 0).flatten()
         scales = scales.masked_fill(is_zero, 1) if isinstance(scales, Tensor) else _nested(scales, is_zero)
     return dataclasses.replace(
@@ -39,7 +39,7 @@ def with_positive_scales(weight: QuantizedWeight, dtype: torch.dtype = torch.flo
 
 
 def _nested(scales: QuantizedWeight, is_zero: Tensor) -> QuantizedWeight:
-    """NVFP4's: FP8 codes under one float."""
+    """Replaces the zeros in NVFP4's block scales, which are FP8 codes with one global scale."""
     assert isinstance(scales.scales, Tensor)
     return dataclasses.replace(
         scales,

@@ -1,4 +1,5 @@
-"""Private. A TensorRT network as a plain list of layers, and a simulator that runs the list on a CPU.
+"""Private. A TensorRT network as a plain list of layers, with a CPU simulator and an ONNX writer for it.
 
-This is the check on the converters, so it knows nothing of formats or readers and decodes with ml_dtypes.
+The simulator is the check on the converters. So it knows nothing of trtquant's formats or readers, and
+dequantizes with its own code, which is based on ml_dtypes.
 """

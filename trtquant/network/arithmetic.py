@@ -1,4 +1,4 @@
-"""The layers that compute. Each works in float32 and rounds once, to its output's type."""
+"""Simulates the arithmetic layers. Each computes in float32 and rounds once, to its output's dtype."""
 
 import functools
 from collections.abc import Callable
@@ -9,17 +9,14 @@ from torch.nn import functional
 
 from trtquant.network.layers import Weights
 from trtquant.network.quantization import dequantize, quantize
-from trtquant.network.values import TORCH_TYPES, axes_of, from_weights, only, require, same_rank, same_type
+from trtquant.network.values import TORCH_TYPES, as_tensor, axes_of, only, require, same_rank, same_type, wide
 
+_SAME_NAME_IN_TORCH = (
+    *("ABS", "CEIL", "FLOOR", "ROUND", "SIGN", "NEG", "ISINF", "ISNAN", "ERF", "EXP", "LOG", "SQRT"),
+    *("SIN", "COS", "TAN", "ASIN", "ACOS", "ATAN", "SINH", "COSH", "ASINH", "ACOSH", "ATANH"),
+)
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
-    **{
-        name.upper(): getattr(torch, name)
-        for name in "abs ceil cos erf exp floor isinf isnan log neg round sign sin sqrt tan".split()  # noqa: SIM905
-    },
-    **{
-        name.upper(): getattr(torch, name)
-        for name in ("sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh")
-    },
+    **{name: getattr(torch, name.lower()) for name in _SAME_NAME_IN_TORCH},
     "NOT": torch.logical_not,
     "RECIP": torch.reciprocal,
 }
@@ -64,54 +61,57 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _wide(x: Tensor) -> Tensor:
-    return x.float() if x.is_floating_point() else x
-
-
 def _rounded(y: Tensor, dtype: torch.dtype) -> Tensor:
     return y if y.dtype == torch.bool else y.to(dtype)
 
 
+def _only_axis(axes: int) -> int:
+    require(axes.bit_count() == 1, "it takes exactly one axis")
+    return axes_of(axes)[0]
+
+
 def unary(x: Tensor, *, op: str) -> Tensor:
     only("op", op, *_UNARY)
-    return _rounded(_UNARY[op](_wide(x)), x.dtype)
+    return _rounded(_UNARY[op](wide(x)), x.dtype)
 
 
 def elementwise(a: Tensor, b: Tensor, *, op: str) -> Tensor:
     only("op", op, *_BINARY)
     same_rank(a, b)
-    return _rounded(_BINARY[op](_wide(a), _wide(b)), same_type(a, b))
+    return _rounded(_BINARY[op](wide(a), wide(b)), same_type(a, b))
 
 
 def activation(x: Tensor, *, type: str, alpha: float, beta: float) -> Tensor:
     only("type", type, *_ACTIVATIONS)
-    return _ACTIVATIONS[type](_wide(x), alpha, beta).to(x.dtype)
+    return _ACTIVATIONS[type](wide(x), alpha, beta).to(x.dtype)
 
 
 def reduce(x: Tensor, *, op: str, axes: int, keep_dims: bool) -> Tensor:
     only("op", op, *_REDUCTIONS)
     step = functools.partial(_REDUCTIONS[op], keepdim=keep_dims)
-    return functools.reduce(step, reversed(axes_of(axes)), _wide(x)).to(x.dtype)
+    return functools.reduce(step, reversed(axes_of(axes)), wide(x)).to(x.dtype)
 
 
 def cumulative(x: Tensor, axis: Tensor, *, op: str, exclusive: bool, reverse: bool) -> Tensor:
     only("op", op, "SUM")
     dim = int(axis)
-    y = (_wide(x).flip(dim) if reverse else _wide(x)).cumsum(dim)
+    y = (wide(x).flip(dim) if reverse else wide(x)).cumsum(dim)
     if exclusive:
         y = torch.cat([torch.zeros_like(y.narrow(dim, 0, 1)), y.narrow(dim, 0, y.shape[dim] - 1)], dim)
     return (y.flip(dim) if reverse else y).to(x.dtype)
 
 
 def softmax(x: Tensor, *, axes: int) -> Tensor:
-    require(len(axes_of(axes)) == 1, "it takes one axis")
-    return x.float().softmax(axes_of(axes)[0]).to(x.dtype)
+    return x.float().softmax(_only_axis(axes)).to(x.dtype)
 
 
 def normalization(
     x: Tensor, scale: Tensor, bias: Tensor, *, axes: int, epsilon: float, num_groups: int, is_v2: bool
 ) -> Tensor:
-    """With groups, the channels of each are normalized together, and the first form has a scale for each."""
+    """With ``num_groups``, the channels of each group are normalized together.
+
+    The first version of the layer then has one scale and bias per group, and version 2 has them per channel.
+    """
     same_rank(x, scale, bias)
     dtype, values, dims = same_type(x, scale, bias), x.float(), axes_of(axes)
     if num_groups > 1:
@@ -133,7 +133,7 @@ def matrix_multiply(a: Tensor, b: Tensor, *, op0: str, op1: str) -> Tensor:
 
 
 def einsum(*operands: Tensor, equation: str) -> Tensor:
-    return torch.einsum(equation, *map(_wide, operands)).to(same_type(*operands))
+    return torch.einsum(equation, *map(wide, operands)).to(same_type(*operands))
 
 
 def parametric_relu(x: Tensor, slopes: Tensor) -> Tensor:
@@ -144,28 +144,23 @@ def parametric_relu(x: Tensor, slopes: Tensor) -> Tensor:
 def scale(
     x: Tensor, *, mode: str, channel_axis: int, scale: Weights, shift: Weights, power: Weights
 ) -> Tensor:
-    """``(x * scale + shift) ** power``, less any step that has no weights."""
+    """``(x * scale + shift) ** power``. A step whose weights are empty is skipped."""
     rest = x.shape[channel_axis:]
     shape = {"UNIFORM": (), "CHANNEL": (*rest[:1], *[1] * (len(rest) - 1)), "ELEMENTWISE": tuple(rest)}[mode]
     y = x.float()
     for step, weights in ((torch.mul, scale), (torch.add, shift), (torch.pow, power)):
         if weights.count:
-            values = from_weights(weights, shape)
-            assert isinstance(values, Tensor)
-            y = step(y, values.float())
+            y = step(y, as_tensor(weights, shape).float())
     return y.to(x.dtype)
 
 
 def top_k(
     x: Tensor, k_input: Tensor | None = None, *, op: str, k: int, axes: int, indices_type: str
 ) -> tuple[Tensor, Tensor]:
-    """Of equal values, the one with the lower index comes first."""
-    require(len(axes_of(axes)) == 1, "it takes one axis")
-    (axis,), count = axes_of(axes), k if k_input is None else int(k_input)
-    values, indices = (
-        t.narrow(axis, 0, count) for t in x.sort(dim=axis, descending=op == "MAX", stable=True)
-    )
-    return values, indices.to(TORCH_TYPES[indices_type])
+    """In a tie, the value with the lower index comes first."""
+    axis, count = _only_axis(axes), k if k_input is None else int(k_input)
+    values, indices = x.sort(dim=axis, descending=op == "MAX", stable=True)
+    return values.narrow(axis, 0, count), indices.narrow(axis, 0, count).to(TORCH_TYPES[indices_type])
 
 
 def attention(
@@ -186,7 +181,10 @@ def attention(
     key_value_lengths: object,
     num_ranks: int,
 ) -> Tensor:
-    """The scores are not scaled; the network does that beforehand. ``causal`` repeats ``causal_kind``."""
+    """The layer does not scale the scores, so the network scales the query beforehand.
+
+    ``causal`` is ignored, because it only repeats ``causal_kind``.
+    """
     only("norm_op", norm_op, "SOFTMAX")
     only("num_ranks", num_ranks, 1)
     only("form", (query_form, key_value_form), ("PADDED_BHND", "PADDED_BHND"))
@@ -203,10 +201,10 @@ def attention(
     if mask is not None:
         same_rank(mask, scores)
         scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask.float()
-    weights = scores.softmax(-1)  # NaN in a row that masks every key, of which TensorRT says nothing.
+    # This is NaN in a row that masks every key. TensorRT does not document its result for such a row.
+    weights = scores.softmax(-1)
     if softmax_scale is not None:
-        codes = quantize(
-            weights, softmax_scale, axis=-1, block_shape=None, to_type=normalization_quantize_to_type
-        )
+        to_type = normalization_quantize_to_type
+        codes = quantize(weights, softmax_scale, axis=-1, block_shape=None, to_type=to_type)
         weights = dequantize(codes, softmax_scale, axis=-1, block_shape=None, to_type="FLOAT")
     return (weights @ values).to(same_type(query, key, value))

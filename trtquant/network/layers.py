@@ -1,15 +1,17 @@
-"""The plain layer list. Kinds, types and enum values are TensorRT's own names, as text."""
+"""A network as a plain list of layers. Kinds, dtypes and enum values are TensorRT's names, as strings."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trtquant.errors import SimulationError
+from trtquant.core.errors import SimulationError
+
+Dims = tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A tensor, with the type and shape that TensorRT inferred for it. A size of -1 is dynamic."""
+    """A tensor, with the dtype and shape that TensorRT inferred for it. A size of -1 is dynamic."""
 
     name: str
     dtype: str
@@ -22,7 +24,7 @@ class Value:
 
 @dataclass(frozen=True)
 class Weights:
-    """The very bytes that TensorRT points to."""
+    """A view of the bytes that TensorRT's network points to, and not a copy."""
 
     dtype: str
     count: int
@@ -43,16 +45,16 @@ class Network:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     layers: tuple[Layer, ...]
-    """In an order in which they can run."""
+    """Ordered so that each layer comes after the layers that it depends on."""
     owner: object
     """Keeps the memory behind the weights alive."""
     marks: tuple[tuple[str, Value, Value], ...] = ()
-    """Named parts, each from one value to another."""
+    """Named parts of the network, such as quantized layers, each with its input and its output."""
     named: Mapping[str, Value] = field(default_factory=dict)
-    """The values that stand for a tensor of the model."""
+    """The value that computes each node of the self-check's reference graph, by the node's name."""
 
     def cuts(self) -> Iterator[tuple[str, "Network"]]:
-        """Each marked part that depends on its one input alone, as a network of its own."""
+        """Each marked part that depends only on its own input, as a separate network."""
         producers = {value: layer for layer in self.layers for value in layer.outputs}
         for name, source, result in self.marks:
             inside, stack = dict[Layer, None](), [result]
@@ -65,9 +67,9 @@ class Network:
 
 
 def in_order(layers: Iterable[Layer], wanted: Iterable[Value]) -> tuple[Layer, ...]:
-    """The layers that the wanted values depend on, each as late as its first use allows.
+    """The layers that the wanted values depend on, each placed as late as its first use allows.
 
-    So a weight is decoded just before its matmul, and the whole model is never dense at once.
+    So a weight is dequantized just before its matmul, and the whole model is never held as floats at once.
     """
     producers = {value: layer for layer in layers for value in layer.outputs}
     position = {layer: index for index, layer in enumerate(producers.values())}

@@ -1,21 +1,19 @@
-"""The layers that make, move or retype values."""
+"""Simulates the layers that create, move or cast values."""
 
 import torch
 from torch import Tensor
 
-from trtquant.network.layers import Weights
+from trtquant.network.layers import Dims, Weights
 from trtquant.network.values import TORCH_TYPES, Data, from_weights, only, require, same_rank, same_type
 
-Dims = tuple[int, ...] | None
 
-
-def _sizes(dynamic: Tensor | None, static: Dims) -> list[int]:
-    """An input overrides the attribute of the same meaning."""
+def _sizes(dynamic: Tensor | None, static: Dims | None) -> list[int]:
+    """A layer's optional input overrides the attribute that has the same meaning."""
     require(dynamic is not None or static is not None, "a size is given neither as input nor as attribute")
     return list(static or ()) if dynamic is None else dynamic.reshape(-1).tolist()
 
 
-def constant(*, shape: tuple[int, ...], weights: Weights) -> Data:
+def constant(*, shape: Dims, weights: Weights) -> Data:
     return from_weights(weights, shape)
 
 
@@ -36,9 +34,9 @@ def shuffle(
     x: Tensor,
     new_shape: Tensor | None = None,
     *,
-    first_transpose: tuple[int, ...],
-    reshape_dims: Dims,
-    second_transpose: tuple[int, ...],
+    first_transpose: Dims,
+    reshape_dims: Dims | None,
+    second_transpose: Dims,
     zero_is_placeholder: bool,
 ) -> Tensor:
     x = x.permute(first_transpose[: x.ndim])
@@ -81,21 +79,23 @@ def slice_(
     fill_value: Tensor | None = None,
     axes_input: Tensor | None = None,
     *,
-    start: Dims,
-    shape: Dims,
-    stride: Dims,
-    axes: Dims,
+    start: Dims | None,
+    shape: Dims | None,
+    stride: Dims | None,
+    axes: Dims | None,
     mode: str,
 ) -> Tensor:
     dims = _sizes(axes_input, axes or tuple(range(x.ndim)))
-    spans = (_sizes(start_input, start), _sizes(size_input, shape), _sizes(stride_input, stride))
-    for axis, first, size, step in zip(dims, *spans, strict=True):
+    windows = (_sizes(start_input, start), _sizes(size_input, shape), _sizes(stride_input, stride))
+    for axis, first, size, step in zip(dims, *windows, strict=True):
         length = x.shape[axis]
         if (first, size, step) == (0, length, 1):
             continue
         index = first + step * torch.arange(size)
         outside = (index < 0) | (index >= length)
-        require(mode != "STRICT_BOUNDS" or not outside.any(), f"it reads outside axis {axis} of {length}")
+        require(
+            mode != "STRICT_BOUNDS" or not outside.any(), f"it reads outside axis {axis}, of length {length}"
+        )
         if mode == "REFLECT":
             index = length - 1 - (index % max(2 * length - 2, 1) - length + 1).abs()
         x = x.index_select(axis, index % length if mode == "WRAP" else index.clamp(0, length - 1))
@@ -111,7 +111,10 @@ def gather(data: Tensor, index: Tensor, *, axis: int, mode: str, num_elementwise
         return data[index.long().unbind(-1)]
     length = data.shape[axis]
     low, high = (int(end) for end in index.aminmax()) if index.numel() else (0, 0)
-    require(-length <= low and high < length, f"its indices {low} to {high} leave an axis of {length}")
+    require(
+        -length <= low and high < length,
+        f"its indices {low} to {high} are outside an axis of length {length}",
+    )
     index = index % length if low < 0 else index
     if mode == "ELEMENT":
         return data.gather(axis, index.long())
@@ -129,12 +132,14 @@ def scatter(data: Tensor, index: Tensor, updates: Tensor, *, mode: str, axis: in
 def kv_cache_update(
     cache: Tensor, new: Tensor, starts: Tensor, *, cache_mode: str, update_form: str, update_lengths: object
 ) -> Tensor:
-    """Writes into the cache itself, as the engine does."""
+    """Writes into the cache in place, as the engine does."""
     only("form", (cache_mode, update_form, update_lengths), ("LINEAR", "PADDED_BHND", None))
     same_type(cache, new)
-    require(len(cache) == len(new) == len(starts), "its inputs must have one batch size")
+    require(len(cache) == len(new) == len(starts), "its inputs must have the same batch size")
     for row, start in enumerate(starts.tolist()):
-        require(0 <= start <= cache.shape[2] - new.shape[2], f"it writes outside the cache, from {start}")
+        require(
+            0 <= start <= cache.shape[2] - new.shape[2], f"it writes outside the cache, starting at {start}"
+        )
         cache[row, :, start : start + new.shape[2]] = new[row]
     return cache
 
@@ -145,7 +150,7 @@ def fill(
     steps: Tensor | None = None,
     *,
     operation: str,
-    shape: Dims,
+    shape: Dims | None,
     alpha: float,
     beta: float,
     to_type: str,

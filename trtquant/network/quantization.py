@@ -1,28 +1,28 @@
-"""The quantize and dequantize layers, by TensorRT's documented arithmetic.
+"""Simulates the quantize and dequantize layers, with the arithmetic that TensorRT documents.
 
-The builder accepts a wrong axis without a word, so scale shapes are checked here.
+The builder silently accepts a wrong axis, so the shapes of the scales are checked here.
 """
 
 import ml_dtypes
 import torch
 from torch import Tensor
 
+from trtquant.network.layers import Dims
 from trtquant.network.values import NARROW_TYPES, TORCH_TYPES, Data, Narrow, only, require
 
 _RANGES = {"FP8": (-448.0, 448.0), "FP4": (-6.0, 6.0), "INT8": (-128.0, 127.0), "INT4": (-8.0, 7.0)}
 
-Dims = tuple[int, ...] | None
-
 
 def to_codes(x: Tensor, dtype: str) -> Data:
-    """Saturates, and rounds to nearest with ties to even."""
+    """Saturates, and rounds to the nearest code with ties to even."""
     only("to_type", dtype, *_RANGES)
     x = x.clamp(*_RANGES[dtype])
     if dtype == "INT8":
         return x.round().to(torch.int8)
     if dtype == "INT4":
         return Narrow(dtype, x.round())
-    # Adding a number whose last bit is the format's step makes float32's own rounding do the work.
+    # Adding and then subtracting a large number, whose last bit equals the format's step at x, makes
+    # float32's own rounding do the work.
     info = ml_dtypes.finfo(NARROW_TYPES[dtype])
     binade = (x.view(torch.int32) & 0x7F800000).view(torch.float32).clamp_(min=float(info.smallest_normal))
     shift = binade.mul_(1.5 * 2.0 ** (23 - info.nmant))
@@ -30,7 +30,13 @@ def to_codes(x: Tensor, dtype: str) -> Data:
 
 
 def quantize(
-    x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, axis: int, block_shape: Dims, to_type: str
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int,
+    block_shape: Dims | None,
+    to_type: str,
 ) -> Data:
     require(zero_point is None or not zero_point.any(), "its zero points must be 0")
     require(x.is_floating_point(), "its input must be a float")
@@ -40,14 +46,20 @@ def quantize(
 
 
 def dequantize(
-    codes: Data, scale: Data, zero_point: Tensor | None = None, *, axis: int, block_shape: Dims, to_type: str
+    codes: Data,
+    scale: Data,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int,
+    block_shape: Dims | None,
+    to_type: str,
 ) -> Tensor:
     require(zero_point is None or not zero_point.any(), "its zero points must be 0")
     if isinstance(scale, Narrow):
         require(scale.dtype == "E8M0", "its scales must be floats or E8M0")
         scale = scale.numbers
     require(isinstance(codes, Narrow) or codes.dtype == torch.int8, "its input must be quantized")
-    # A dynamic quantize layer gives a block of zeros an FP8 scale of 0, which TensorRT takes at run time.
+    # A dynamic quantize layer gives a block of zeros an FP8 scale of 0, which TensorRT accepts at run time.
     may_be_dynamic = isinstance(codes, Narrow) and codes.dtype == "FP4" and scale.ndim > 1
     require(not (scale < 0 if may_be_dynamic else scale <= 0).any(), "its scales must be positive")
     numbers = codes.numbers if isinstance(codes, Narrow) else codes.float()
@@ -61,22 +73,25 @@ def dynamic_quantize(
     *,
     axis: int,
     block_size: int,
-    block_shape: Dims,
+    block_shape: Dims | None,
     to_type: str,
     scale_type: str,
 ) -> tuple[Data, Data]:
-    """A block's scale maps its largest value to the type's.
+    """Each block's scale maps its largest magnitude to the largest value of ``to_type``.
 
-    An FP8 scale is itself quantized under the global scale, and an E8M0 one is rounded up.
+    An FP8 scale is itself quantized, under the global scale. An E8M0 scale is rounded up to a power of two.
     """
     known = (("FP4", "FP8", 16), ("FP4", "E8M0", 32), ("FP8", "E8M0", 32))
     only("to_type, scale_type, block_size", (to_type, scale_type, block_size), *known)
     only("block_shape", block_shape or None, None)
     axis %= x.ndim
-    require(x.ndim in (2, 3) and axis >= x.ndim - 2, "it takes one of the last two axes of 2 or 3")
-    require(x.shape[axis] % block_size == 0, f"{block_size} must divide the axis, which is {x.shape[axis]}")
     require(
-        (global_scale is None) == (scale_type == "E8M0"), "FP8 scales, and only they, take a global scale"
+        x.ndim in (2, 3) and axis >= x.ndim - 2, "it needs one of the last two axes of a 2-D or 3-D tensor"
+    )
+    require(x.shape[axis] % block_size == 0, f"its axis of {x.shape[axis]} is not a multiple of {block_size}")
+    require(
+        (global_scale is None) == (scale_type == "E8M0"),
+        "FP8 scales need a global scale, and E8M0 scales must not have one",
     )
     outer = torch.ones(()) if global_scale is None else global_scale.float()
     require(outer.numel() == 1 and outer > 0, "its global scale must be one positive number")
@@ -92,8 +107,8 @@ def dynamic_quantize(
     return to_codes(torch.where(step == 0, 0.0, blocks / step).reshape(x.shape), to_type), scales
 
 
-def _align(x: Tensor, scale: Tensor, axis: int, block_shape: Dims) -> tuple[Tensor, Tensor]:
-    """Views of the two in which they broadcast."""
+def _align(x: Tensor, scale: Tensor, axis: int, block_shape: Dims | None) -> tuple[Tensor, Tensor]:
+    """Reshapes the values and their scales so that the two broadcast against each other."""
     scale = scale.float()
     mismatch = f"scales {list(scale.shape)} do not fit {list(x.shape)} on axis {axis}, blocks {block_shape}"
     if scale.ndim <= 1 and scale.numel() == 1:
@@ -107,6 +122,5 @@ def _align(x: Tensor, scale: Tensor, axis: int, block_shape: Dims) -> tuple[Tens
         block_shape = tuple(x.shape[i] // scale.shape[i] if i == axis else 1 for i in range(x.ndim))
     pairs = list(zip(scale.shape, block_shape, strict=True))
     require([count * size for count, size in pairs] == list(x.shape), mismatch)
-    return x.reshape([n for pair in pairs for n in pair]), scale.reshape(
-        [n for c, _ in pairs for n in (c, 1)]
-    )
+    blocked = x.reshape([n for pair in pairs for n in pair])
+    return blocked, scale.reshape([n for count, _ in pairs for n in (count, 1)])

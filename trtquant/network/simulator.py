@@ -1,4 +1,4 @@
-"""Runs a network layer by layer, and checks each result against TensorRT's own inference."""
+"""Runs a network on the CPU layer by layer, and checks each result's shape and dtype against TensorRT's."""
 
 import functools
 import inspect
@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from trtquant.errors import SimulationError, about, summary
+from trtquant.core.errors import SimulationError, about, summary
 from trtquant.network import arithmetic, movement, quantization, spatial
 from trtquant.network.layers import Layer, Network, Value, in_order
 from trtquant.network.values import Data, Narrow, require, type_of
 
-# A kernel takes the layer's inputs by position, and every one of its attributes by name.
+# Each function takes the layer's inputs by position, and every one of its attributes by name.
 _KERNELS: dict[str, Callable[..., Data | tuple[Data, ...]]] = {
     "ACTIVATION": arithmetic.activation,
     "ATTENTION_OUTPUT": arithmetic.attention,
@@ -59,9 +59,9 @@ KEPT_LIMIT = 1 << 30
 def simulate(
     network: Network, inputs: Mapping[str, Tensor] | Sequence[Tensor], kept: Values | None = None
 ) -> dict[str, Tensor]:
-    """The inputs go by name or in order.
+    """The inputs are given by name, or in the network's order.
 
-    ``kept`` holds decoded weights from one call to the next, up to ``KEPT_LIMIT`` bytes.
+    ``kept`` caches dequantized weights from one call to the next, up to ``KEPT_LIMIT`` bytes.
     """
     values: Values = dict(kept or {})
     given = [inputs[value.name] for value in network.inputs] if isinstance(inputs, Mapping) else inputs
@@ -90,7 +90,7 @@ def simulate(
 
 
 def _constant_operands(network: Network) -> set[Value]:
-    """The values that depend on no input, where a layer that does reads them."""
+    """The constant values that are used by a layer which depends on an input."""
     varying, operands = set(network.inputs), set[Value]()
     for layer in network.layers:
         if not varying.isdisjoint(layer.inputs):
@@ -107,14 +107,17 @@ def _call(layer: Layer, values: Values) -> tuple[Data, ...]:
         )
     inputs = [None if value is None else values[value] for value in layer.inputs]
     readable = inputs[2:] if layer.kind == "DEQUANTIZE" else inputs
-    require(not any(isinstance(x, Narrow) for x in readable), "only a dequantize layer may read narrow codes")
+    require(
+        not any(isinstance(x, Narrow) for x in readable),
+        "only a dequantize layer may read FP8, FP4, INT4 or E8M0 codes",
+    )
     try:
         _signature(kernel).bind(*inputs, **layer.attributes)
     except TypeError as error:
         raise SimulationError(f"the simulator does not know its inputs or attributes ({error}).") from error
     try:
         result = kernel(*inputs, **layer.attributes)
-    except (RuntimeError, IndexError) as error:  # PyTorch's way to say that shapes do not fit.
+    except (RuntimeError, IndexError) as error:  # PyTorch raises these when shapes do not match.
         raise SimulationError(summary(error)) from error
     return result if isinstance(result, tuple) else (result,)
 
@@ -129,7 +132,7 @@ def _store(values: Values, value: Value, data: Data) -> None:
 
 
 def _result(data: Data, *, is_input: bool) -> Tensor:
-    """A tensor of its own, as an engine gives, unless it is a cache that was written in place."""
+    """Returns a new tensor, as an engine does, except for a KV cache that was updated in place."""
     if isinstance(data, Narrow):
         raise SimulationError(f"the simulator cannot return {data.dtype} codes.")
     return data if is_input else data.clone(memory_format=torch.contiguous_format)

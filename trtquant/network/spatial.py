@@ -1,4 +1,4 @@
-"""The layers that slide over an image or a volume. Each works in float32 and rounds once."""
+"""Simulates convolution, pooling, padding and resizing. Each computes in float32 and rounds once."""
 
 import math
 from collections.abc import Sequence
@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trtquant.network.layers import Weights
-from trtquant.network.values import from_weights, only, require, same_type
-
-Dims = tuple[int, ...]
+from trtquant.network.layers import Dims, Weights
+from trtquant.network.values import as_tensor, only, require, same_type, wide
 
 
 def _padded(x: Tensor, before: Sequence[int], after: Sequence[int], value: float = 0.0) -> Tensor:
@@ -27,17 +25,6 @@ def _paddings(
     totals = [max(0, (-(-size // stride) - 1) * stride + window - size) for size, window, stride in axes]
     less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
     return (less, more) if mode == "SAME_UPPER" else (more, less)
-
-
-def _filters(
-    shape: Dims, outputs: int, kernel: Tensor | Weights, bias: Tensor | Weights
-) -> tuple[Tensor, Tensor | None]:
-    weight = from_weights(kernel, shape) if isinstance(kernel, Weights) else kernel
-    offset = (from_weights(bias, (outputs,)) if bias.count else None) if isinstance(bias, Weights) else bias
-    assert isinstance(weight, Tensor)
-    assert isinstance(offset, Tensor | None)
-    require(weight.shape == shape, f"its kernel must be {list(shape)}, but is {list(weight.shape)}")
-    return weight, None if offset is None else offset.float().flatten()
 
 
 def convolution(
@@ -59,19 +46,15 @@ def convolution(
     padding_mode: str,
 ) -> Tensor:
     """``padding_nd`` only repeats ``pre_padding``. A transposed convolution's padding crops its result."""
-    only(
-        "padding_mode",
-        padding_mode,
-        "EXPLICIT_ROUND_DOWN",
-        *(() if transposed else ("SAME_UPPER", "SAME_LOWER")),
-    )
+    same_modes = () if transposed else ("SAME_UPPER", "SAME_LOWER")
+    only("padding_mode", padding_mode, "EXPLICIT_ROUND_DOWN", *same_modes)
     whole, part = (x.shape[1], num_output_maps) if transposed else (num_output_maps, x.shape[1])
-    weight, offset = _filters(
-        (whole, part // num_groups, *kernel_size_nd),
-        num_output_maps,
-        kernel if kernel_input is None else kernel_input,
-        bias if bias_input is None else bias_input,
-    )
+    shape = (whole, part // num_groups, *kernel_size_nd)
+    weight = as_tensor(kernel, shape) if kernel_input is None else kernel_input
+    require(weight.shape == shape, f"its kernel must be {list(shape)}, but is {list(weight.shape)}")
+    if bias_input is None and bias.count:
+        bias_input = as_tensor(bias, (num_output_maps,))
+    offset = None if bias_input is None else bias_input.float().flatten()
     rank, options = len(kernel_size_nd), {"stride": stride_nd, "dilation": dilation_nd, "groups": num_groups}
     if transposed:
         y = getattr(functional, f"conv_transpose{rank}d")(x.float(), weight.float(), **options)
@@ -98,7 +81,7 @@ def pooling(
     average_count_excludes_padding: bool,
     blend_factor: float,
 ) -> Tensor:
-    """Rounding up adds a last window, which must start inside the input or the padding before it."""
+    """Rounding up adds a last window only if it starts inside the input or in the padding before it."""
     only("type", type, "MAX", "AVERAGE")
     rank = len(window_size_nd)
     sizes = x.shape[-rank:]
@@ -117,9 +100,8 @@ def pooling(
 
     if type == "MAX":
         return windows(x.float(), -math.inf, -math.inf).amax(-1).to(x.dtype)
-    counts = windows(
-        torch.ones(*[1] * (x.ndim - rank), *sizes), 0 if average_count_excludes_padding else 1, 0
-    )
+    ones = torch.ones(*[1] * (x.ndim - rank), *sizes)
+    counts = windows(ones, 0 if average_count_excludes_padding else 1, 0)
     return (windows(x.float(), 0, 0).sum(-1) / counts.sum(-1)).to(x.dtype)
 
 
@@ -140,13 +122,13 @@ def resize(
     cubic_coeff: float,
     exclude_outside: int,
 ) -> Tensor:
-    """One axis at a time. Coordinates follow the ratio of the sizes, even where scales gave those sizes."""
+    """Resizes one axis at a time. Coordinates follow the ratio of the sizes, and not ``scales``."""
     only("resize_mode", resize_mode, "NEAREST", "LINEAR")
     if shape_input is not None or shape:
         sizes = list(shape or ()) if shape_input is None else shape_input.tolist()
     else:
         sizes = [math.floor(size * scale) for size, scale in zip(x.shape, scales or (), strict=True)]
-    y = x.float() if x.is_floating_point() else x
+    y = wide(x)
     for axis, (old, new) in enumerate(zip(x.shape, sizes, strict=True)):
         if old == new:
             continue

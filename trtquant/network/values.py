@@ -1,4 +1,4 @@
-"""How the simulator holds a tensor of each TensorRT type."""
+"""How the simulator holds a tensor of each TensorRT dtype, and the checks that its layers share."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trtquant.errors import SimulationError
+from trtquant.core.errors import SimulationError
 from trtquant.network.layers import Weights
 
 TORCH_TYPES = {
@@ -32,7 +32,7 @@ _NAMES = {dtype: name for name, dtype in TORCH_TYPES.items()}
 
 @dataclass(frozen=True)
 class Narrow:
-    """FP8, FP4, INT4 or E8M0 codes, held as the float32 numbers that they stand for."""
+    """FP8, FP4, INT4 or E8M0 codes, held as the float32 numbers that they represent."""
 
     dtype: str
     numbers: Tensor
@@ -55,7 +55,7 @@ def require(condition: object, rule: str) -> None:
 
 
 def only(name: str, value: object, *known: object) -> None:
-    """Refuses an attribute's value that the simulator does not implement."""
+    """Refuses a value of an attribute that the simulator does not implement."""
     require(value in known, f"the simulator does not know {name}={value}")
 
 
@@ -72,16 +72,27 @@ def from_weights(weights: Weights, shape: tuple[int, ...]) -> Data:
     return Narrow(weights.dtype, torch.from_numpy(numbers).flatten()[: weights.count].reshape(shape))
 
 
+def as_tensor(weights: Weights, shape: tuple[int, ...]) -> Tensor:
+    """For the weights of a layer that takes no quantized codes."""
+    values = from_weights(weights, shape)
+    assert isinstance(values, Tensor)
+    return values
+
+
+def wide(x: Tensor) -> Tensor:
+    return x.float() if x.is_floating_point() else x
+
+
 def axes_of(mask: int) -> list[int]:
     return [axis for axis in range(mask.bit_length()) if mask >> axis & 1]
 
 
 def same_type(*tensors: Tensor) -> torch.dtype:
-    """A strongly typed network promotes nothing."""
+    """A strongly typed network promotes no dtypes."""
     types = {tensor.dtype for tensor in tensors}
-    require(len(types) == 1, f"its inputs must have one type, but have {sorted(map(str, types))}")
+    require(len(types) == 1, f"its inputs must have the same dtype, but have {sorted(map(str, types))}")
     return types.pop()
 
 
 def same_rank(*tensors: Tensor) -> None:
-    require(len({tensor.ndim for tensor in tensors}) == 1, "its inputs must have one rank")
+    require(len({tensor.ndim for tensor in tensors}) == 1, "its inputs must have the same rank")

@@ -1,4 +1,4 @@
-"""bitsandbytes' layers and parameters."""
+"""The reader for bitsandbytes' live layers and parameters: NF4, FP4 and LLM.int8."""
 
 import dataclasses
 import sys
@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trtquant.errors import InputError
-from trtquant.formats import QuantizedLayer, assembly
+from trtquant.core.errors import InputError
+from trtquant.core.libraries import is_from
+from trtquant.core.wording import dims
+from trtquant.formats import QuantizedLayer
 from trtquant.formats.weight import SAME_CHECKPOINT
 from trtquant.readers import bitsandbytes_layout as layout
-from trtquant.readers.found import Linear, Packed, Tensors, derives_from, forward_comes_from
+from trtquant.readers.results import Linear, Packed, Tensors, forward_comes_from
 
 _STILL_FLOAT = (
     "this bitsandbytes layer is not quantized yet. "
@@ -46,17 +48,18 @@ def read(name: str, module: Any) -> Linear | Tensors | None:
     if packed.layer.weight.shape != (module.out_features, module.in_features):
         raise InputError(
             f"the layer is {module.out_features}x{module.in_features}, but its quantization state is for "
-            f"{assembly.dims(packed.layer.weight.shape)}. Quantize the weight as [out_features, in_features]."
+            f"{dims(packed.layer.weight.shape)}. Quantize the weight as "
+            "[out_features, in_features]."
         )
-    # Unless it was set, the layer takes its compute type from its first input.
+    # Unless compute_dtype was set, the layer takes it from its first input.
     compute_dtype = module.compute_dtype if module.compute_type_is_set else None
     return Linear(packed.for_own_forward(), module.bias, compute_dtype, follows_autocast=False)
 
 
 def read_tensor(name: str, tensor: Tensor) -> Packed | None:
-    if derives_from(type(tensor), "bitsandbytes", "Params4bit"):
+    if is_from(tensor, "bitsandbytes", "Params4bit"):
         return _four_bit(name, tensor, None)
-    return _int8(name, tensor) if derives_from(type(tensor), "bitsandbytes", "Int8Params") else None
+    return _int8(name, tensor) if is_from(tensor, "bitsandbytes", "Int8Params") else None
 
 
 def _four_bit(name: str, tensor: Any, state_of_module: Any) -> Packed:
@@ -82,10 +85,11 @@ def _int8(name: str, tensor: Any) -> Packed:
 
 
 def _llm_int8(name: str, module: Any) -> Linear:
-    """The first forward moves the scales from the weight to the layer's state."""
+    """The scales may be in two places: the first forward moves them from the weight to the layer's state."""
     codes, state = module.weight.data, module.state
     maxima = getattr(module.weight, "SCB", None)
-    if state.has_fp16_weights and codes.is_floating_point():  # Its forward quantizes the weight like this.
+    # The layer's forward quantizes the weight in this way.
+    if state.has_fp16_weights and codes.is_floating_point():
         codes, maxima, _ = torch.ops.bitsandbytes.int8_vectorwise_quant(codes.to(torch.float16, copy=True))
     elif codes.is_floating_point():
         raise InputError(_STILL_FLOAT)

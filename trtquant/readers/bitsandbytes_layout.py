@@ -1,4 +1,4 @@
-"""bitsandbytes' packed layouts, for its layers, its graph ops, its checkpoints and Wan2GP."""
+"""Interprets bitsandbytes' packed layouts. Shared by its layers, graph ops and checkpoints, and by Wan2GP."""
 
 from typing import Annotated, Literal
 
@@ -6,19 +6,21 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from trtquant import metadata
-from trtquant.errors import InputError
-from trtquant.formats import ActivationQuant, Element, QuantizedLayer, QuantizedWeight, assembly
+from trtquant.core import json_metadata
+from trtquant.core.errors import InputError
+from trtquant.core.libraries import LIBRARIES
+from trtquant.formats import ActivationQuant, Element, QuantizedLayer, QuantizedWeight, constructors
+from trtquant.formats.constructors import Shape, floats
 from trtquant.formats.packing import as_bytes, pack
 from trtquant.formats.weight import SAME_CHECKPOINT
 
-SOURCE = "bitsandbytes"
+SOURCE = LIBRARIES["bitsandbytes"].name
 REPACKED = "A CPU forward has repacked this layer and rounded its scales to bfloat16."
 
 _Block = Annotated[int, Field(ge=1, le=1 << 16)]
 
 
-class State(metadata.Closed):
+class State(json_metadata.Closed):
     """The JSON in ``weight.quant_state.bitsandbytes__nf4``."""
 
     quant_type: Literal["nf4", "fp4"]
@@ -32,18 +34,13 @@ class State(metadata.Closed):
     @classmethod
     def of(cls, tensor: Tensor) -> "State":
         what = "its quantization state"
-        return metadata.validated(cls, metadata.from_tensor(tensor, what), what)
+        return json_metadata.validated(cls, json_metadata.from_tensor(tensor, what), what)
 
 
 def four_bit(
-    format: str,
-    shape: tuple[int, ...],
-    data: Tensor,
-    block: int,
-    scales: Tensor | QuantizedWeight,
-    table: Tensor,
+    format: str, shape: Shape, data: Tensor, block: int, scales: Tensor | QuantizedWeight, table: Tensor
 ) -> QuantizedWeight:
-    """Another ``quant_storage`` only relabels the bytes of ``data``."""
+    """Reads an NF4 or FP4 weight. ``data`` may have any dtype: ``quant_storage`` only relabels it."""
     if isinstance(scales, Tensor):
         if scales.ndim != 1:
             raise InputError(
@@ -53,51 +50,52 @@ def four_bit(
             )
         if not scales.is_floating_point():
             raise InputError(
-                f"its scales are {scales.dtype} codes, but the second-level scales that decode them are "
+                f"its scales are {scales.dtype} codes, but the second-level scales that dequantize them are "
                 f"missing. {SAME_CHECKPOINT}"
             )
-        scales = assembly.floats(scales)
-    table = assembly.floats(table).float()
-    return QuantizedWeight(
-        format, Element.TABLE4, shape, as_bytes(data), block, scales, table, high_first=True
-    )
+        scales = floats(scales)
+    codes, table = as_bytes(data), floats(table).float()
+    return QuantizedWeight(format, Element.TABLE4, shape, codes, block, scales, table, high_first=True)
 
 
 def blockwise(
     codes: Tensor, scales: Tensor, table: Tensor, block: int, offset: Tensor | float | None = None
 ) -> QuantizedWeight:
-    """Bytes that index a table of 256, as nested scales are."""
+    """Reads bytes that index a table of 256 values, which is how nested scales are stored."""
     if codes.dtype != torch.uint8 or not scales.is_floating_point():
-        raise InputError(f"its nested scales are {codes.dtype} under {scales.dtype}. {SAME_CHECKPOINT}")
+        raise InputError(
+            f"its nested scales are {codes.dtype} with second-level scales of {scales.dtype}, but must be "
+            f"uint8 with floats. {SAME_CHECKPOINT}"
+        )
     if offset is not None:
-        offset = assembly.floats(torch.as_tensor(offset, dtype=torch.float32, device=codes.device))
-    table = assembly.floats(table).float()
-    shape, scales = tuple(codes.shape), assembly.floats(scales)
+        offset = floats(torch.as_tensor(offset, dtype=torch.float32, device=codes.device))
+    table = floats(table).float()
+    shape, scales = tuple(codes.shape), floats(scales)
     return QuantizedWeight(
         "blockwise8", Element.TABLE8, shape, as_bytes(codes), block, scales, table, offset=offset
     )
 
 
 def undo_cpu_packing(
-    format: str, shape: tuple[int, ...], data: Tensor, block: int, scales: Tensor, table: Tensor
+    format: str, shape: Shape, data: Tensor, block: int, scales: Tensor, table: Tensor
 ) -> QuantizedWeight:
-    """On a CPU with AVX512-BF16, an eval forward rearranges the layer in place.
+    """Reads a layer that an eval-mode forward has repacked in place, as happens on CPUs with AVX512-BF16.
 
-    Each run of 32 bytes then holds 32 rows by 2 columns, row-major, first in its low nibbles and then
-    in its high ones. The scales become bfloat16 ``[K / block, N]``.
+    Each run of 32 bytes then holds 32 rows by 2 columns in row-major order, first in its low nibbles and then
+    in its high nibbles. The scales become bfloat16 ``[K / block, N]``.
     """
     rows, columns = shape
     runs = as_bytes(data).view(rows // 32, columns // 2, 32)
     tiles = torch.cat([runs & 0xF, runs >> 4], dim=-1).view(rows // 32, columns // 2, 32, 2)
     codes = pack(tiles.transpose(1, 2).reshape(-1), 4)
-    scales, table = assembly.floats(scales.t()), assembly.floats(table).float()
+    scales, table = floats(scales.t()), floats(table).float()
     return QuantizedWeight(format, Element.TABLE4, shape, codes, block, scales, table)
 
 
 def int8(codes: Tensor, row_maxima: Tensor) -> QuantizedWeight:
     if codes.dtype != torch.int8:
         raise InputError(f"its LLM.int8 weight is {codes.dtype}, not int8. {SAME_CHECKPOINT}")
-    return assembly.eight_bit(codes, assembly.per_row(row_maxima.float() / 127, codes)).checked()
+    return constructors.eight_bit(codes, constructors.per_row(row_maxima.float() / 127, codes)).checked()
 
 
 def llm_int8(name: str, weight: QuantizedWeight, threshold: float) -> QuantizedLayer:

@@ -1,4 +1,4 @@
-"""comfy-kitchen's ``QuantizedTensor``."""
+"""The reader for comfy-kitchen's ``QuantizedTensor``, and for its ``from_float`` on activations."""
 
 import dataclasses
 import sys
@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtquant.errors import InputError
-from trtquant.formats import ActivationQuant, QuantizedLayer, assembly
+from trtquant.core.errors import InputError
+from trtquant.core.libraries import LIBRARIES, is_from
+from trtquant.formats import ActivationQuant, QuantizedLayer, constructors
 from trtquant.readers import comfy_layout as layout
-from trtquant.readers.found import Packed, derives_from
+from trtquant.readers.results import Packed
 
-SOURCE = "comfy-kitchen"
+SOURCE = LIBRARIES["comfy_kitchen"].name
 _FP8, _NVFP4, _MXFP8 = "TensorCoreFP8Layout", "TensorCoreNVFP4Layout", "TensorCoreMXFP8Layout"
 _INT8, _AWQ = "TensorWiseINT8Layout", "TensorCoreAWQW4A16Layout"
 _SHARED_PARAMETERS = {"scale", "orig_dtype", "orig_shape", "transposed"}
@@ -27,7 +28,7 @@ _PARAMETERS = {
 
 
 def is_comfy(value: object) -> bool:
-    return derives_from(type(value), "comfy_kitchen", "QuantizedTensor")
+    return is_from(value, "comfy_kitchen", "QuantizedTensor")
 
 
 def read_tensor(name: str, tensor: Any) -> Packed | None:
@@ -44,7 +45,7 @@ def read_tensor(name: str, tensor: Any) -> Packed | None:
     transposed = getattr(params, "transposed", False)
     shape = tuple(params.orig_shape)[:: -1 if transposed else 1]
     rest: dict[str, Any] = {}
-    if kind == _FP8:  # Its transpose has no flag, only strides.
+    if kind == _FP8:  # An FP8 tensor has no flag for a transpose, so only the strides show it.
         transposed = data.ndim == 2 and not data.is_contiguous() and data.t().is_contiguous()
         weight = layout.fp8(data.t() if transposed else data, params.scale)
     elif kind == _NVFP4:
@@ -55,20 +56,23 @@ def read_tensor(name: str, tensor: Any) -> Packed | None:
         weight = layout.awq(data, params.scale, params.zeros, params.group_size, shape)
     else:
         weight = layout.int8(data, params.scale)
-        rest = {
-            "activation": layout.INT8_INPUTS,
-            "rotation": params.convrot_groupsize if params.convrot else 0,
-        }
+        rest["activation"] = layout.INT8_INPUTS
+        rest["rotation"] = params.convrot_groupsize if params.convrot else 0
     return Packed(QuantizedLayer(name, SOURCE, weight.checked(), **rest), tensor.dtype, transposed, tensor)
 
 
 def activation(layout_name: str, options: Mapping[str, Any]) -> ActivationQuant:
-    """What ``from_float(x, layout_name, **options)`` does to x. A scale that is a tensor is left out."""
+    """Describes how ``from_float(x, layout_name, **options)`` quantizes x.
+
+    A scale that is a tensor is not included. ``scale_tensor`` gives that, for the op.
+    """
     kind, options = _kind(layout_name), dict(options)
     scale = options.pop("scale", None)
     known = {_FP8: {"dtype"}, _INT8: {"is_weight", "per_channel"}}.get(kind, set()) | {"inplace_ops"}
     if unknown := sorted(key for key, value in options.items() if key not in known and value):
-        raise InputError(f"trtquant cannot lower from_float with {unknown[0]} on an input. Leave that out.")
+        raise InputError(
+            f"trtquant cannot lower from_float with {unknown[0]} on an input. Remove that option."
+        )
     if kind == _AWQ:
         raise InputError(f"{layout_name} cannot quantize an input. Pass the float input to the layer.")
     if kind == _MXFP8:
@@ -77,21 +81,27 @@ def activation(layout_name: str, options: Mapping[str, Any]) -> ActivationQuant:
         return layout.INT8_INPUTS
     format = {_NVFP4: "nvfp4", _INT8: "int8"}.get(kind)
     if format is None:
-        # ComfyUI's subclasses choose the type themselves, and take a missing scale for 1. So this asks.
+        # ComfyUI's subclasses choose the float8 type themselves, and treat a missing scale as 1. Quantizing
+        # one value shows what this layout does.
         with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
             codes, params = _layout_class(layout_name).quantize(torch.full((1, 1), 7.0), **options)
-            format = assembly.FLOAT8_FORMATS[codes.dtype]
+            format = constructors.FLOAT8_FORMATS[codes.dtype]
             scale = 1.0 if scale is None and params.scale.item() == 1 else scale
-    return (
-        ActivationQuant.calibrated(format, scale)
-        if isinstance(scale, int | float)
-        else ActivationQuant(format)
-    )
+    if isinstance(scale, int | float):
+        return ActivationQuant.calibrated(format, scale)
+    return ActivationQuant(format)
 
 
-def takes_scale(activation: ActivationQuant, scale: object) -> bool:
-    """The layouts ignore a scale where they find their own."""
-    return isinstance(scale, Tensor) and activation.format != "mxfp8" and activation.span == "tensor"
+def scale_tensor(activation: ActivationQuant, scale: object, x: Tensor) -> Tensor | None:
+    """``scale``, if it is a tensor that the layout uses. MXFP8 and per-row layouts compute their own."""
+    if not isinstance(scale, Tensor) or activation.format == "mxfp8" or activation.span != "tensor":
+        return None
+    if scale.ndim > x.ndim or (activation.block and scale.numel() != 1):
+        raise InputError(
+            f"from_float got a scale of shape {tuple(scale.shape)}, which does not fit an input of shape "
+            f"{tuple(x.shape)} in {activation.format.upper()}. Give it a scalar."
+        )
+    return scale
 
 
 def _layout_class(name: str) -> Any:
@@ -99,7 +109,7 @@ def _layout_class(name: str) -> Any:
 
 
 def _kind(name: str) -> str:
-    """The library's own layout that this one is, or derives from with the same decoding."""
+    """The built-in layout that this one is, or inherits from without overriding ``dequantize``."""
     for cls in _layout_class(name).__mro__:
         if cls.__name__ in _PARAMETERS and cls.__module__.startswith("comfy_kitchen."):
             return str(cls.__name__)

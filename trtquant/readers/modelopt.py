@@ -1,4 +1,4 @@
-"""ModelOpt's modules after ``mtq.quantize`` or ``mtq.compress``."""
+"""The reader for ModelOpt's modules, after ``mtq.quantize`` or ``mtq.compress``."""
 
 import copy
 import dataclasses
@@ -9,22 +9,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from trtquant.errors import InputError, about
-from trtquant.formats import QuantizedLayer, QuantizedWeight, assembly, cutting
+from trtquant.core.errors import InputError, about
+from trtquant.formats import QuantizedLayer, QuantizedWeight, constructors, slicing
 from trtquant.formats.activation import Span
 from trtquant.formats.layer import multiplier
 from trtquant.readers import modelopt_compressed
-from trtquant.readers.found import Bypassed, Found, InGraph, Linear, Packed, Tensors, forward_comes_from
 from trtquant.readers.modelopt_quantizer import (
     SOURCE,
+    NotCalibrated,
     Quantizer,
     bounds_of,
     format_of,
     unsupported,
     with_input,
 )
+from trtquant.readers.results import Bypassed, Found, InGraph, Linear, Packed, Tensors, forward_comes_from
 
-_PATCHES = "ModelOpt quantizes each patch of the input in a kernel of its own; here it stays unquantized."
+_PATCHES = "ModelOpt quantizes each patch of the input in its own kernel. The engine leaves it unquantized."
 
 
 def read(name: str, module: Any) -> Found | None:
@@ -47,30 +48,34 @@ def read(name: str, module: Any) -> Found | None:
         return _nvfp4_conv3d(name, module, steps[0])
     if not any(step.is_enabled and step._if_quant for step in steps):
         return None
-    if _is_plain_linear(module, steps, modules):
+    if is_plain_linear(module, modules):
         packed = _weight(name, module, steps)
         with about("input_quantizer"):
             layer = with_input(packed.layer, _quantizer(module.input_quantizer))
             layer = dataclasses.replace(layer, multiplier=multiplier(module.input_quantizer.pre_quant_scale))
         packed = dataclasses.replace(packed, layer=layer)
         return Linear(packed.for_own_forward(keeps_float_weight=not is_compressed), module.bias)
-    # Any other layer keeps its own code, and its quantizers are read from the graph, if they export.
+    # Any other layer keeps its own forward, and a graph pass reads its quantizers after export. Compressed
+    # and static NVFP4 weights cannot be exported, so they are read here.
     if is_compressed or any(map(_is_static_nvfp4, steps)):
-        return Tensors(
-            {"weight": _weight(name, module, steps)}, absorbs=list(module.weight_quantizer.modules())
-        )
+        absorbed = list(module.weight_quantizer.modules())
+        return Tensors({"weight": _weight(name, module, steps)}, absorbs=absorbed)
     return None
 
 
 def _nvfp4_conv3d(name: str, module: Any, live: Any) -> Tensors:
-    """ModelOpt has a CUDA kernel for it, even if its quantizers are disabled. Blocks run along whole rows."""
+    """Reads an NVFP4 Conv3d, whose blocks run along the flattened row of each output channel.
+
+    ModelOpt runs this layer with its own CUDA kernel even if the quantizers are disabled, so it is always
+    replaced.
+    """
     tensor, quantizer = module._parameters["weight"], _quantizer(live)
     absorbed = [child for child in module.modules() if child is not module]
     if module.output_quantizer.is_enabled or (quantizer is None and module.input_quantizer.is_enabled):
         raise unsupported("NVFP4 Conv3d with a quantized output, or with its input alone quantized")
     if quantizer is None:
         return Tensors({}, nn.Conv3d, absorbs=absorbed)
-    weight = cutting.reshaped(_pack(tensor.flatten(1), live, quantizer), tuple(tensor.shape))
+    weight = slicing.reshaped(_pack(tensor.flatten(1), live, quantizer), tuple(tensor.shape))
     if weight is None:
         raise unsupported("NVFP4 Conv3d whose rows are not whole blocks")
     is_exact = not module.input_quantizer.is_enabled
@@ -79,17 +84,20 @@ def _nvfp4_conv3d(name: str, module: Any, live: Any) -> Tensors:
 
 
 def _steps(quantizer: Any, modules: Any) -> list[Any]:
-    """W4A8 has two quantizers in a row."""
+    """Lists the steps of a weight quantizer. W4A8 has two in a row."""
     steps = list(quantizer) if isinstance(quantizer, modules.SequentialQuantizer) else [quantizer]
     return [step for step in steps if isinstance(step, modules.TensorQuantizer)]
 
 
-def _is_plain_linear(module: Any, steps: list[Any], modules: Any) -> bool:
+def is_plain_linear(module: Any, modules: Any) -> bool:
+    """Whether ``trtquant::linear`` can replace the layer. ``modules`` is ModelOpt's ``nn`` package."""
+    if not all(isinstance(module, base) for base in (nn.Linear, modules.QuantLinearConvBase)):
+        return False
+    steps = _steps(module.weight_quantizer, modules)
     for_input, for_output = module.input_quantizer, module.output_quantizer
     bases = [modules.QuantLinearConvBase, modules.QuantInputBase, modules.RealQuantLinear]
     return (
-        isinstance(module, nn.Linear)
-        and forward_comes_from(module, bases)
+        forward_comes_from(module, bases)
         and all(isinstance(q, modules.TensorQuantizer) for q in (for_input, for_output))
         and not any(q.rotate_is_enabled for q in (for_input, for_output, *steps))
         and all(q.pre_quant_scale is None for q in (for_output, *steps))
@@ -117,7 +125,10 @@ def _weight(name: str, module: Any, steps: list[Any]) -> Packed:
 
 
 def _pack(weight: Tensor, live: Any, quantizer: Quantizer) -> QuantizedWeight:
-    """ModelOpt's own code brings the weight into the shape that its amax is for. That changes a quantizer."""
+    """Packs a weight, after ModelOpt's own code has reshaped it to match the quantizer's amax.
+
+    That code modifies the quantizer, so it runs on a copy.
+    """
     live, shape = copy.copy(live), weight.shape
     live._calibrator, live._buffers = copy.copy(live._calibrator), dict(live._buffers)
     live._block_sizes_to_axis(weight)
@@ -134,7 +145,7 @@ def _pack(weight: Tensor, live: Any, quantizer: Quantizer) -> QuantizedWeight:
     padded = dataclasses.replace(packed, shape=tuple(live._original_shape))
     if padded.shape[1:-1] != shape[1:-1]:
         raise unsupported("blocks that do not divide a middle axis of the weight")
-    return assembly.compacted(cutting.first_columns(cutting.rows(padded, 0, shape[0]), shape[-1]))
+    return constructors.compacted(slicing.first_columns(slicing.rows(padded, 0, shape[0]), shape[-1]))
 
 
 def _pack_static_nvfp4(weight: Tensor, live: Any, quantizer: Quantizer) -> QuantizedWeight:
@@ -154,23 +165,26 @@ def _is_static_nvfp4(q: Any) -> bool:
 
 
 def _span(q: Any) -> Span | None:
-    """What shares a scale. None for any other arrangement, which only the exported graph shows."""
+    """The values that share a scale, or None for any other arrangement, which is read from the graph."""
     blocks = q.block_sizes or getattr(q, "_consumed_block_sizes", None) or {}
     sizes = {axis: size for axis, size in blocks.items() if isinstance(axis, int)}
     if sizes == {-1: None}:
         return "row" if q._dynamic else None
-    if q.block_sizes and None in sizes.values():  # Its first call has yet to turn these into axes.
+    if q.block_sizes and None in sizes.values():  # The quantizer turns these into axes on its first call.
         return None
     return "tensor" if q.axis is None and (not sizes or blocks.get("type") == "dynamic") else None
 
 
 def _first_rank(q: Any) -> int:
-    """Of a quantizer with a scale per row. Its first call turns "all axes but the last" into a list."""
+    """The input rank of a per-row quantizer's first call, or 0 before it.
+
+    That call replaces ``block_sizes`` with the list of all axes but the last.
+    """
     return 0 if q.block_sizes else len(q.axis or ()) + 1
 
 
 def _quantizer(q: Any) -> Quantizer | None:
-    """None if the quantizer passes its input through."""
+    """Reads a live ``TensorQuantizer``. Returns None if it passes its input through unchanged."""
     if not q.is_enabled:
         return None
     if q._if_calib:
@@ -198,7 +212,7 @@ def _quantizer(q: Any) -> Quantizer | None:
     if is_static_nvfp4 and amax is not None:
         amax = getattr(q, "global_amax", None)
     if not (q._dynamic or q.is_mx_format) and (amax is None or amax.is_meta):
-        raise InputError(
+        raise NotCalibrated(
             "this quantizer is not calibrated. Give mtq.quantize a forward_loop that reaches this layer, "
             "or disable the quantizer."
         )

@@ -1,4 +1,7 @@
-"""One ModelOpt quantizer, be it a live module or a node in a graph, as a weight or an activation."""
+"""``Quantizer``: the settings of one ModelOpt quantizer, read from a live module or from a graph node.
+
+It can pack a weight, or describe how an activation is quantized.
+"""
 
 import dataclasses
 from dataclasses import dataclass
@@ -7,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from trtquant.errors import InputError
-from trtquant.formats import ActivationQuant, Element, QuantizedLayer, QuantizedWeight, assembly
+from trtquant.core.errors import InputError
+from trtquant.core.libraries import LIBRARIES
+from trtquant.formats import ActivationQuant, Element, QuantizedLayer, QuantizedWeight, constructors
 from trtquant.formats.activation import INT8_RANGE, MX_BLOCK, Span
 from trtquant.formats.elements import FP4_MAX, FP8_MAX
 from trtquant.formats.packing import as_bytes
 
-SOURCE = "modelopt"
+SOURCE = LIBRARIES["modelopt"].name
 
 Bits = int | tuple[int, int]
 """ModelOpt's notation: the width of an integer, or a float's exponent and mantissa bits."""
@@ -25,8 +29,12 @@ _FORMATS = {
     ("E2M1", "E8M0"): "mxfp4",
 }
 _FORMATS |= {(f"INT{bits}", None): f"int{bits}" for bits in range(2, 9)}
-# ModelOpt takes an amax this small for zero.
+# ModelOpt treats an amax this small as zero.
 _ZERO_AMAX, _ZERO_INTEGER_AMAX = FP8_MAX / torch.finfo(torch.float32).max, 2.0**-24
+
+
+class NotCalibrated(InputError):
+    """A quantizer needs a calibrated scale, and has none."""
 
 
 def format_of(bits: Bits, scale_bits: Bits | None, block: int | None) -> str:
@@ -59,9 +67,9 @@ def unsupported(what: str) -> InputError:
 class Quantizer:
     format: str
     amax: Tensor | None
-    """None for the MX formats, which have none, and for one that is found at run time."""
+    """None for the MX formats, which have no amax, and if it is computed at run time."""
     block: int | None = None
-    """The blocks of NVFP4 and MX. Other blocks show in the shapes of the operand and of amax."""
+    """The block size of NVFP4 and MX. Other blocks follow from the shapes of the operand and amax."""
     bounds: tuple[int, int] = INT8_RANGE
     span: Span = "tensor"
     first_rank: int | None = None
@@ -83,7 +91,7 @@ class Quantizer:
         return self.amax is not None and self.amax.numel() != 1
 
     def activation(self) -> ActivationQuant:
-        """Where there is more than one scale, ``scale()`` has to go with it."""
+        """With several scales, the result has none, and the caller must pass ``scale()`` to the op."""
         activation = ActivationQuant(
             self.format, span=self.span, bounds=self.bounds, first_rank=self.first_rank
         )
@@ -97,14 +105,14 @@ class Quantizer:
         return dataclasses.replace(activation, scale=self.scale().item())
 
     def scale(self) -> Tensor:
-        """In ModelOpt's order of operations, which decides the last bit."""
+        """Computes the scale in ModelOpt's order of operations, so that even the last bit matches."""
         amax = self._safe_amax()
         if self.format == "fp8":
             return 1 / (FP8_MAX / amax)
         return amax / (FP4_MAX * FP8_MAX if self.format == "nvfp4" else self.bounds[1])
 
     def pack(self, weight: Tensor, block_scales: Tensor | None = None) -> QuantizedWeight:
-        """The codes and scales behind the values that ModelOpt's fake quantization gives."""
+        """Returns the codes and scales that reproduce ModelOpt's fake quantization of the weight."""
         if weight.is_meta:
             raise InputError("its weight is on the meta device. Load the whole model into memory first.")
         if not weight.isfinite().all():
@@ -119,13 +127,15 @@ class Quantizer:
         )
         if self.format == "fp8":
             codes = (weight * (FP8_MAX / amax)).clamp_(-FP8_MAX, FP8_MAX)
-            return assembly.eight_bit(codes.to(torch.float8_e4m3fn), scales)
+            return constructors.eight_bit(codes.to(torch.float8_e4m3fn), scales)
         if self.bounds[0] == 0:
             raise unsupported("unsigned weights")
         is_zero = self.amax.to(weight.device).reshape(amax.shape) <= _ZERO_INTEGER_AMAX
-        codes = (weight * torch.where(is_zero, 0, self.bounds[1] / amax)).round_().clamp_(*self.bounds)
-        element, data = assembly.integers(codes, int(self.format[3:]))
-        return assembly.broadcast(self.format, element, tuple(weight.shape), data, scales)
+        # Dividing a Python number by a tensor rounds twice, which would move ties. So divide two tensors.
+        factors = amax.new_tensor(self.bounds[1]) / amax
+        codes = (weight * torch.where(is_zero, 0, factors)).round_().clamp_(*self.bounds)
+        element, data = constructors.integers(codes, int(self.format[3:]))
+        return constructors.broadcast(self.format, element, tuple(weight.shape), data, scales)
 
     def _safe_amax(self) -> Tensor:
         assert self.amax is not None
@@ -136,30 +146,35 @@ class Quantizer:
         from modelopt.torch.quantization.qtensor import MXFP4QTensor, MXFP8QTensor, NVFP4QTensor
 
         assert self.block is not None
-        # A row shorter than a block, as a convolution's is, has the same values with less padding.
+        # If a row is shorter than a block, as in a convolution, a smaller block gives the same values with
+        # less padding.
         width = weight.shape[-1]
         block = min(self.block, width + width % 2)
         padded = pad(weight, (0, -width % block))
         if self.format == "nvfp4":
             global_scale = self.scale().reshape(()).to(weight.device)
             packed, scales, _ = NVFP4QTensor.quantize(padded, block, block_scales, global_scale)
-            nested = assembly.fp8_scales(scales, global_scale)
+            nested = constructors.fp8_scales(scales, global_scale)
         else:
             is_fp4 = self.format == "mxfp4"
             packed, scales = MXFP4QTensor.quantize(padded, block) if is_fp4 else MXFP8QTensor.quantize(padded)
-            nested = assembly.e8m0_scales(scales)
-        element, codes = (
-            Element.FP8 if self.format == "mxfp8" else Element.FP4,
-            as_bytes(packed._quantized_data),
-        )
-        return QuantizedWeight(
-            self.format, element, tuple(weight.shape), codes, block, nested, padding=-width % block
-        )
+            nested = constructors.e8m0_scales(scales)
+        element = Element.FP8 if self.format == "mxfp8" else Element.FP4
+        codes, shape = as_bytes(packed._quantized_data), tuple(weight.shape)
+        return QuantizedWeight(self.format, element, shape, codes, block, nested, padding=-width % block)
 
 
 def with_input(layer: QuantizedLayer, for_input: Quantizer | None) -> QuantizedLayer:
     if for_input is None:
         return layer
-    saw_zeros = for_input.amax is not None and bool(for_input.amax <= _ZERO_AMAX)
-    note = "Calibration saw only zeros at the input, so its range is taken as 1." if saw_zeros else ""
-    return dataclasses.replace(layer, activation=for_input.activation(), note=note)
+    zero = _ZERO_INTEGER_AMAX if "int" in for_input.format else _ZERO_AMAX
+    if for_input.amax is None or for_input.amax > zero:
+        return dataclasses.replace(layer, activation=for_input.activation())
+    if for_input.format == "fp8":
+        note = "Calibration saw only zeros at the input, so its range is taken as 1, as ModelOpt takes it."
+        return dataclasses.replace(layer, activation=for_input.activation(), note=note)
+    # With an amax of zero, no fixed scale reproduces what ModelOpt computes in these formats.
+    span: Span = "tensor" if for_input.block else "row"
+    activation = dataclasses.replace(for_input, amax=None, span=span).activation()
+    note = "Calibration saw only zeros at the input, so its scales are found on each run."
+    return dataclasses.replace(layer, activation=activation, note=note, exact=False)

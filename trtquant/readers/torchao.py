@@ -1,16 +1,11 @@
-"""torchao's ``Int8Tensor`` and ``Float8Tensor``, through the public ``register_reader`` alone."""
+"""The reader for torchao's ``Int8Tensor`` and ``Float8Tensor``, built on the public ``register_reader``."""
 
 from typing import Any
 
 import torch
 
-from trtquant.errors import InputError
+from trtquant.core.errors import InputError
 from trtquant.readers.registry import WeightParts, register_reader
-
-
-def register() -> None:
-    register_reader("torchao.quantization.Int8Tensor", _int8)
-    register_reader("torchao.quantization.Float8Tensor", _float8)
 
 
 def _int8(tensor: Any) -> WeightParts:
@@ -24,7 +19,7 @@ def _int8(tensor: Any) -> WeightParts:
                 "more than one static scale": scale is not None and scale.numel() != 1,
             }
         )
-        # torchao spreads the range over all 255 steps.
+        # torchao divides the range from -amax to amax into 255 steps, so amax maps to 127.5.
         options = {"input_format": "int8", "input_span": _span(inputs.granularity), "input_peak": 127.5}
         options["input_scale"] = None if scale is None else scale.item()
     return WeightParts(
@@ -64,5 +59,9 @@ def _refuse(features: dict[str, bool]) -> None:
         if present:
             raise InputError(
                 f"trtquant cannot lower torchao's input quantization with {feature}. "
-                "Quantize with its default options, or the weights alone."
+                "Quantize with its default options, or quantize only the weights."
             )
+
+
+register_reader("torchao.quantization.Int8Tensor", _int8)
+register_reader("torchao.quantization.Float8Tensor", _float8)

@@ -1,4 +1,4 @@
-"""Functions that TensorRT lacks, in forms that keep small values and do not overflow on the way."""
+"""Math functions that TensorRT lacks, in formulas that are accurate near zero and avoid overflow."""
 
 import math
 from collections.abc import Callable
@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtquant.converters.passes.rules.registry import RULES, aten, rule, wide
-from trtquant.converters.passes.rules.scalars import as_tensor
+from trtquant.converters.passes.rules.registry import RULES, aten, rule
+from trtquant.converters.passes.rules.scalars import as_tensor, wide
 
 _ERFC_TERMS = 24
 
@@ -22,13 +22,13 @@ def _expm1(x: Tensor) -> Tensor:
 
 
 def _logarithm(x: Tensor, base: float) -> Tensor:
-    """A power of the base gives a whole number, since code often takes the floor of it."""
+    """An exact power of the base gives a whole number, because models often take the floor of a logarithm."""
     y = x.log() / math.log(base)
     return torch.where(torch.pow(base, y.round()) == x, y.round(), y)
 
 
 def _scaled_erfc(x: Tensor) -> Tensor:
-    """``exp(x * x) * erfc(x)``, which above 1.5 is a continued fraction."""
+    """``exp(x * x) * erfc(x)``. Above 1.5 it is computed as a continued fraction."""
     fraction = x
     for term in range(_ERFC_TERMS, 0, -1):
         fraction = x + (term / 2) / fraction
@@ -36,11 +36,11 @@ def _scaled_erfc(x: Tensor) -> Tensor:
 
 
 def _is_negative(x: Tensor) -> Tensor:
-    """Minus zero too."""
+    """Whether the sign bit is set, which is also true of -0.0."""
     return (x < 0) | (1 / x < 0)
 
 
-_OF_ONE: dict[object, Callable[[Tensor], Tensor]] = {
+_UNARY: dict[object, Callable[[Tensor], Tensor]] = {
     aten.log1p: _log1p,
     aten.expm1: _expm1,
     aten.log2: lambda x: _logarithm(x, 2.0),
@@ -54,7 +54,7 @@ _OF_ONE: dict[object, Callable[[Tensor], Tensor]] = {
     aten.signbit: _is_negative,
     aten.angle: lambda x: torch.where(x.isnan(), x, (x < 0) * math.pi),
 }
-RULES.update({op: lambda out, x, f=function: f(x.float()) for op, function in _OF_ONE.items()})
+RULES.update({op: lambda out, x, f=function: f(x.float()) for op, function in _UNARY.items()})
 
 
 @rule(aten.trunc)

@@ -1,6 +1,5 @@
-"""Reading and writing by index tensors and masks. TensorRT's layers are given no negative index."""
+"""Rules for reading and writing by index tensors and masks. They give TensorRT no negative index."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,27 +8,30 @@ from torch import Tensor
 
 from trtquant.backend.torch_trt import IS_RTX
 from trtquant.converters.passes.rules.registry import (
-    Size,
     aten,
     check_pairs,
     emit,
     emit_like,
     is_over_limit,
-    places,
     require,
     rule,
+)
+from trtquant.converters.passes.rules.scalars import as_tensor, bool_as_int, largest_value, wide
+from trtquant.converters.passes.rules.shapes import (
+    Size,
+    along,
+    places,
     same,
     same_shape,
-    wide,
+    with_rank,
+    with_size,
 )
-from trtquant.converters.passes.rules.scalars import as_tensor
 
 Indices = Sequence[Tensor | None]
 
 
 def _take(x: Tensor, axis: int, index: Tensor) -> Tensor:
-    shape = [*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]]
-    return emit(aten.index.Tensor, x, [*[None] * axis, index], shape=shape, dtype=x.dtype)
+    return emit(aten.index.Tensor, x, [*[None] * axis, index], shape=with_size(x, axis, *index.shape))
 
 
 @rule(aten.index_select)
@@ -59,17 +61,13 @@ def _embedding_bag(
     rows = wide(_take(table, 0, index))
     rows = rows if factors is None else rows * factors[:, None]
     bags = bags.masked_fill(index == padding, -1)[:, None]
-    return (
-        _combined(torch.zeros(out[0].shape), 0, bags, rows, ("sum", "mean", "amax")[mode], with_self=False),
-        None,
-        None,
-        None,
-    )
+    how = ("sum", "mean", "amax")[mode]
+    return _combined(torch.zeros(out[0].shape), 0, bags, rows, how, with_self=False), None, None, None
 
 
 @rule(aten.cudnn_grid_sampler)
 def _grid_sample(out: Tensor, x: Tensor, grid: Tensor) -> Tensor:
-    """What a GPU exports for bilinear sampling with zeros outside and aligned corners."""
+    """On a GPU, export records this op for bilinear sampling with zero padding and aligned corners."""
     return torch.grid_sampler_2d(x, grid, 0, 0, True)
 
 
@@ -95,7 +93,7 @@ def _is_mask(index: Tensor | None) -> bool:
 
 
 def _joined(x: Tensor, indices: Indices) -> tuple[list[int], Tensor]:
-    """The indexed axes, and one index into them as if they were flattened."""
+    """Returns the indexed axes, and a single index into those axes flattened together."""
     axes, joined = [], None
     for axis, index in enumerate(indices):
         if index is not None:
@@ -148,33 +146,35 @@ def _index_put(out: Tensor, x: Tensor, indices: Indices, values: Tensor, accumul
         hits = (places(rows.shape[0], 0, 2) == index).float()
         rows = rows + (hits @ values.reshape(index.shape[0], -1).float()).reshape(rows.shape)
     elif accumulate:
-        rows = _combined(rows, 0, index.reshape(-1, *[1] * len(rest)), values, "sum")
+        rows = _combined(rows, 0, along(index, 0, rows.ndim), values, "sum")
     else:
         rows = emit_like(rows, aten.index_put.default, rows, [index], values)
     return rows.reshape(moved.shape).movedim(front, axes)
 
 
 def _expanded(values: Tensor, shape: Sequence[Size]) -> Tensor:
-    """An assignment also drops leading axes of length 1. Export does not note that the other sizes agree."""
+    """Broadcasts the right side of an assignment, which may also have extra leading axes of length 1.
+
+    Export does not record that the other sizes equal the target's, so an explicit reshape makes them equal.
+    """
     given = ([1] * len(shape) + list(values.shape))[values.ndim :]
     sizes = [1 if same(size, 1) else wanted for size, wanted in zip(given, shape, strict=True)]
     if not same_shape(values.shape, sizes):
-        values = emit(aten.reshape.default, values, sizes, shape=sizes, dtype=values.dtype)
+        values = emit(aten.reshape.default, values, sizes, shape=sizes)
     return values.expand(shape)
 
 
 def _put_by_mask(x: Tensor, axis: int, mask: Tensor, values: Tensor, accumulate: bool) -> Tensor:
-    """Each place finds its value by counting the mask, so that no size depends on the data."""
+    """Each position finds its value by a running count of the mask, so no size depends on the data."""
     flat = x.flatten(axis, axis + mask.ndim - 1)
     values = values.reshape(([1] * flat.ndim + list(values.shape))[-flat.ndim :])
     if not same(values.shape[axis], 1):
-        # One more row, so that there is one to read where the mask is all false.
+        # An extra row gives the gather something to read when the mask is all false and there are no values.
         padded = torch.constant_pad_nd(values, [0, 0] * (flat.ndim - axis - 1) + [0, 1])
-        order = (mask.flatten().cumsum(0) - 1).clamp(min=0) % as_tensor(
-            values.shape[axis], torch.int64
-        ).clamp(min=1)
-        values = padded.index_select(axis, order)
-    mask = mask.reshape(-1, *[1] * (flat.ndim - axis - 1))
+        order = (mask.flatten().cumsum(0) - 1).clamp(min=0)
+        count = as_tensor(values.shape[axis], torch.int64).clamp(min=1)
+        values = padded.index_select(axis, order % count)
+    mask = along(mask, axis, flat.ndim)
     return torch.where(mask, flat + values if accumulate else values, flat).reshape(x.shape)
 
 
@@ -187,10 +187,10 @@ def _masked_scatter(out: Tensor, x: Tensor, mask: Tensor, source: Tensor) -> Ten
 @rule(aten.index_fill)
 def _index_fill(out: Tensor, x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     x = torch.atleast_1d(x)
-    size = x.shape[dim]
-    is_filled = torch.zeros(size, dtype=torch.int32).index_put([index.reshape(-1)], as_tensor(1, torch.int32))
-    mask = is_filled.reshape(size, *[1] * (x.ndim - dim % x.ndim - 1)) == 1
-    return torch.where(mask, as_tensor(value, x.dtype), x).reshape(out.shape)
+    filled = torch.zeros(x.shape[dim], dtype=torch.int32).index_put(
+        [index.reshape(-1)], as_tensor(1, torch.int32)
+    )
+    return torch.where(along(filled, dim, x.ndim) == 1, as_tensor(value, x.dtype), x).reshape(out.shape)
 
 
 @rule(aten.put)
@@ -199,6 +199,7 @@ def _put(out: Tensor, x: Tensor, index: Tensor, source: Tensor, accumulate: bool
 
 
 def _corner(x: Tensor, shape: Sequence[Size], but: int | None = None) -> Tensor:
+    """Crops ``x`` to ``shape`` from the start of each axis, except the axis ``but``."""
     for axis, size in enumerate(shape):
         x = x if axis == but or same(size, x.shape[axis]) else x.narrow(axis, 0, size)
     return x
@@ -208,9 +209,7 @@ def _corner(x: Tensor, shape: Sequence[Size], but: int | None = None) -> Tensor:
 def _gather(out: Tensor, x: Tensor, dim: int, index: Tensor, *_: Any) -> Tensor:
     x, index = torch.atleast_1d(x, index)
     axis = dim % x.ndim
-    picked = emit(
-        aten.gather.default, _corner(x, index.shape, axis), axis, index, shape=index.shape, dtype=x.dtype
-    )
+    picked = emit(aten.gather.default, _corner(x, index.shape, axis), axis, index, shape=index.shape)
     return picked.reshape(out.shape)
 
 
@@ -236,10 +235,9 @@ def _scatter(
     if how is None:
         part = emit_like(part, aten.scatter.src, part, axis, index, source)
     else:
-        part = _combined(
-            part, axis, index, source, {"add": "sum", "multiply": "prod"}.get(how, how), with_self
-        )
-    for other in range(x.ndim):  # What lies beyond the index tensor stays.
+        how = {"add": "sum", "multiply": "prod"}.get(how, how)
+        part = _combined(part, axis, index, source, how, with_self)
+    for other in range(x.ndim):  # The values beyond the extent of the index tensor are unchanged.
         if not same(part.shape[other], x.shape[other]):
             whole = _corner(x, [*x.shape[: other + 1], *part.shape[other + 1 :]])
             part = whole.slice_scatter(part, other, 0, part.shape[other])
@@ -256,20 +254,20 @@ def _index_reduce(
     out: Tensor, x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, with_self: bool
 ) -> Tensor:
     x, source = torch.atleast_1d(x, source)
-    axis = dim % x.ndim
-    index = index.reshape(-1, *[1] * (x.ndim - axis - 1))
-    return _combined(x, axis, index, source, how, with_self).reshape(out.shape)
+    return _combined(x, dim % x.ndim, along(index, dim, x.ndim), source, how, with_self).reshape(out.shape)
 
 
 def _combined(
     x: Tensor, axis: int, index: Tensor, source: Tensor, how: str, with_self: bool = True
 ) -> Tensor:
-    """TensorRT's scatter only overwrites. So each place reduces all of the values that are meant for it."""
+    """A scatter that reduces, which TensorRT lacks: its scatter layer can only overwrite.
+
+    Every target position is compared with every index, and reduces the source values whose index matches.
+    """
     check_pairs(x.shape[axis], *source.shape)
-    x, source = (part.int() if part.dtype == torch.bool else wide(part) for part in (x, source))
-    index = index.reshape([1] * (x.ndim - index.ndim) + list(index.shape))
-    hits = index.unsqueeze(axis) == places(x.shape[axis], axis, x.ndim + 1)
-    top = math.inf if x.is_floating_point() else torch.iinfo(x.dtype).max
+    x, source = (wide(bool_as_int(part)) for part in (x, source))
+    hits = with_rank(index, x.ndim).unsqueeze(axis) == places(x.shape[axis], axis, x.ndim + 1)
+    top = largest_value(x)
     neutral = as_tensor({"sum": 0, "mean": 0, "prod": 1, "amax": -top, "amin": top}[how], x.dtype)
     reduce = getattr(torch, "sum" if how == "mean" else how)
     join = {"prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}.get(how, torch.add)
@@ -284,7 +282,7 @@ def _combined(
 def _searchsorted(
     out: Tensor, bounds: Tensor, x: Any, int32: bool, right: bool, side: str | None = None, order: Any = None
 ) -> Tensor:
-    """Counts the bounds below each value, so their order does not matter."""
+    """Counts the bounds that lie below each value, so the order of the bounds does not matter."""
     x = x if isinstance(x, Tensor) else as_tensor(x, torch.result_type(bounds, x))
     check_pairs(bounds.shape[-1], *x.shape)
     bounds, x = bounds if bounds.ndim == 1 else bounds.unsqueeze(-2), x.unsqueeze(-1)
@@ -299,7 +297,7 @@ def _bucketize(out: Tensor, x: Any, bounds: Tensor, int32: bool, right: bool) ->
 
 @rule(aten.repeat_interleave.Tensor)
 def _repeat_interleave(out: Tensor, counts: Tensor, total: Size | None) -> Tensor:
-    require(total is not None, "its size depends on the data. Give it output_size")
+    require(total is not None, "its size depends on the data. Pass output_size to repeat_interleave")
     return torch.searchsorted(counts.cumsum(0), torch.arange(out.shape[0]), right=True)
 
 

@@ -1,4 +1,4 @@
-"""Ops that make values or move them, with no index tensor."""
+"""Rules for the ops that create, reshape, slice or pad tensors, and that take no index tensor."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,21 +8,18 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from trtquant.converters.passes.rules.registry import (
-    RULES,
+from trtquant.converters.passes.rules.registry import RULES, aten, emit, emit_like, prims, require, rule
+from trtquant.converters.passes.rules.scalars import as_tensor, python_type
+from trtquant.converters.passes.rules.shapes import (
     Size,
-    aten,
-    emit,
-    emit_like,
+    along,
     is_static,
     places,
-    prims,
-    require,
-    rule,
     same,
     same_shape,
+    with_rank,
+    with_size,
 )
-from trtquant.converters.passes.rules.scalars import as_tensor, python_type
 
 
 @rule(aten.alias, aten.detach, aten.clone, aten.contiguous, aten.lift_fresh_copy, prims.view_of, prims.clone)
@@ -51,7 +48,7 @@ def _permute(out: Tensor, x: Tensor, dims: Sequence[int]) -> Tensor:
 def _expand(out: Tensor, x: Tensor, *_: Any) -> Tensor:
     if same_shape(x.shape, out.shape):
         return x
-    ranked = x.reshape([1] * (out.ndim - x.ndim) + list(x.shape))
+    ranked = with_rank(x, out.ndim)
     sizes = [
         new if same(old, 1) and not same(new, 1) else -1
         for old, new in zip(ranked.shape, out.shape, strict=True)
@@ -74,19 +71,20 @@ def _copy(out: Tensor, x: Tensor, source: Tensor, *_: Any) -> Tensor:
 
 @rule(aten.repeat)
 def _repeat(out: Tensor, x: Tensor, counts: Sequence[Size]) -> Tensor:
-    """One axis at a time, which keeps the rank within TensorRT's limit."""
-    x = x.reshape([1] * (out.ndim - x.ndim) + list(x.shape))
+    """Repeats one axis at a time, which keeps the rank within TensorRT's limit."""
+    x = with_rank(x, out.ndim)
     for axis, count in enumerate(counts):
-        before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+        size = x.shape[axis]
         if same(size, 1):
-            x = x.expand(*before, count, *after)
+            x = x.expand(with_size(x, axis, count))
         elif not same(count, 1):
-            x = x.unsqueeze(axis).expand(*before, count, size, *after).reshape(*before, count * size, *after)
+            repeated = x.unsqueeze(axis).expand(with_size(x, axis, count, size))
+            x = repeated.reshape(with_size(x, axis, count * size))
     return x
 
 
 def _position(index: Size | None, size: Size) -> Size:
-    """Where a slice starts, by Python's rules."""
+    """The position at which a slice starts, with a negative or too large index treated as in Python."""
     index = 0 if index is None else index
     if not statically_known_true(index >= 0):
         index = torch.sym_max(index + size, 0) if index < 0 else index
@@ -94,13 +92,13 @@ def _position(index: Size | None, size: Size) -> Size:
 
 
 def _window(x: Tensor, axis: int, start: Size, count: Size, step: int = 1) -> Tensor:
-    """The caller has made sure that it lies inside x."""
+    """A slice along one axis. The caller must make sure that it lies inside ``x``."""
     if same(count, x.shape[axis]):
         return x
-    shape = [*x.shape[:axis], count, *x.shape[axis + 1 :]]
+    shape = with_size(x, axis, count)
     if step == 1:
-        return emit(aten.narrow_copy.default, x, axis, start, count, shape=shape, dtype=x.dtype)
-    return emit(aten.slice.Tensor, x, axis, start, start + count * step, step, shape=shape, dtype=x.dtype)
+        return emit(aten.narrow_copy.default, x, axis, start, count, shape=shape)
+    return emit(aten.slice.Tensor, x, axis, start, start + count * step, step, shape=shape)
 
 
 @rule(aten.slice.Tensor)
@@ -140,25 +138,21 @@ def _slice_scatter(
         return source if same(count, size) else x
     first = _position(start, size)
     if step == 1 and is_static(size, first, count):
-        return torch.cat(
-            [x.narrow(axis, 0, first), source, x.narrow(axis, first + count, size - first - count)], axis
-        )
+        end = first + count
+        return torch.cat([x.narrow(axis, 0, first), source, x.narrow(axis, end, size - end)], axis)
     offsets = torch.arange(size) - first
     is_written = (offsets >= 0) & (offsets < count * step) & (offsets % step == 0)
-    # One more row, so that there is one to read where the source is empty at run time.
+    # An extra row gives the gather something to read when the source is empty at run time.
     source = source if is_static(count) else torch.cat([source, _window(x, axis, 0, 1)], axis)
     picked = source.index_select(axis, torch.where(is_written, offsets // step, 0))
-    return torch.where(is_written.reshape(size, *[1] * (x.ndim - axis - 1)), picked, x)
+    return torch.where(along(is_written, axis, x.ndim), picked, x)
 
 
 @rule(aten.select_scatter)
 def _select_scatter(out: Tensor, x: Tensor, source: Tensor, dim: int, index: Size) -> Tensor:
     size = x.shape[dim]
-    return torch.where(
-        places(size, dim, x.ndim) == as_tensor(index, torch.int64) % size,
-        source.unsqueeze(dim).to(x.dtype),
-        x,
-    )
+    is_selected = places(size, dim, x.ndim) == as_tensor(index, torch.int64) % size
+    return torch.where(is_selected, source.unsqueeze(dim).to(x.dtype), x)
 
 
 @rule(aten.flip, prims.rev)
@@ -196,19 +190,16 @@ def _diagonal_scatter(out: Tensor, x: Tensor, source: Tensor, offset: int, first
         return x
     rows, columns = places(x.shape[first], first, x.ndim), places(x.shape[second], second, x.ndim)
     # The source has the diagonal as its last axis.
-    along = (rows if offset >= 0 else columns).flatten().clamp(max=source.shape[-1] - 1)
-    values = (
-        source.index_select(-1, along)
-        .unsqueeze(-1)
-        .movedim((-2, -1), (first, second) if offset >= 0 else (second, first))
-    )
+    index = (rows if offset >= 0 else columns).flatten().clamp(max=source.shape[-1] - 1)
+    axes = (first, second) if offset >= 0 else (second, first)
+    values = source.index_select(-1, index).unsqueeze(-1).movedim((-2, -1), axes)
     return torch.where(columns - rows == offset, values.to(x.dtype), x)
 
 
 @rule(aten.diagonal)
 def _diagonal(out: Tensor, x: Tensor, offset: int, first: int, second: int) -> Tensor:
-    along = torch.arange(out.shape[-1])
-    return x.movedim((first, second), (-2, -1))[..., along + max(-offset, 0), along + max(offset, 0)]
+    index = torch.arange(out.shape[-1])
+    return x.movedim((first, second), (-2, -1))[..., index + max(-offset, 0), index + max(offset, 0)]
 
 
 def _strided_index(sizes: Sequence[Size], strides: Sequence[Size], offset: Size | None) -> Tensor:
@@ -226,7 +217,7 @@ def _pad(out: Tensor, x: Tensor, amounts: Sequence[Size], value: Any) -> Tensor:
         return _filled(out, value)
     if x.dtype == torch.bool:
         return torch.constant_pad_nd(x.int(), amounts, int(bool(value)))
-    if is_static(*amounts):  # Torch-TensorRT joins this form with a convolution that follows.
+    if is_static(*amounts):  # Torch-TensorRT can fold this op into a convolution that follows it.
         return emit_like(out, aten.constant_pad_nd.default, x, list(amounts), value)
     return emit_like(out, aten.pad.default, x, list(amounts), "constant", value)
 
@@ -265,11 +256,10 @@ RULES.update(_FACTORIES)
 def _range(out: Tensor, start: Any, step: Any) -> Tensor:
     (count,) = out.shape
     is_whole = all(python_type(number) is int for number in (start, step))
-    index = (
-        torch.arange(count)
-        if is_static(count)
-        else emit(aten.arange.default, count, shape=[count], dtype=torch.int64)
-    )
+    if is_static(count):
+        index = torch.arange(count)
+    else:
+        index = emit(aten.arange.default, count, shape=[count], dtype=torch.int64)
     index = index if is_whole else index.float()
     index = index if same(step, 1) else index * step
     return index if same(start, 0) else index + start
@@ -277,7 +267,10 @@ def _range(out: Tensor, start: Any, step: Any) -> Tensor:
 
 @rule(aten.linspace, aten.logspace)
 def _linspace(out: Tensor, *_: Any) -> Any:
-    require(out.is_floating_point(), "PyTorch rounds its integers from float64. Ask for floats")
+    require(
+        out.is_floating_point(),
+        "PyTorch computes an integer result in float64, which TensorRT lacks. Use a float dtype",
+    )
     return NotImplemented
 
 

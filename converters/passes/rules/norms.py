@@ -1,4 +1,4 @@
-"""Layer, group and batch normalization. The other norms use PyTorch's decompositions."""
+"""Rules for layer, group and batch normalization. The other norms use PyTorch's decompositions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtquant.converters.passes.rules.registry import Size, aten, emit_like, is_static, rule, wide
+from trtquant.converters.passes.rules.registry import aten, emit_like, rule
+from trtquant.converters.passes.rules.scalars import wide
+from trtquant.converters.passes.rules.shapes import Size, along, is_static
 
 
 def _statistics(rows: Tensor, epsilon: float, like: Tensor) -> tuple[Tensor, Tensor]:
-    """The op's other two results, which an inference graph seldom reads."""
+    """The mean and the reciprocal standard deviation, which the op returns but inference seldom uses."""
     mean = wide(rows).mean(-1, keepdim=True)
     variance = (wide(rows) - mean).square().mean(-1, keepdim=True)
     return mean.reshape(like.shape), (variance + epsilon).rsqrt().reshape(like.shape)
@@ -60,8 +62,8 @@ def _batch_norm(
     momentum: float,
     epsilon: float,
 ) -> Any:
-    """With constant statistics, the scale and the shift each fold to one constant."""
+    """When the statistics are constants, the scale and the shift are each folded to one constant."""
     weight, bias = _factors(wide(mean), mean.shape, weight, bias)
     scale = weight * (wide(variance) + epsilon).rsqrt()
-    scale, shift = (part.reshape(-1, *[1] * (x.ndim - 2)) for part in (scale, bias - mean * scale))
+    scale, shift = (along(part, 1, x.ndim) for part in (scale, bias - mean * scale))
     return x * scale + shift, *(torch.zeros(0) for _ in out[1:])

@@ -1,4 +1,7 @@
-"""Arithmetic, comparisons and casts. TensorRT promotes no type, so these rules do, as PyTorch would."""
+"""Rules for arithmetic, comparisons and casts.
+
+TensorRT promotes no dtypes, so these rules cast the operands as PyTorch would.
+"""
 
 import functools
 import math
@@ -10,16 +13,16 @@ import torch
 from torch import Tensor
 
 from trtquant.converters.passes.rules.registry import (
-    HALVES,
     RECORDER,
     RULES,
     aten,
     emit,
+    emit_like,
     prims,
     require,
     rule,
 )
-from trtquant.converters.passes.rules.scalars import as_tensor, python_type
+from trtquant.converters.passes.rules.scalars import HALVES, as_tensor, python_type
 
 _OF_FLOATS = (
     *(aten.exp, aten.log, aten.sqrt, aten.erf, aten.sigmoid, aten.sin, aten.cos, aten.tan, aten.asin),
@@ -36,7 +39,10 @@ _ON_BOOLEANS: dict[object, object] = {
 def layer(
     op: object, *operands: Tensor, dtype: torch.dtype | None = None, rest: tuple[Any, ...] = ()
 ) -> Tensor:
-    """One pointwise layer. It broadcasts by itself, and an expanded constant would be stored whole."""
+    """Emits one pointwise layer, on the operands as they were before any ``expand``.
+
+    The layer broadcasts by itself, whereas an expanded constant would be stored at its full size.
+    """
     shape = _broadcast(operands)
     sources = [RECORDER.get().unexpanded(operand) for operand in operands]
     result = emit(op, *sources, *rest, shape=_broadcast(sources), dtype=dtype or operands[-1].dtype)
@@ -48,7 +54,7 @@ def _broadcast(operands: Any) -> Any:
 
 
 def computing_type(dtype: torch.dtype, *operands: Any) -> torch.dtype:
-    """16 bits serve only where they hold each operand exactly. In float16, 65536 would be infinite."""
+    """A 16-bit dtype is used only if it holds each operand exactly. In float16, 65536 would be infinite."""
     return dtype if dtype not in HALVES or all(_fits(x, dtype) for x in operands) else torch.float32
 
 
@@ -71,18 +77,8 @@ def _arithmetic(op: object, out: Tensor, a: Any, b: Any, alpha: Any = 1) -> Tens
     return layer(op, as_tensor(a, dtype), as_tensor(b, dtype))
 
 
-RULES.update(
-    {
-        name: functools.partial(_arithmetic, op)
-        for name, op in (
-            (aten.add, aten.add.Tensor),
-            (aten.sub, aten.sub.Tensor),
-            (aten.mul, aten.mul.Tensor),
-            (aten.maximum, aten.maximum.default),
-            (aten.minimum, aten.minimum.default),
-        )
-    }
-)
+for _op in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.maximum.default, aten.minimum.default):
+    RULES[_op.overloadpacket] = functools.partial(_arithmetic, _op)
 
 
 @rule(aten.rsub)
@@ -94,9 +90,8 @@ def _reverse_subtract(out: Tensor, a: Tensor, b: Any, alpha: Any) -> Tensor:
 def _divide(out: Tensor, a: Any, b: Any, mode: str | None = None) -> Tensor:
     if mode is None:
         return _arithmetic(aten.div.Tensor, out, a, b)
-    if (
-        mode == "trunc" and out.is_floating_point()
-    ):  # Of the rounded quotient, where floor takes the exact one.
+    # PyTorch truncates the rounded quotient, but takes the floor of the exact quotient.
+    if mode == "trunc" and out.is_floating_point():
         is_number = not isinstance(b, Tensor) or not b.ndim
         return torch.div(as_tensor(a, torch.float32 if is_number else out.dtype), b).trunc()
     return _quotient_and_rest(out.dtype, a, b, floor=mode == "floor")[0]
@@ -133,7 +128,10 @@ def _quotient_and_rest(dtype: torch.dtype, a: Any, b: Any, *, floor: bool) -> tu
 
 
 def _less_product(a: Tensor, whole: Tensor, b: Tensor) -> Tensor:
-    """``a - whole * b``, with b cut into three parts whose products are exact up to a quotient of 65536."""
+    """``a - whole * b``, computed accurately.
+
+    ``b`` is split into three parts, so that each product is exact while ``whole`` is at most 65536.
+    """
     for _ in range(2):
         part = b.bfloat16().float()
         a, b = a - whole * part, b - part
@@ -151,14 +149,14 @@ def _power(out: Tensor, base: Any, exponent: Any) -> Any:
     bits = exponent.bit_length() if isinstance(exponent, int) else 63
     base, exponent = as_tensor(base, torch.int64), as_tensor(exponent, torch.int64)
     result = ((exponent >= 0) | (base.abs() == 1)).long()
-    for bit in range(bits):  # By squaring.
+    for bit in range(bits):  # Exponentiation by squaring.
         result, base = torch.where(exponent // 2**bit % 2 == 1, result * base, result), base * base
     return result
 
 
 def _compared(op: object, a: Any, b: Any) -> Tensor:
-    stand_ins: list[Any] = [x if isinstance(x, Tensor) else python_type(x)(0) for x in (a, b)]
-    dtype = torch.result_type(*stand_ins)
+    operands: list[Any] = [x if isinstance(x, Tensor) else python_type(x)(0) for x in (a, b)]
+    dtype = torch.result_type(*operands)
     if not dtype.is_floating_point and any(isinstance(x, int) and abs(x) >= 2**31 for x in (a, b)):
         dtype = torch.int64
     dtype = torch.int32 if dtype == torch.bool else dtype
@@ -168,19 +166,15 @@ def _compared(op: object, a: Any, b: Any) -> Tensor:
 _equal, _less, _greater = (
     functools.partial(_compared, op) for op in (aten.eq.Tensor, aten.lt.Tensor, aten.gt.Tensor)
 )
-RULES.update(
-    {
-        aten.eq: lambda out, a, b: _equal(a, b),
-        aten.lt: lambda out, a, b: _less(a, b),
-        aten.gt: lambda out, a, b: _greater(a, b),
-        aten.ne: lambda out, a, b: ~_equal(a, b),
-        # Not the negation of the opposite, which would be true of NaN.
-        aten.le: lambda out, a, b: _less(a, b) | _equal(a, b),
-        aten.ge: lambda out, a, b: _greater(a, b) | _equal(a, b),
-        aten.logical_not: lambda out, x: layer(aten.logical_not.default, x.bool()),
-        aten.bitwise_not: lambda out, x: x.logical_not() if x.dtype == torch.bool else -1 - x,
-    }
-)
+RULES[aten.eq] = lambda out, a, b: _equal(a, b)
+RULES[aten.lt] = lambda out, a, b: _less(a, b)
+RULES[aten.gt] = lambda out, a, b: _greater(a, b)
+RULES[aten.ne] = lambda out, a, b: ~_equal(a, b)
+# Negating the opposite comparison would be shorter, but would give True for NaN.
+RULES[aten.le] = lambda out, a, b: _less(a, b) | _equal(a, b)
+RULES[aten.ge] = lambda out, a, b: _greater(a, b) | _equal(a, b)
+RULES[aten.logical_not] = lambda out, x: layer(aten.logical_not.default, x.bool())
+RULES[aten.bitwise_not] = lambda out, x: x.logical_not() if x.dtype == torch.bool else -1 - x
 
 
 def _logical(op: object, out: Tensor, a: Any, b: Any) -> Tensor:
@@ -188,7 +182,7 @@ def _logical(op: object, out: Tensor, a: Any, b: Any) -> Tensor:
 
 
 def _bitwise(logical: Any, out: Tensor, a: Any, b: Any) -> Tensor:
-    """TensorRT has these for booleans alone, so an integer is taken apart into its bits."""
+    """TensorRT has AND, OR and XOR only for booleans, so an integer is split into its bits."""
     if out.dtype == torch.bool:
         return _logical(logical, out, a, b)
     if logical is aten.logical_and.default and isinstance(b, int) and b & (b + 1) == 0 and 0 <= b < 2**30:
@@ -264,7 +258,7 @@ RULES.update({op.default: functools.partial(_by_kind, op.default, f) for op, f i
 
 @rule(aten.gelu)
 def _gelu(out: Tensor, x: Tensor, approximate: str) -> Tensor:
-    return emit(aten.gelu.default, x, approximate=approximate, shape=x.shape, dtype=x.dtype)
+    return emit_like(x, aten.gelu.default, x, approximate=approximate)
 
 
 @rule(aten.view.dtype)

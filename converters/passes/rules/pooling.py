@@ -1,4 +1,8 @@
-"""Pooling. TensorRT's layer gets only whole windows, with no rounding up, dilation or indices."""
+"""Rules for pooling.
+
+TensorRT's pooling layer is used only for whole windows. ``ceil_mode`` becomes explicit padding, and dilation
+and the indices of maxima are computed with gathers.
+"""
 
 import functools
 import math
@@ -8,34 +12,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtquant.converters.passes.rules.registry import (
-    RULES,
-    Size,
-    aten,
-    emit_like,
-    is_static,
-    require,
-    same,
-    wide,
-)
+from trtquant.converters.passes.rules.registry import RULES, aten, emit_like, require
+from trtquant.converters.passes.rules.scalars import wide
+from trtquant.converters.passes.rules.shapes import Size, along, is_static, per_axis, same
 
 _AVERAGE = {2: aten.avg_pool2d.default, 3: aten.avg_pool3d.default}
 _MAXIMUM = {2: aten.max_pool2d.default, 3: aten.max_pool3d.default}
 
 
-def _each(rank: int, values: Sequence[int]) -> list[int]:
-    return list(values) * (rank // len(values))
-
-
 def _pooled(op: object, like: Tensor, x: Tensor, kernel: list[int], *options: Any) -> Tensor:
-    """With a batch axis, which TensorRT needs."""
+    """Emits the pooling layer. TensorRT needs a batch axis, so an unbatched input gets one."""
     if x.ndim == len(kernel) + 1:
         return _pooled(op, x.new_empty(1, *like.shape), x[None], kernel, *options)[0]
     return emit_like(like, op, x, kernel, *options)
 
 
 def _overhang(out: Tensor, x: Tensor, kernel: list[int], stride: list[int], padding: list[int]) -> list[Size]:
-    """How far the last window reaches beyond the padding, as the sides that ``pad`` takes."""
+    """How far the last window reaches beyond the padding on each axis, in the order that ``pad`` takes."""
     axes = zip(out.shape[::-1], x.shape[::-1], kernel[::-1], stride[::-1], padding[::-1], strict=False)
     return [
         side for new, old, k, s, p in axes for side in (0, torch.sym_max((new - 1) * s + k - old - 2 * p, 0))
@@ -43,12 +36,20 @@ def _overhang(out: Tensor, x: Tensor, kernel: list[int], stride: list[int], padd
 
 
 def _check_rounding(ceil: bool, x: Tensor, kernel: list[int], stride: list[int], padding: list[int]) -> None:
-    """PyTorch drops a last window that starts in the padding, and export keeps what the example did."""
+    """Refuses ``ceil_mode`` on a dynamic axis if the formula for the output size changes within the range.
+
+    PyTorch drops a last window that starts in the padding, and export records only what the example inputs
+    did.
+    """
     sizes: Sequence[Size] = x.shape[-len(kernel) :]
     for size, k, s, p in zip(sizes, kernel, stride, padding, strict=True):
-        # The size's own expression, since `same` would trust the guard that export has added.
+        # This looks at the size's own expression, because `same` would trust the guard that export added.
         is_decided = not ceil or p + s <= k or is_static(size) or (size.node.expr % s).is_number
-        require(is_decided, "export fixes whether its last window counts. Use a multiple of the stride")
+        require(
+            is_decided,
+            "with ceil_mode, export fixes whether its last window counts. Make the dynamic size a multiple "
+            "of the stride",
+        )
 
 
 def _sides(padding: list[int]) -> list[int]:
@@ -68,7 +69,7 @@ def _average(
 ) -> Any:
     if not x.is_floating_point():
         return NotImplemented
-    kernel, stride, padding = (_each(rank, n) for n in (kernel, stride or kernel, padding))
+    kernel, stride, padding = per_axis(rank, kernel, stride or kernel, padding)
     if not ceil and divisor is None:
         return _pooled(_AVERAGE[rank], out, x, kernel, stride, padding, False, padded)
     _check_rounding(ceil, x, kernel, stride, padding)
@@ -87,16 +88,12 @@ def _average(
 def _maximum(
     rank: int, out: Any, x: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool
 ) -> tuple[Tensor, Tensor]:
-    kernel, stride, padding, dilation = (
-        _each(rank, n) for n in (kernel, stride or kernel, padding, dilation)
-    )
-    _check_rounding(
-        ceil, x, [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)], stride, padding
-    )
+    kernel, stride, padding, dilation = per_axis(rank, kernel, stride or kernel, padding, dilation)
+    dilated_kernel = [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
+    _check_rounding(ceil, x, dilated_kernel, stride, padding)
     windows = []
-    for new, old, k, s, p, d in zip(
-        out[0].shape[-rank:], x.shape[-rank:], kernel, stride, padding, dilation, strict=True
-    ):
+    axes = zip(out[0].shape[-rank:], x.shape[-rank:], kernel, stride, padding, dilation, strict=True)
+    for new, old, k, s, p, d in axes:
         index = torch.arange(new)[:, None] * s - p + torch.arange(k) * d
         windows.append((index, (index >= 0) & (index < old)))
     values, indices = _greatest_in(x, windows)
@@ -108,13 +105,20 @@ def _maximum(
 
 
 def _picked(x: Tensor, axis: int, index: Tensor, is_inside: Tensor, neutral: Any) -> Tensor:
-    """The axis becomes two: the windows, and the places in each."""
+    """Gathers the windows along ``axis``, which is counted from the end.
+
+    That axis becomes two: the window, and the position within the window.
+    """
     values: Tensor = aten.index(x, [None] * (x.ndim + axis) + [index * is_inside])
     return values.masked_fill(~is_inside.reshape(*index.shape, *[1] * (-axis - 1)), neutral)
 
 
 def _greatest_in(x: Tensor, windows: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """Axis by axis from the last, so that of equal values the first in memory is found, as in PyTorch."""
+    """The maximum of each window, and its index.
+
+    The axes are reduced from the last to the first, so that a tie goes to the first value in memory, as in
+    PyTorch.
+    """
     area = x.shape[-len(windows) :]
     at = torch.arange(math.prod(area)).reshape(area).expand(x.shape)
     lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
@@ -142,7 +146,7 @@ def _adaptive_average(rank: int, out: Tensor, x: Tensor, sizes: Any) -> Tensor:
     for axis in range(-rank, 0):
         if not same(olds[axis], news[axis]):
             index, is_inside = _adaptive_windows(olds[axis], news[axis])
-            counts = is_inside.sum(1).reshape(-1, *[1] * (-axis - 1))
+            counts = along(is_inside.sum(1), axis, x.ndim)
             x = _picked(x, axis, index, is_inside, 0).sum(axis) / counts
     return x
 

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions, in the forms for which Torch-TensorRT's converters are right."""
+"""Rules that rewrite matmuls and convolutions as calls that Torch-TensorRT converts correctly."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,25 +7,17 @@ import torch
 from torch import Tensor
 
 from trtquant.backend.torch_trt import IS_RTX
-from trtquant.converters.passes.rules.registry import (
-    aten,
-    check_pairs,
-    emit_like,
-    is_static,
-    require,
-    rule,
-    same,
-    wide,
-)
+from trtquant.converters.passes.rules.registry import aten, check_pairs, emit_like, require, rule
+from trtquant.converters.passes.rules.scalars import wide
+from trtquant.converters.passes.rules.shapes import along, is_static, per_axis, same, with_size
 
 
 @rule(aten.matmul, aten.mm, aten.bmm, aten.mv, aten.dot, aten.vdot, aten._int_mm)
 def _matmul(out: Tensor, a: Tensor, b: Tensor, *_: Any) -> Tensor:
     a, b = a.to(out.dtype), b.to(out.dtype)
     if a.ndim == 1 or b.ndim == 1:
-        return torch.matmul(a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b).reshape(
-            out.shape
-        )
+        product = torch.matmul(a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)
+        return product.reshape(out.shape)
     if same(a.shape[-1], 0):
         return torch.zeros(out.shape)
     if out.is_floating_point():
@@ -42,8 +34,11 @@ def _linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
 
 
 def _plus_product(x: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
-    """PyTorch scales the product before it rounds it, so a small factor goes in first, where it prevents
-    an overflow."""
+    """``beta * x + alpha * (a @ b)``.
+
+    PyTorch scales the product before rounding it. So an ``alpha`` below 1 is applied before the matmul, where
+    it prevents an overflow.
+    """
     if not a.is_floating_point():
         alpha, beta = int(alpha), int(beta)
     product = a @ b if alpha == 1 else (a * alpha) @ b if abs(alpha) < 1 else a @ b * alpha
@@ -62,7 +57,7 @@ def _addbmm(out: Tensor, x: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any)
 
 @rule(aten._trilinear)
 def _trilinear(out: Tensor, *args: Any) -> Tensor:
-    """What ``bilinear`` exports."""
+    """Export records this op for ``torch.nn.functional.bilinear``."""
     factors = [wide(x) for x in args[:3]]
     for place, axes in enumerate(args[3:6]):
         for axis in sorted(axes):
@@ -80,7 +75,7 @@ def _distances(out: Tensor, a: Tensor, b: Tensor, p: float, *_: Any) -> Tensor:
 
 @rule(aten._pdist_forward)
 def _distances_within(out: Tensor, x: Tensor, p: float) -> Tensor:
-    require(is_static(x.shape[0]), "it needs a fixed number of rows")
+    require(is_static(x.shape[0]), "it needs a static number of rows")
     first, second = torch.triu_indices(len(x), len(x), 1)
     result: Tensor = torch.linalg.vector_norm(x[first] - x[second], p, dim=-1)
     return result
@@ -99,35 +94,30 @@ def _convolution(
     extra: Sequence[int],
     groups: int,
 ) -> Tensor:
-    require(x.is_floating_point(), "TensorRT convolves only floats")
-    require(is_static(*weight.shape, *padding), "TensorRT needs a kernel and a padding of fixed size")
+    require(x.is_floating_point(), "TensorRT has no integer convolution. Cast the input to a float dtype")
+    require(is_static(*weight.shape, *padding), "TensorRT needs a kernel and a padding of static size")
     rank = x.ndim - 2
-    stride, padding, dilation, extra = (
-        list(n) * (rank // len(n)) for n in (stride, padding, dilation, extra)
-    )
+    stride, padding, dilation, extra = per_axis(rank, stride, padding, dilation, extra)
     if transposed and rank == 1:
         options = [*stride, 1], [*padding, 0], [*dilation, 1], True, [*extra, 0], groups
         return torch.convolution(x.unsqueeze(-1), weight.unsqueeze(-1), bias, *options).squeeze(-1)
-    if (
-        transposed and IS_RTX and max(stride) > 1 and max(dilation) > 1
-    ):  # TensorRT-RTX takes only one of the two.
+    # TensorRT-RTX cannot build a transposed convolution that has both a stride and a dilation. So the
+    # dilation is applied to the kernel instead, by inserting zeros.
+    if transposed and IS_RTX and max(stride) > 1 and max(dilation) > 1:
         for axis, step in enumerate(dilation, 2):
-            spread = [*weight.shape[:axis], (weight.shape[axis] - 1) * step + 1, *weight.shape[axis + 1 :]]
+            spread = with_size(weight, axis, (weight.shape[axis] - 1) * step + 1)
             weight = weight.new_zeros(spread).slice_scatter(weight, axis, step=step)
         return torch.convolution(x, weight, bias, stride, padding, [1] * rank, True, extra, groups)
-    if transposed and IS_RTX and x.dtype == torch.bfloat16:  # Its builder fails on that.
+    # TensorRT-RTX cannot build a transposed convolution in bfloat16, so it runs in float32.
+    if transposed and IS_RTX and x.dtype == torch.bfloat16:
         floats = x.float(), weight.float(), None if bias is None else bias.float()
         return torch.convolution(*floats, stride, padding, dilation, True, extra, groups)
     if transposed and any(more > less for more, less in zip(extra, padding, strict=True)):
-        # TensorRT would need a negative padding, whose meaning it does not state.
+        # This output padding would need a negative padding in TensorRT, whose meaning is not documented.
         y = torch.convolution(x, weight, None, stride, [0] * rank, dilation, True, [0] * rank, groups)
-        sides = [
-            side
-            for less, more in zip(padding[::-1], extra[::-1], strict=True)
-            for side in (-less, more - less)
-        ]
-        y = torch.constant_pad_nd(y, sides)
-        return y if bias is None else y + bias.reshape(-1, *[1] * rank)
+        axes = zip(padding[::-1], extra[::-1], strict=True)
+        y = torch.constant_pad_nd(y, [side for less, more in axes for side in (-less, more - less)])
+        return y if bias is None else y + along(bias, 1, y.ndim)
     return emit_like(
         out, aten.convolution.default, x, weight, bias, stride, padding, dilation, transposed, extra, groups
     )

@@ -1,4 +1,4 @@
-"""Reductions, running sums and sorting. Sums of 16-bit floats are taken in float32, as PyTorch takes them."""
+"""Rules for reductions, cumulative ops and sorting. As in PyTorch, 16-bit floats are summed in float32."""
 
 import functools
 import math
@@ -10,48 +10,37 @@ from torch import Tensor
 from trtquant.backend.ranges import size_range
 from trtquant.converters.passes.rules.registry import (
     RULES,
-    Size,
     aten,
-    axes_of,
     check_pairs,
     emit,
     emit_like,
-    places,
     prims,
     require,
     rule,
-    wide,
 )
-from trtquant.converters.passes.rules.scalars import as_tensor
+from trtquant.converters.passes.rules.scalars import as_tensor, bool_as_int, largest_value, wide
+from trtquant.converters.passes.rules.shapes import Size, axes_of, places, with_size
 
-_MOST_SORTED = 3840
-"""The limit of TensorRT's top-k layer."""
+_TOP_K_LIMIT = 3840
+"""The largest k that TensorRT's top-k layer accepts."""
 
 
 def _reduced(op: Any, out: Tensor, x: Tensor, dims: Any = None, *_: Any) -> Tensor:
-    x = x.to(out.dtype)
-    x = x.int() if x.dtype == torch.bool else x if op in (aten.amax.default, aten.amin.default) else wide(x)
+    x = bool_as_int(x.to(out.dtype))
+    x = x if op in (aten.amax.default, aten.amin.default) else wide(x)
     axes = axes_of(x, None if isinstance(dims, torch.dtype) else dims)
     if op is aten.prod.dim_int:
         for axis in axes:
-            x = emit(op, x, axis, True, shape=[*x.shape[:axis], 1, *x.shape[axis + 1 :]], dtype=x.dtype)
+            x = emit(op, x, axis, True, shape=with_size(x, axis, 1))
         return x.reshape(out.shape)
-    return emit(op, x, axes, out.ndim == x.ndim, shape=out.shape, dtype=x.dtype) if axes else x
+    return emit(op, x, axes, out.ndim == x.ndim, shape=out.shape) if axes else x
 
 
-RULES.update(
-    {
-        name: functools.partial(_reduced, op)
-        for names, op in (
-            ((aten.sum, prims.sum), aten.sum.dim_IntList),
-            ((aten.mean,), aten.mean.dim),
-            ((aten.prod, prims.prod), aten.prod.dim_int),
-            ((aten.amax, aten.max.default), aten.amax.default),
-            ((aten.amin, aten.min.default), aten.amin.default),
-        )
-        for name in names
-    }
-)
+RULES[aten.sum] = RULES[prims.sum] = functools.partial(_reduced, aten.sum.dim_IntList)
+RULES[aten.mean] = functools.partial(_reduced, aten.mean.dim)
+RULES[aten.prod] = RULES[prims.prod] = functools.partial(_reduced, aten.prod.dim_int)
+RULES[aten.amax] = RULES[aten.max.default] = functools.partial(_reduced, aten.amax.default)
+RULES[aten.amin] = RULES[aten.min.default] = functools.partial(_reduced, aten.amin.default)
 
 
 def _logical(op: Any, out: Tensor, x: Tensor, dims: Any = None, *_: Any) -> Tensor:
@@ -72,11 +61,9 @@ def _variance(out: Tensor, x: Tensor, dims: Any, correction: float | None, *_: A
 
 @rule(aten._softmax)
 def _softmax(out: Tensor, x: Tensor, dim: int, *_: Any) -> Tensor:
-    axis, x = (
-        dim % max(x.ndim, 1) - max(x.ndim, 1),
-        torch.atleast_2d(x.to(out.dtype)),
-    )  # The layer needs two axes.
-    return emit_like(x, aten._softmax.default, x, axis + x.ndim, False).reshape(out.shape)
+    axis_from_end = dim % max(x.ndim, 1) - max(x.ndim, 1)
+    x = torch.atleast_2d(x.to(out.dtype))  # TensorRT's layer needs at least two axes.
+    return emit_like(x, aten._softmax.default, x, axis_from_end + x.ndim, False).reshape(out.shape)
 
 
 @rule(aten.cumsum)
@@ -86,7 +73,7 @@ def _cumsum(out: Tensor, x: Tensor, dim: int, *_: Any) -> Tensor:
 
 
 def _prefixes(x: Tensor, dim: int, neutral: Any) -> Tensor:
-    """A new last axis holds the values up to each place, and ``neutral`` beyond."""
+    """Adds a last axis that holds each position's prefix along ``dim``, padded with ``neutral``."""
     x = torch.atleast_1d(x)
     size = x.shape[dim]
     check_pairs(size, *x.shape)
@@ -106,9 +93,9 @@ def _logcumsumexp(out: Tensor, x: Tensor, dim: int) -> Tensor:
 
 
 def _running_extreme(sign: int, out: tuple[Tensor, Tensor], x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """Of equal values, PyTorch names the last."""
-    x = x.int() if x.dtype == torch.bool else x
-    table = _prefixes(x, dim, -sign * (math.inf if x.is_floating_point() else torch.iinfo(x.dtype).max))
+    """``cummax`` for a sign of 1 and ``cummin`` for -1. In a tie, PyTorch returns the last index."""
+    x = bool_as_int(x)
+    table = _prefixes(x, dim, -sign * largest_value(x))
     values = table.amax(-1, keepdim=True) if sign > 0 else table.amin(-1, keepdim=True)
     order = _prefixes(places(table.shape[-1], dim, table.ndim - 1), dim, -1)
     return values.reshape(x.shape), torch.where(table == values, order, -1).amax(-1).reshape(x.shape)
@@ -120,16 +107,16 @@ RULES[aten.cummin] = functools.partial(_running_extreme, -1)
 
 def _best(x: Tensor, count: Size, dim: int, largest: bool) -> tuple[Tensor, Tensor]:
     require(
-        0 < size_range(count)[2] <= _MOST_SORTED,
-        f"TensorRT sorts out at most {_MOST_SORTED} values of an axis",
+        0 < size_range(count)[2] <= _TOP_K_LIMIT,
+        f"TensorRT's top-k layer returns at most {_TOP_K_LIMIT} sorted values of an axis",
     )
-    x = torch.atleast_1d(x.int() if x.dtype == torch.bool else x)
+    x = torch.atleast_1d(bool_as_int(x))
     axis = dim % x.ndim
-    if x.ndim == 1:  # The layer needs two axes.
+    if x.ndim == 1:  # TensorRT's layer needs at least two axes.
         values, indices = _best(x.unsqueeze(0), count, 1, largest)
         return values.squeeze(0), indices.squeeze(0)
-    shape = [*x.shape[:axis], count, *x.shape[axis + 1 :]]
-    both = emit(aten.topk.default, x, count, axis, largest, shape=shape, dtype=(x.dtype, torch.int64))  # type: ignore[arg-type]
+    shape = with_size(x, axis, count)
+    both = emit(aten.topk.default, x, count, axis, largest, shape=shape, dtype=(x.dtype, torch.int64))
     return both[0], both[1]
 
 
@@ -156,15 +143,11 @@ def _place_of_extreme(largest: bool, out: Tensor, x: Tensor, dim: int | None, ke
     return _best(x.flatten() if dim is None else x, 1, dim or 0, largest)[1].reshape(out.shape)
 
 
-RULES.update(
-    {
-        aten.sort.stable: lambda out, x, stable, dim, descending: _sort(out, x, dim, descending),
-        aten.max.dim: functools.partial(_extreme, True),
-        aten.min.dim: functools.partial(_extreme, False),
-        aten.argmax: functools.partial(_place_of_extreme, True),
-        aten.argmin: functools.partial(_place_of_extreme, False),
-    }
-)
+RULES[aten.sort.stable] = lambda out, x, stable, dim, descending: _sort(out, x, dim, descending)
+RULES[aten.max.dim] = functools.partial(_extreme, True)
+RULES[aten.min.dim] = functools.partial(_extreme, False)
+RULES[aten.argmax] = functools.partial(_place_of_extreme, True)
+RULES[aten.argmin] = functools.partial(_place_of_extreme, False)
 
 
 @rule(aten.kthvalue)

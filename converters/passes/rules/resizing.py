@@ -1,7 +1,8 @@
-"""Resizing. TensorRT's layer is used only where its documentation leaves one reading.
+"""Rules for resizing. TensorRT's resize layer is used only where its documentation is unambiguous.
 
-With a fractional factor, PyTorch finds its coordinates by the factor and TensorRT may by the sizes. With a
-nearest neighbour, the last bit of a coordinate picks the pixel. Those cases gather by PyTorch's formulas.
+With a fractional scale factor, PyTorch computes coordinates from the factor, while TensorRT may compute them
+from the sizes. In nearest-neighbour mode, the last bit of a coordinate can decide which pixel is read. These
+cases use gathers with PyTorch's own formulas instead.
 """
 
 import functools
@@ -12,15 +13,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trtquant.converters.passes.rules.registry import RULES, Size, aten, emit_like, require, same, wide
-from trtquant.converters.passes.rules.scalars import as_tensor
+from trtquant.converters.passes.rules.registry import RULES, aten, emit_like, require
+from trtquant.converters.passes.rules.scalars import as_tensor, wide
+from trtquant.converters.passes.rules.shapes import Size, along, same
 
 _NEAREST = {2: aten.upsample_nearest2d.vec, 3: aten.upsample_nearest3d.vec}
 _LINEAR = {2: aten.upsample_bilinear2d.vec, 3: aten.upsample_trilinear3d.vec}
 
 
 def _axes(out: Tensor, x: Tensor, factors: Sequence[Any]) -> list[tuple[int, Size, Size, float | None]]:
-    """Each axis with its old size, its new size and its factor. The ``vec`` overloads have one list."""
+    """Each spatial axis, with its old size, new size and scale factor.
+
+    The ``vec`` overloads pass the factors as one list, and the other overloads as separate arguments.
+    """
     rank = x.ndim - 2
     if len(factors) == 1 and not isinstance(factors[0], float):
         factors = factors[0] or [None] * rank
@@ -28,17 +33,13 @@ def _axes(out: Tensor, x: Tensor, factors: Sequence[Any]) -> list[tuple[int, Siz
 
 
 def _step(old: Size, new: Size, factor: float | None) -> Tensor:
-    """The distance between two new pixels, counted in old ones, in float32 as PyTorch has it."""
+    """The distance between two output pixels, in input pixels. It is a float32, as in PyTorch."""
     return as_tensor(1 / factor, torch.float32) if factor else as_tensor(old, torch.float32) / new
-
-
-def _along(weights: Tensor, axis: int, x: Tensor) -> Tensor:
-    return weights.reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
 
 
 def _nearest(centre: float, out: Tensor, x: Tensor, sizes: Any, *factors: Any) -> Tensor:
     axes = _axes(out, x, factors)
-    # In these ratios every coordinate is exact in binary.
+    # With these factors, every coordinate is exact in binary floating point.
     is_exact = all(
         any(factor == k if factor else same(new, old * k) for k in (1, 2, 4, 8, 16))
         for _, old, new, factor in axes
@@ -48,7 +49,8 @@ def _nearest(centre: float, out: Tensor, x: Tensor, sizes: Any, *factors: Any) -
     for axis, old, new, factor in axes:
         order = torch.arange(new)
         index = ((order + centre) * _step(old, new, factor)).long()
-        if not centre and len(axes) == 2:  # PyTorch's shortcuts, which ignore the factor.
+        # PyTorch's 2-D kernel ignores the factor if the size is unchanged or doubled.
+        if not centre and len(axes) == 2:
             count = as_tensor(new, torch.int64)
             index = torch.where(count == old, order, torch.where(count == 2 * old, order // 2, index))
         x = x.index_select(axis, index.clamp(max=old - 1))
@@ -67,14 +69,14 @@ def _triangle(distance: Tensor) -> Tensor:
 
 
 def _cubic(a: float, distance: Tensor) -> Tensor:
-    """Keys' kernel."""
+    """Keys' cubic convolution kernel."""
     d = distance.abs()
     near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
     return torch.where(d < 1, near, torch.where(d < 2, far, 0))
 
 
 def _interpolated(taps: int, out: Tensor, x: Tensor, sizes: Any, corners: bool, *factors: Any) -> Tensor:
-    require(x.is_floating_point(), "TensorRT interpolates only floats")
+    require(x.is_floating_point(), "TensorRT interpolates only floats. Cast the input to a float dtype")
     axes = _axes(out, x, factors)
     follows_sizes = corners or all(not factor or factor % 1 == 0 for *_, factor in axes)
     if taps == 2 and follows_sizes and len(axes) in _LINEAR:
@@ -82,13 +84,13 @@ def _interpolated(taps: int, out: Tensor, x: Tensor, sizes: Any, corners: bool, 
     x = wide(x)
     for axis, old, new, factor in axes:
         at = _coordinates(old, new, factor, corners)
-        if taps == 2:  # PyTorch copies an axis whose size stays, whatever the factor.
+        if taps == 2:  # PyTorch copies an axis whose size is unchanged, whatever the factor is.
             at = torch.where(as_tensor(new, torch.int64) == old, torch.arange(new), at.clamp(min=0))
         total = None
         for tap in range(1 - taps // 2, 1 + taps // 2):
             index = at.floor() + tap
             weights = _triangle(at - index) if taps == 2 else _cubic(-0.75, at - index)
-            term = x.index_select(axis, index.long().clamp(0, old - 1)) * _along(weights, axis, x)
+            term = x.index_select(axis, index.long().clamp(0, old - 1)) * along(weights, axis, x.ndim)
             total = term if total is None else total + term
         assert total is not None
         x = total
@@ -96,21 +98,19 @@ def _interpolated(taps: int, out: Tensor, x: Tensor, sizes: Any, corners: bool, 
 
 
 def _antialiased(taps: int, out: Tensor, x: Tensor, sizes: Any, corners: bool, *factors: Any) -> Tensor:
-    """The kernel widens with the reduction, so each axis is a product with a matrix."""
-    require(x.is_floating_point(), "TensorRT interpolates only floats")
+    """The filter widens as the image shrinks, so each axis is resized by a matmul with its weights."""
+    require(x.is_floating_point(), "TensorRT interpolates only floats. Cast the input to a float dtype")
     x = wide(x)
     for axis, old, new, factor in _axes(out, x, factors):
         if not same(old, new):
             step = _step(old - 1, torch.sym_max(new - 1, 1), None) if corners else _step(old, new, factor)
             step = step * (as_tensor(new, torch.int64) > 1) if corners else step
-            distance = (torch.arange(old)[:, None] + 0.5 - (torch.arange(new) + 0.5) * step) / step.clamp(
-                min=1
-            )
+            offsets = torch.arange(old)[:, None] + 0.5 - (torch.arange(new) + 0.5) * step
+            distance = offsets / step.clamp(min=1)
             weights = _triangle(distance) if taps == 2 else _cubic(-0.5, distance)
             totals = weights.sum(0)
-            x = (x.movedim(axis, -1) @ (weights / totals.masked_fill(totals == 0, math.inf))).movedim(
-                -1, axis
-            )
+            resized = x.movedim(axis, -1) @ (weights / totals.masked_fill(totals == 0, math.inf))
+            x = resized.movedim(-1, axis)
     return x
 
 

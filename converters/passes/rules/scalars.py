@@ -1,4 +1,7 @@
-"""Python numbers as tensors, among them those that are computed from dynamic sizes."""
+"""Converts a rule's operands: tensors to the dtype to compute in, and Python numbers to tensors.
+
+A Python number may be a symbolic expression of dynamic sizes, or may have been read with ``item()``.
+"""
 
 import functools
 import math
@@ -11,6 +14,8 @@ from torch import Tensor
 from trtquant.backend.symbols import NUMBERS
 from trtquant.converters.passes.rules.registry import RECORDER, Unsupported, aten, emit
 
+HALVES = (torch.float16, torch.bfloat16)
+# The PyTorch function for each kind of sympy expression, by its class name.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: functools.reduce(torch.add, terms),
     "Mul": lambda *terms: functools.reduce(torch.mul, terms),
@@ -39,6 +44,19 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+def wide(x: Tensor) -> Tensor:
+    """Casts 16-bit floats to float32, in which PyTorch computes inside an op."""
+    return x.float() if x.dtype in HALVES else x
+
+
+def bool_as_int(x: Tensor) -> Tensor:
+    return x.int() if x.dtype == torch.bool else x
+
+
+def largest_value(x: Tensor) -> float:
+    return math.inf if x.is_floating_point() else torch.iinfo(x.dtype).max
+
+
 def python_type(number: Any) -> type:
     kinds: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
     return kinds.get(type(number), type(number))
@@ -53,21 +71,20 @@ def as_tensor(value: Any, dtype: torch.dtype) -> Tensor:
         return torch.scalar_tensor(value, dtype=dtype)
     if isinstance(value, int) and not dtype.is_floating_point:
         return torch.scalar_tensor(value, dtype=torch.int64).to(dtype)
-    # By way of float64, since PyTorch's factories refuse a number that the type rounds to infinity.
+    # PyTorch's factories refuse a number that overflows the dtype, so such a number starts as a float64.
     fits = dtype.is_floating_point and (abs(value) <= torch.finfo(dtype).max or not math.isfinite(value))
     return torch.scalar_tensor(value, dtype=dtype if fits else torch.float64).to(dtype)
 
 
 def _computed(expression: Any) -> Tensor:
     if not expression.free_symbols:
-        return as_tensor(
-            *((int(expression), torch.int64) if expression.is_integer else (float(expression), torch.float32))
-        )
-    recorder = RECORDER.get()
-    item: Tensor | None = recorder.item(expression)
-    if item is not None:
-        return item
-    if expression.is_integer and not any(map(recorder.is_item, expression.free_symbols)):
+        if expression.is_integer:
+            return as_tensor(int(expression), torch.int64)
+        return as_tensor(float(expression), torch.float32)
+    items: dict[Any, Tensor] = RECORDER.get().items
+    if expression in items:
+        return items[expression].reshape(())
+    if expression.is_integer and expression.free_symbols.isdisjoint(items):
         return emit(aten.scalar_tensor.default, expression, shape=(), dtype=torch.int64)
     if (name := type(expression).__name__) not in _FUNCTIONS:
         raise Unsupported(f"TensorRT cannot compute the number {expression}")

@@ -1,10 +1,9 @@
-"""One file for each way of saving a quantized layer, and the choice among them."""
+"""The checkpoint readers, one file for each quantization method, and the choice among them."""
 
 import functools
 from collections.abc import Callable, Mapping
 
-from trtquant.checkpoints.description import Config, Description
-from trtquant.checkpoints.entry import SCALE_KEYS, Entry, Reader
+from trtquant.checkpoints.layer_tensors import SCALE_KEYS, Reader, SavedLayer
 from trtquant.checkpoints.methods import (
     auto_round,
     awq,
@@ -17,7 +16,8 @@ from trtquant.checkpoints.methods import (
     quanto,
     unmarked,
 )
-from trtquant.errors import InputError
+from trtquant.checkpoints.quantization_config import Config, Description
+from trtquant.core.errors import InputError
 
 _BY_CONFIG: dict[str, Callable[[Config], Reader]] = {
     "modelopt": modelopt.reader,
@@ -30,8 +30,8 @@ _BY_CONFIG: dict[str, Callable[[Config], Reader]] = {
 _BY_KEYS = ("bitsandbytes", "quanto")
 
 
-def readers_for(entries: Mapping[str, Entry], description: Description) -> dict[str, Reader]:
-    """A reader for each entry that is quantized. One file may mix methods."""
+def readers_for(layers: Mapping[str, SavedLayer], description: Description) -> dict[str, Reader]:
+    """Chooses a reader for each quantized layer. One file may mix methods."""
     config, by_config = description.config, None
     if config is not None and config.method in _BY_CONFIG:
         by_config = _BY_CONFIG[config.method](config)
@@ -42,26 +42,24 @@ def readers_for(entries: Mapping[str, Entry], description: Description) -> dict[
             f"{config.method or 'an unnamed method'}. It reads {known}. Use one of those, or the float model "
             "with --quantize."
         )
-    is_scaled = config is not None or any(
-        entry.has_codes and entry.has(*SCALE_KEYS) for entry in entries.values()
-    )
-    # ComfyUI takes a float8 weight as it is where other layers have markers of their own.
-    marks_layers = description.comfy_layers is not None or any(e.has("comfy_quant") for e in entries.values())
+    is_scaled = config is not None or any(s.has_codes and s.has(*SCALE_KEYS) for s in layers.values())
+    # In a file with a marker for each layer, ComfyUI treats an unmarked float8 weight as unscaled.
+    marks_layers = description.comfy_layers is not None or any(s.has("comfy_quant") for s in layers.values())
 
     is_compressed = config is not None and config.method == "compressed-tensors"
-    claims = compressed_tensors.claims(config) if config and is_compressed else lambda entry: False
+    is_targeted = compressed_tensors.targets(config) if config and is_compressed else lambda saved: False
 
-    def choose(entry: Entry) -> Reader | None:
-        # Beside a dense weight, or none, scales are leftovers.
-        is_packed = entry.has_codes and entry.has(*SCALE_KEYS, "qzeros")
-        looks_quantized = is_packed or entry.has_narrow_weight or claims(entry)
-        own = bitsandbytes.reader(entry, config) or quanto.reader(entry, description.quanto_map)
-        if own is None and by_config is not None and not entry.has("comfy_quant"):
+    def choose(saved: SavedLayer) -> Reader | None:
+        # Scales alone do not make a layer quantized: without codes, they are extra tensors.
+        is_packed = saved.has_codes and saved.has(*SCALE_KEYS, "qzeros")
+        looks_quantized = is_packed or saved.has_byte_weight or is_targeted(saved)
+        own = bitsandbytes.reader(saved, config) or quanto.reader(saved, description.quanto_map)
+        if own is None and by_config is not None and not saved.has("comfy_quant"):
             return by_config if looks_quantized else None
-        own = own or comfyui.reader(entry, description)
+        own = own or comfyui.reader(saved, description)
         if own is not None or not looks_quantized:
             return own
-        is_covered = entry.name.startswith(tuple(description.legacy_markers))
+        is_covered = saved.name.startswith(tuple(description.legacy_markers))
         return functools.partial(unmarked.read, needs_scale=is_covered or (is_scaled and not marks_layers))
 
-    return {name: reader for name, entry in entries.items() if (reader := choose(entry)) is not None}
+    return {name: reader for name, saved in layers.items() if (reader := choose(saved)) is not None}

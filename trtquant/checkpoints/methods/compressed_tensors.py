@@ -1,4 +1,4 @@
-"""compressed-tensors checkpoints, which llm-compressor writes."""
+"""Reads compressed-tensors checkpoints, which llm-compressor writes."""
 
 import dataclasses
 import functools
@@ -8,18 +8,19 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import BeforeValidator, Field
 
-from trtquant import metadata
-from trtquant.checkpoints.description import Config
-from trtquant.checkpoints.entry import Entry, Reader, Stored
+from trtquant.checkpoints.layer_tensors import Loaded, Reader, SavedLayer
 from trtquant.checkpoints.methods import integers
-from trtquant.errors import InputError
-from trtquant.formats import ActivationQuant, QuantizedLayer, assembly
+from trtquant.checkpoints.quantization_config import Config
+from trtquant.core import json_metadata
+from trtquant.core.errors import InputError
+from trtquant.core.json_metadata import matches
+from trtquant.core.libraries import LIBRARIES
+from trtquant.formats import ActivationQuant, QuantizedLayer, constructors
 from trtquant.formats.activation import MX_BLOCK, NVFP4_BLOCK, Span
 from trtquant.formats.weight import SAME_CHECKPOINT
-from trtquant.metadata import matches
 from trtquant.readers.modelopt_compressed import block_float
 
-SOURCE = "compressed-tensors"
+SOURCE = LIBRARIES["compressed_tensors"].name
 _OTHER_MX_RULE = (
     "The engine rounds each MX input scale up, as TensorRT does. compressed-tensors rounds it down and clips."
 )
@@ -40,7 +41,7 @@ _Format = Literal[
 ]
 
 
-class _Arguments(metadata.Lenient):
+class _Arguments(json_metadata.Lenient):
     num_bits: Annotated[int, Field(ge=1, le=8)] = 8
     type: Annotated[Literal["int", "float"], _lower] = "int"
     symmetric: bool = True
@@ -66,7 +67,7 @@ class _Arguments(metadata.Lenient):
         return self.group_size if self.group_size != -1 else None
 
 
-class _Scheme(metadata.Lenient):
+class _Scheme(json_metadata.Lenient):
     targets: list[str]
     weights: _Arguments | None = None
     input_activations: _Arguments | None = None
@@ -74,11 +75,11 @@ class _Scheme(metadata.Lenient):
     format: _Format | None = None
 
 
-class _Sparsity(metadata.Lenient):
+class _Sparsity(json_metadata.Lenient):
     format: Literal["dense"] = "dense"
 
 
-class _Config(metadata.Lenient):
+class _Config(json_metadata.Lenient):
     config_groups: dict[str, _Scheme] = Field(default_factory=dict)
     ignore: list[str] | None = None
     format: _Format | None = None
@@ -87,69 +88,65 @@ class _Config(metadata.Lenient):
 
 
 def reader(config: Config) -> Reader:
-    return functools.partial(
-        _read, config=metadata.validated(_Config, dict(config.data), config.place), place=config.place
-    )
+    return functools.partial(_read, config=config.validated(_Config), place=config.place)
 
 
-def claims(config: Config) -> Callable[[Entry], bool]:
-    """Tells the layers with float weights in the file that the library would quantize as it runs."""
-    settings = metadata.validated(_Config, dict(config.data), config.place)
+def targets(config: Config) -> Callable[[SavedLayer], bool]:
+    """Returns a test for layers that are saved as floats, but that the library would quantize at run time.
 
-    def is_claimed(entry: Entry) -> bool:
-        if entry.has_codes or not entry.has("weight") or entry.tensors["weight"].ndim != 2:
+    Such a layer must reach the reader, which refuses it, and must not be loaded as an ordinary dense layer.
+    """
+    settings = config.validated(_Config)
+
+    def is_targeted(saved: SavedLayer) -> bool:
+        if saved.has_codes or not saved.has("weight") or saved.tensors["weight"].ndim != 2:
             return False
-        has_scales = bool(entry.tensors.keys() - {"weight", "bias"})
-        return not _is_among(settings.ignore or [], entry) and any(
-            _is_among(scheme.targets, entry) and (has_scales or scheme.weights is None)
+        has_scales = bool(saved.tensors.keys() - {"weight", "bias"})
+        return not _is_among(settings.ignore or [], saved) and any(
+            _is_among(scheme.targets, saved) and (has_scales or scheme.weights is None)
             for scheme in settings.config_groups.values()
         )
 
-    return is_claimed
+    return is_targeted
 
 
-def _is_among(targets: list[str], entry: Entry) -> bool:
+def _is_among(targets: list[str], saved: SavedLayer) -> bool:
     return any(
-        matches(target[3:], entry.name)
+        matches(target[3:], saved.name)
         if target.startswith("re:")
-        else target in (entry.name, *entry.classes)
+        else target in (saved.name, *saved.classes)
         for target in targets
     )
 
 
-def _read(entry: Entry, *, config: _Config, place: str) -> Stored:
-    scheme = _scheme(entry, list(config.config_groups.values()))
-    if scheme is not None and scheme.weights is None and not entry.has_codes:
+def _read(saved: SavedLayer, *, config: _Config, place: str) -> Loaded:
+    scheme = _scheme(saved, list(config.config_groups.values()))
+    if scheme is not None and scheme.weights is None and not saved.has_codes:
         raise InputError(
             f"{place} quantizes its activations and not its weight, which trtquant cannot read. Quantize the "
             "weight too, or leave the layer out of that group."
         )
     if scheme is None or scheme.weights is None:
         raise InputError(f"no group in {place} says how its weight is quantized. {SAME_CHECKPOINT}")
-    if entry.has("weight") and not entry.has_narrow_weight:
+    if saved.has("weight") and not saved.has_byte_weight:
         raise InputError("it was saved with float weights. Save the model with save_compressed=True.")
-    layer = (
-        _floats(entry, scheme.weights) if scheme.weights.type == "float" else _integers(entry, scheme.weights)
-    )
-    inputs, input_note = _activation(entry, scheme.input_activations, "input")
-    output, output_note = _activation(entry, scheme.output_activations, "output")
-    notes = layer.note, input_note, output_note.replace("input", "output")
-    changes: dict[str, Any] = {
-        "note": " ".join(filter(None, notes)),
-        "exact": not (input_note or output_note),
-    }
-    return Stored(dataclasses.replace(layer, activation=inputs, **changes), output)
+    read_weight = _floats if scheme.weights.type == "float" else _integers
+    layer = read_weight(saved, scheme.weights)
+    inputs, input_note = _activation(saved, scheme.input_activations, "input")
+    output, output_note = _activation(saved, scheme.output_activations, "output")
+    note = " ".join(filter(None, (layer.note, input_note, output_note.replace("input", "output"))))
+    is_exact = not (input_note or output_note)
+    return Loaded(dataclasses.replace(layer, activation=inputs, note=note, exact=is_exact), output)
 
 
-def _scheme(entry: Entry, schemes: list[_Scheme]) -> _Scheme | None:
-    """The library's order: a layer's own name, then a pattern, then a class."""
+def _scheme(saved: SavedLayer, schemes: list[_Scheme]) -> _Scheme | None:
+    """Finds the layer's scheme in the library's order: by its name, then by a pattern, then by its class."""
     if len(schemes) == 1:
         return schemes[0]
     by_target = {target: scheme for scheme in schemes for target in scheme.targets}
-    patterns = (t for t in sorted(by_target) if t.startswith("re:") and matches(t[3:], entry.name))
-    return next(
-        (by_target[t] for t in (entry.name, *patterns, *sorted(entry.classes)) if t in by_target), None
-    )
+    patterns = (t for t in sorted(by_target) if t.startswith("re:") and matches(t[3:], saved.name))
+    candidates = saved.name, *patterns, *sorted(saved.classes)
+    return next((by_target[target] for target in candidates if target in by_target), None)
 
 
 def _block(arguments: _Arguments, shape: tuple[int, ...]) -> tuple[int, int]:
@@ -160,98 +157,84 @@ def _block(arguments: _Arguments, shape: tuple[int, ...]) -> tuple[int, int]:
         return structure[0], structure[1]
     if kind == "group" and arguments.group is not None:
         return 1, arguments.group
-    raise InputError(f"trtquant cannot read weights of the strategy {kind} as it is set. Use another scheme.")
+    raise InputError(f"trtquant cannot read the weight strategy {kind} with these sizes. Use another scheme.")
 
 
-def _floats(entry: Entry, arguments: _Arguments) -> QuantizedLayer:
+def _floats(saved: SavedLayer, arguments: _Arguments) -> QuantizedLayer:
     if arguments.num_bits not in (4, 8):
         raise InputError(f"TensorRT has no {arguments.num_bits}-bit float. Quantize to 4 or 8 bits.")
-    if (zeros := entry.optional("weight_zero_point")) is not None and zeros.float().any():
-        raise InputError(
-            "it has float codes with zero points, which TensorRT lacks. Quantize it symmetrically."
-        )
+    if (zeros := saved.optional("weight_zero_point")) is not None and zeros.float().any():
+        raise InputError("it has float codes with zero points, which TensorRT lacks. Quantize symmetrically.")
     is_fp4 = arguments.num_bits == 4
-    data = entry.take("weight_packed" if is_fp4 else "weight", ndim=2)
-    shape = entry.matrix_shape(data, 2 if is_fp4 else 1)
-    entry.optional("weight_shape")
-    if is_fp4 and (arguments.kind == "tensor_group" or entry.has("weight_global_scale")):
-        global_scale = 1 / entry.scalar("weight_global_scale")
+    data = saved.take("weight_packed" if is_fp4 else "weight", ndim=2)
+    shape = saved.matrix_shape(data, 2 if is_fp4 else 1)
+    saved.optional("weight_shape")
+    if is_fp4 and (arguments.kind == "tensor_group" or saved.has("weight_global_scale")):
+        global_scale = 1 / saved.scalar("weight_global_scale")
         block = arguments.group or NVFP4_BLOCK
-        weight = block_float("nvfp4", shape, data, entry.take("weight_scale"), block, global_scale)
-    elif is_fp4 or (entry.has("weight_scale") and entry.tensors["weight_scale"].dtype == torch.uint8):
+        weight = block_float("nvfp4", shape, data, saved.take("weight_scale"), block, global_scale)
+    elif is_fp4 or (saved.has("weight_scale") and saved.tensors["weight_scale"].dtype == torch.uint8):
         format, block = f"mxfp{arguments.num_bits}", arguments.group or MX_BLOCK
-        weight = block_float(format, shape, data, entry.take("weight_scale"), block)
+        weight = block_float(format, shape, data, saved.take("weight_scale"), block)
     elif data.dtype == torch.float8_e4m3fn:
-        weight = assembly.eight_bit(data, entry.scales("weight_scale"), _block(arguments, tuple(data.shape)))
+        weight = constructors.eight_bit(data, saved.scales("weight_scale"), _block(arguments, data.shape))
     else:
         raise InputError(f"its FP8 weight is {data.dtype}. {SAME_CHECKPOINT}")
-    return QuantizedLayer(entry.name, SOURCE, weight)
+    return QuantizedLayer(saved.name, SOURCE, weight)
 
 
-def _integers(entry: Entry, arguments: _Arguments) -> QuantizedLayer:
-    bits, scales = arguments.num_bits, entry.scales("weight_scale")
-    zeros = entry.optional("weight_zero_point") if arguments.symmetric else entry.take("weight_zero_point")
-    if entry.has("weight"):
-        codes = entry.take("weight", ndim=2)
+def _integers(saved: SavedLayer, arguments: _Arguments) -> QuantizedLayer:
+    bits, scales = arguments.num_bits, saved.scales("weight_scale")
+    zeros = saved.optional("weight_zero_point") if arguments.symmetric else saved.take("weight_zero_point")
+    if saved.has("weight"):
+        codes = saved.take("weight", ndim=2)
         half = 2 ** (bits - 1)
-        if codes.dtype != torch.int8 or not (
-            codes.is_meta or -half <= codes.min() <= codes.max() <= half - 1
-        ):
+        top = half - 1
+        if codes.dtype != torch.int8 or not (codes.is_meta or -half <= codes.min() <= codes.max() <= top):
             raise InputError(f"its weight is not {bits}-bit integers in int8. {SAME_CHECKPOINT}")
     else:
-        words, sizes = entry.take("weight_packed", ndim=2), entry.take("weight_shape", ndim=1)
+        words, sizes = saved.take("weight_packed", ndim=2), saved.take("weight_shape", ndim=1)
         if sizes.is_floating_point() or len(sizes) != 2 or sizes[0] != len(words):
             raise InputError(f"its weight_shape does not fit its weight_packed. {SAME_CHECKPOINT}")
         codes = integers.signed(integers.unpack_words("weight_packed", words, bits, int(sizes[1])), bits)
-    if zeros is not None and zeros.dtype == torch.int32 and zeros.ndim == 2:  # Packed down the rows.
-        zeros = integers.signed(
-            integers.unpack_words("weight_zero_point", zeros.t(), bits, len(codes)), bits
-        ).t()
-    groups = (
-        entry.take("weight_g_idx")
-        if arguments.actorder in (True, "group")
-        else entry.optional("weight_g_idx")
-    )
-    if groups is not None and (groups.float() == -1).all():  # Never set.
+    if zeros is not None and zeros.dtype == torch.int32 and zeros.ndim == 2:  # Packed along the row axis.
+        unsigned = integers.unpack_words("weight_zero_point", zeros.t(), bits, len(codes))
+        zeros = integers.signed(unsigned, bits).t()
+    needs_groups = arguments.actorder in (True, "group")
+    groups = saved.take("weight_g_idx") if needs_groups else saved.optional("weight_g_idx")
+    if groups is not None and (groups.float() == -1).all():  # The library's placeholder for no order.
         groups = None
-    return integers.grouped(
-        entry.name, SOURCE, bits, codes, scales, zeros, _block(arguments, codes.shape), groups
-    )
+    block = _block(arguments, codes.shape)
+    return integers.grouped(saved.name, SOURCE, bits, codes, scales, zeros, block, groups)
 
 
-def _activation(entry: Entry, arguments: _Arguments | None, side: str) -> tuple[ActivationQuant | None, str]:
-    """Also how it differs from the library's, if it does."""
+def _activation(
+    saved: SavedLayer, arguments: _Arguments | None, side: str
+) -> tuple[ActivationQuant | None, str]:
+    """The quantizer for the layer's input or output, and a note if it differs from the library's."""
     if arguments is None:
         return None, ""
     bits, kind, is_float = arguments.num_bits, arguments.kind, arguments.type == "float"
-    zero = entry.optional(f"{side}_zero_point")
+    zero = saved.optional(f"{side}_zero_point")
     if is_float and zero is not None and zero.float().any():
-        raise InputError(
-            f"its {side}_zero_point is not 0, and TensorRT's floats have none. Quantize symmetrically."
-        )
+        raise InputError(f"its {side}_zero_point must be 0 for TensorRT's floats. Quantize symmetrically.")
     if arguments.dynamic is True:
-        entry.unused.add(f"{side}_scale")
+        saved.unused.add(f"{side}_scale")
     if is_float and (bits, kind, arguments.group) == (4, "tensor_group", NVFP4_BLOCK):
-        return ActivationQuant.calibrated("nvfp4", 1 / entry.scalar(f"{side}_global_scale")), ""
+        return ActivationQuant.calibrated("nvfp4", 1 / saved.scalar(f"{side}_global_scale")), ""
     if is_float and bits in (4, 8) and arguments.group == MX_BLOCK and "uint8" in str(arguments.scale_dtype):
         return ActivationQuant(f"mxfp{bits}"), _OTHER_MX_RULE
     format, half = "fp8" if is_float else f"int{bits}", 2 ** (bits - 1)
     spans: dict[str, Span | None] = {"tensor": "tensor", "token": "row", "group": arguments.group}
     is_static, span = not arguments.dynamic, spans.get(kind)
-    if (
-        (is_float and bits != 8)
-        or span is None
-        or (kind != "tensor" if is_static else not arguments.symmetric)
-    ):
-        entry.unused |= {f"{side}_scale", f"{side}_global_scale"}
+    has_supported_scale = kind == "tensor" if is_static else arguments.symmetric
+    if (is_float and bits != 8) or span is None or not has_supported_scale:
+        saved.unused |= {f"{side}_scale", f"{side}_global_scale"}
         return None, _NO_SUCH_INPUTS
-    if not is_static:  # Integers spread the range over all their steps.
+    if not is_static:  # For integers, the library maps the largest magnitude to half - 0.5.
         return ActivationQuant(format, None, span, None if is_float else half - 0.5, (-half, half - 1)), ""
-    if (zero is None and not arguments.symmetric) or (
-        zero is not None and not abs(zero.float().sum()) <= half
-    ):
+    point = 0.0 if zero is None else zero.float().sum().item()
+    if (zero is None and not arguments.symmetric) or not abs(point) <= half:
         raise InputError(f"its {side}_zero_point is missing or out of range. {SAME_CHECKPOINT}")
-    shift = 0 if zero is None or is_float else int(zero.float().sum())
-    return dataclasses.replace(
-        entry.inputs(format, f"{side}_scale"), bounds=(-half - shift, half - 1 - shift)
-    ), ""
+    bounds = -half - int(point), half - 1 - int(point)
+    return dataclasses.replace(saved.activation(format, f"{side}_scale"), bounds=bounds), ""

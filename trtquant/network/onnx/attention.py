@@ -1,12 +1,13 @@
-"""The attention layer.
+"""Writes the attention layer as ONNX nodes.
 
-From the standard node, TensorRT's parser makes a layer that builds only where a fused kernel exists. Its
-own node has no such limit, and comes with a function in standard ONNX for any other runtime.
+From the standard ``Attention`` node, TensorRT's parser makes a layer that builds only where a fused kernel
+exists. TensorRT's own ``TRT_Attention`` node has no such limit, so the file uses that, and defines it as a
+function in standard ONNX for other runtimes.
 """
 
 from typing import Any
 
-from trtquant.network.layers import Layer, Value
+from trtquant.network.layers import Value
 from trtquant.network.onnx.graph import ONNX_TYPES, Graph, expressible, function
 
 _TRIANGLE = """
@@ -25,7 +26,7 @@ _TRIANGLE = """
     limits = Unsqueeze(last_seen, last)
     mask = LessOrEqual(places, limits)
 """
-# The parser goes by a node's name alone, so the forms differ in their domains.
+# The parser recognizes a node by its name alone, so the variants share a name and differ in their domains.
 _FORMS = {
     form: function(
         f"""TRT_Attention<TRT_decomposable, causal_kind, scale>(query, key, value{given}) => (y) {{
@@ -45,7 +46,6 @@ _FORMS = {
 
 def attention(
     graph: Graph,
-    layer: Layer,
     query: Value,
     key: Value,
     value: Value,
@@ -56,15 +56,11 @@ def attention(
     normalization_quantize_to_type: str,
     **rest: Any,
 ) -> str:
-    """The network has scaled the query already."""
-    forms = (
-        rest["norm_op"],
-        rest["query_form"],
-        rest["key_value_form"],
-        rest["query_lengths"],
-        rest["key_value_lengths"],
-    )
-    expressible(forms == ("SOFTMAX", "PADDED_BHND", "PADDED_BHND", None, None), "this form of attention")
+    """The network has already scaled the query."""
+    forms = [
+        rest[key] for key in ("norm_op", "query_form", "key_value_form", "query_lengths", "key_value_lengths")
+    ]
+    expressible(forms == ["SOFTMAX", "PADDED_BHND", "PADDED_BHND", None, None], "this form of attention")
     if softmax_scale is None:
         masks = [] if mask is None else [_full_mask(graph, mask, query, key)]
         options = {
@@ -73,7 +69,7 @@ def attention(
             "scale": 1.0,
         }
         return graph.call(_FORMS["MASKED" if masks else causal_kind], query, key, value, *masks, **options)[0]
-    # ONNX's Attention cannot quantize its softmax. TensorRT fuses these nodes instead.
+    # ONNX's Attention cannot quantize its softmax, so this writes out the steps. TensorRT fuses them again.
     expressible(query.shape[1] == key.shape[1], "FP8 attention with grouped heads")
     scores = graph.add("MatMul", query, graph.add("Transpose", key, perm=[0, 1, 3, 2]))
     allowed = mask if causal_kind == "NONE" else _triangle(graph, query, key, causal_kind)
@@ -84,9 +80,8 @@ def attention(
     step = graph.add("Reshape", softmax_scale, graph.numbers([]))
     narrow = ONNX_TYPES[normalization_quantize_to_type]
     codes = graph.add("QuantizeLinear", graph.add("Softmax", scores, axis=3), step, output_dtype=narrow)
-    return graph.add(
-        "MatMul", graph.add("DequantizeLinear", codes, step, output_dtype=ONNX_TYPES[query.dtype]), value
-    )
+    weights = graph.add("DequantizeLinear", codes, step, output_dtype=ONNX_TYPES[query.dtype])
+    return graph.add("MatMul", weights, value)
 
 
 def _triangle(graph: Graph, query: Value, key: Value, causal_kind: str) -> str:
@@ -102,7 +97,7 @@ def _triangle(graph: Graph, query: Value, key: Value, causal_kind: str) -> str:
 
 
 def _full_mask(graph: Graph, mask: Value, query: Value, key: Value) -> str:
-    """ONNX would pad a mask that is too short, where TensorRT repeats it."""
+    """Expands a mask to its full size. ONNX would pad an axis of length 1, where TensorRT broadcasts it."""
     if 1 not in mask.shape[2:]:
         return graph.name(mask)
     lengths = graph.add("Concat", *(graph.add("Shape", x, start=2, end=3) for x in (query, key)), axis=0)

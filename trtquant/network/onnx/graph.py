@@ -1,7 +1,7 @@
-"""The ONNX graph under construction."""
+"""The ONNX graph that the writers add their nodes and initializers to."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import onnx
 import onnx.parser
 from onnx import TensorProto, helper
 
-from trtquant.errors import BuildError
+from trtquant.core.errors import BuildError
 from trtquant.network.layers import Layer, Network, Value, Weights
 
 OPSET = 24
@@ -37,8 +37,11 @@ class Graph:
     def __init__(self, network: Network) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[tuple[TensorProto, memoryview]] = []
-        """Each with no data, beside the network's own bytes, which both formats pack alike."""
+        """Each initializer's header, and the network's own bytes for it. ONNX and TensorRT pack them alike.
+        """
         self.functions: dict[str, onnx.FunctionProto] = {}
+        self.output_shape: tuple[int, ...] = ()
+        """The shape that TensorRT inferred for the output of the layer that is being written."""
         self.producers = {value: layer for layer in network.layers for value in layer.outputs}
         self._names = {value: value.name for value in network.inputs}
         self._stored: dict[object, tuple[str, tuple[int, ...]]] = {}
@@ -46,11 +49,13 @@ class Graph:
     def name(self, operand: Operand) -> str:
         return self._names[operand] if isinstance(operand, Value) else operand or ""
 
-    def record(self, layer: Layer, names: str | tuple[str, ...]) -> None:
+    def write(self, layer: Layer, writer: Callable[..., str | tuple[str, ...]]) -> None:
+        self.output_shape = layer.outputs[0].shape
+        names = writer(self, *layer.inputs, **layer.attributes)
         self._names.update(zip(layer.outputs, (names,) if isinstance(names, str) else names, strict=True))
 
     def name_outputs(self, outputs: Sequence[Value]) -> None:
-        """In place where that is possible, since the builder may give an Identity node a kernel."""
+        """Renames tensors where possible, because the builder may give an Identity node its own kernel."""
         produced, names = {name for node in self.nodes for name in node.output}, dict[str, str]()
         for value in outputs:
             name = self.name(value)
@@ -60,7 +65,7 @@ class Graph:
                 field[:] = [names.get(name, name) for name in field]
 
     def prune(self, outputs: Sequence[Value]) -> None:
-        """Drops the nodes that nothing reads, such as those for a size that turned out to be known."""
+        """Drops unused nodes, such as those that compute a size which turned out to be static."""
         needed, kept = {value.name for value in outputs}, []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(node.output):
@@ -72,7 +77,7 @@ class Graph:
         return self.add_many(op, 1, *inputs, **attributes)[0]
 
     def add_many(self, op: str, count: int, *inputs: Operand, **attributes: Any) -> tuple[str, ...]:
-        """The names have a slash, which no input or output of the network has."""
+        """The generated names contain a slash, so they cannot clash with the network's inputs and outputs."""
         name = f"{op}/{len(self.nodes)}"
         outputs = tuple(f"{name}:{i}" for i in range(count))
         self.nodes.append(helper.make_node(op, [self.name(x) for x in inputs], outputs, name, **attributes))
@@ -80,12 +85,11 @@ class Graph:
 
     def call(self, function: onnx.FunctionProto, *inputs: Operand, **attributes: Any) -> tuple[str, ...]:
         self.functions[f"{function.domain}.{function.name}"] = function
-        return self.add_many(
-            function.name, len(function.output), *inputs, domain=function.domain, **attributes
-        )
+        count = len(function.output)
+        return self.add_many(function.name, count, *inputs, domain=function.domain, **attributes)
 
     def weights(self, weights: Weights, shape: Sequence[int]) -> str:
-        """Equal constants are stored once, as in a plan. Only floats may be reshaped afterwards."""
+        """Stores equal constants once, as a plan does. Only large float ones are shared between shapes."""
         shape = tuple(shape)
         may_differ = weights.dtype in FLOATS and weights.count > 1 << 16
         key = (weights.dtype, hashlib.sha256(weights.data).digest(), None if may_differ else shape)
@@ -112,4 +116,6 @@ def function(text: str, domain: str = "trt") -> onnx.FunctionProto:
 
 def expressible(condition: object, what: str) -> None:
     if not condition:
-        raise BuildError(f"trtquant cannot write {what} as ONNX. Use trtquant build.")
+        raise BuildError(
+            f"trtquant cannot write {what} as ONNX. Build an engine with trtquant build instead."
+        )

@@ -1,20 +1,22 @@
-"""The quantize and dequantize layers.
+"""Writes the quantize and dequantize layers as ONNX nodes.
 
-Standard ONNX has no node for scales that are found at run time, or for 2-D blocks. TensorRT's parser has
-nodes of its own for those. Each comes with a function in standard ONNX, which any other runtime executes.
+Standard ONNX has no node for block scales that are computed at run time, or for 2-D blocks. TensorRT's parser
+has its own nodes for these. The file defines each as a function in standard ONNX, which other runtimes
+execute.
 """
 
 import dataclasses
 from typing import Any
 
-from trtquant.network.layers import Layer, Value
+from trtquant.network.layers import Dims, Value
 from trtquant.network.onnx.graph import ONNX_TYPES, Graph, expressible, function
-
-Dims = tuple[int, ...] | None
 
 
 def _in_blocks(block: int, largest: float) -> str:
-    """Gives ``blocks``, float32 with an axis for each block's values, and their ``peaks``."""
+    """ONNX text that defines ``blocks``, which is ``x`` in float32 with a last axis for each block's values.
+
+    It also defines ``peaks``, the largest magnitude in each block.
+    """
     return f"""
         shape = Shape(x)
         leading = Shape<end = -1>(x)
@@ -31,7 +33,7 @@ def _in_blocks(block: int, largest: float) -> str:
 
 
 def _to_codes(element: str) -> str:
-    """From ``steps``, one for each block. A block whose step is 0 gets any codes."""
+    """ONNX text that quantizes ``blocks`` with the scales ``steps``. A scale of 0 gives arbitrary codes."""
     return f"""
         zero = Constant<value_float = 0.0>()
         is_empty = Equal(steps, zero)
@@ -62,8 +64,9 @@ _MXFP8 = function(f"""
         {_to_codes("FP8")}
     }}""")
 
-# The parser has no node for this, and so takes the body. It gives the values, already dequantized.
-# The logarithm need not be exact: the nearest power of two comes from a table, and is then compared.
+# The parser has no node for MXFP4, so it inlines this function, which returns values that are already
+# dequantized. The logarithm need not be exact: it picks the nearest power of two from a table, and a
+# comparison then rounds that up if necessary.
 _MXFP4 = function(
     f"""
     RoundToMXFP4(x, powers) => (y, scales) {{
@@ -137,57 +140,52 @@ _MX_DEQUANTIZE = function("""
 def _placement(x: Value, scale: Value, axis: int) -> dict[str, int]:
     if scale.shape in ((), (1,)):
         return {}
-    return {"axis": axis} | (
-        {"block_size": x.shape[axis] // scale.shape[axis]} if len(scale.shape) > 1 else {}
-    )
+    if len(scale.shape) == 1:
+        return {"axis": axis}
+    return {"axis": axis, "block_size": x.shape[axis] // scale.shape[axis]}
 
 
 def quantize(
-    graph: Graph, layer: Layer, x: Value, scale: Value, *, axis: int, block_shape: Dims, to_type: str
+    graph: Graph, x: Value, scale: Value, *, axis: int, block_shape: Dims | None, to_type: str
 ) -> str:
     expressible(not block_shape, "a quantize layer with 2-D blocks")
-    return graph.add(
-        "QuantizeLinear", x, scale, output_dtype=ONNX_TYPES[to_type], **_placement(x, scale, axis)
-    )
+    placement = _placement(x, scale, axis)
+    return graph.add("QuantizeLinear", x, scale, output_dtype=ONNX_TYPES[to_type], **placement)
 
 
 def dequantize(
-    graph: Graph, layer: Layer, codes: Value, scale: Value, *, axis: int, block_shape: Dims, to_type: str
+    graph: Graph, codes: Value, scale: Value, *, axis: int, block_shape: Dims | None, to_type: str
 ) -> str:
-    source = graph.producers.get(scale)
+    source, output_dtype = graph.producers.get(scale), ONNX_TYPES[to_type]
     if (codes.dtype, scale.dtype) == ("FP4", "E8M0") and source is not None and source.kind != "CONSTANT":
-        return graph.add("Cast", codes, to=ONNX_TYPES[to_type])  # See _MXFP4.
+        return graph.add("Cast", codes, to=output_dtype)  # _MXFP4 has already dequantized the values.
     if scale.dtype == "E8M0" and source is not None and source.kind == "CONSTANT":
         # The parser reads E8M0 constants only as bytes, and only for this node, which also takes FP4 codes.
-        expressible(codes.shape[:-1] == scale.shape[:-1], "E8M0 blocks along another axis than the last")
-        exponents = graph.weights(
-            dataclasses.replace(source.attributes["weights"], dtype="UINT8"), scale.shape
-        )
+        expressible(codes.shape[:-1] == scale.shape[:-1], "E8M0 blocks along an axis other than the last")
+        as_bytes = dataclasses.replace(source.attributes["weights"], dtype="UINT8")
+        exponents = graph.weights(as_bytes, scale.shape)
         placement = _placement(codes, scale, len(codes.shape) - 1)
-        (y,) = graph.call(_MX_DEQUANTIZE, codes, exponents, **placement, output_dtype=ONNX_TYPES[to_type])
-        # This changes no value. Without it, the builder fails on such a weight beside an FP8 input.
+        (y,) = graph.call(_MX_DEQUANTIZE, codes, exponents, **placement, output_dtype=output_dtype)
+        # This is a no-op layer. Without it, the builder fails on a matmul of this weight and an FP8 input.
         return graph.add("LeakyRelu", y, alpha=1.0)
-    if scale.dtype == "E8M0" and not block_shape:  # The parser takes these only in its own node.
-        block_shape = tuple(
-            codes.shape[i] // scale.shape[i] if i == axis else 1 for i in range(len(codes.shape))
-        )
+    if scale.dtype == "E8M0" and not block_shape:  # The parser takes E8M0 scales only in its own block node.
+        block_shape = tuple(n // scale.shape[i] if i == axis else 1 for i, n in enumerate(codes.shape))
     if block_shape:
         return graph.call(
-            _BLOCK_DEQUANTIZE, codes, scale, block_shape=block_shape, output_dtype=ONNX_TYPES[to_type]
+            _BLOCK_DEQUANTIZE, codes, scale, block_shape=block_shape, output_dtype=output_dtype
         )[0]
-    other_type = {} if to_type == scale.dtype else {"output_dtype": ONNX_TYPES[to_type]}
+    other_type = {} if to_type == scale.dtype else {"output_dtype": output_dtype}
     return graph.add("DequantizeLinear", codes, scale, **_placement(codes, scale, axis), **other_type)
 
 
 def dynamic_quantize(
     graph: Graph,
-    layer: Layer,
     x: Value,
     global_scale: Value | None = None,
     *,
     axis: int,
     block_size: int,
-    block_shape: Dims,
+    block_shape: Dims | None,
     to_type: str,
     scale_type: str,
 ) -> tuple[str, ...]:

@@ -1,11 +1,11 @@
-"""The layers that slide over an image or a volume."""
+"""Writes convolution, pooling, padding and resizing layers as ONNX nodes."""
 
+import functools
 from typing import Any
 
-from trtquant.network.layers import Layer, Value, Weights
+from trtquant.network.layers import Dims, Value, Weights
 from trtquant.network.onnx.graph import Graph, expressible
 
-Dims = tuple[int, ...]
 _ROUNDINGS = {
     "FLOOR": "floor",
     "CEIL": "ceil",
@@ -16,11 +16,11 @@ _ROUNDINGS = {
 
 def convolution(
     graph: Graph,
-    layer: Layer,
     x: Value,
     kernel_input: Value | None = None,
     bias_input: Value | None = None,
     *,
+    transposed: bool = False,
     kernel: Weights,
     bias: Weights,
     kernel_size_nd: Dims,
@@ -34,31 +34,21 @@ def convolution(
     padding_mode: str,
 ) -> str:
     expressible(padding_mode == "EXPLICIT_ROUND_DOWN", f"a convolution padded by {padding_mode}")
-    transposed = layer.kind == "DECONVOLUTION"
     whole, part = (x.shape[1], num_output_maps) if transposed else (num_output_maps, x.shape[1])
     weight = kernel_input or graph.weights(kernel, (whole, part // num_groups, *kernel_size_nd))
-    offset = (
-        [graph.weights(bias, (num_output_maps,))]
-        if bias.count
-        else [graph.name(bias_input)]
-        if bias_input
-        else []
-    )
-    options = {
-        "kernel_shape": kernel_size_nd,
-        "strides": stride_nd,
-        "dilations": dilation_nd,
-        "group": num_groups,
-    }
-    if transposed:  # Negative padding at the end is ONNX's output padding.
+    offset = graph.weights(bias, (num_output_maps,)) if bias.count else bias_input
+    inputs = [x, weight] if offset is None else [x, weight, offset]
+    options = {"kernel_shape": kernel_size_nd, "strides": stride_nd, "dilations": dilation_nd}
+    if transposed:  # TensorRT's negative padding at the end is ONNX's output padding.
         options["output_padding"] = tuple(max(-n, 0) for n in post_padding)
     pads = [*pre_padding, *(max(n, 0) for n in post_padding)]
-    return graph.add("ConvTranspose" if transposed else "Conv", x, weight, *offset, pads=pads, **options)
+    return graph.add(
+        "ConvTranspose" if transposed else "Conv", *inputs, pads=pads, group=num_groups, **options
+    )
 
 
 def pooling(
     graph: Graph,
-    layer: Layer,
     x: Value,
     *,
     type: str,
@@ -85,14 +75,13 @@ def pooling(
     )
 
 
-def padding(graph: Graph, layer: Layer, x: Value, *, pre_padding_nd: Dims, post_padding_nd: Dims) -> str:
+def padding(graph: Graph, x: Value, *, pre_padding_nd: Dims, post_padding_nd: Dims) -> str:
     leading = [0] * (len(x.shape) - len(pre_padding_nd))
     return graph.add("Pad", x, graph.numbers([*leading, *pre_padding_nd, *leading, *post_padding_nd]))
 
 
 def resize(
     graph: Graph,
-    layer: Layer,
     x: Value,
     shape_input: Value | None = None,
     *,
@@ -107,20 +96,20 @@ def resize(
 ) -> str:
     sizes: list[str | None] = [
         None,
-        graph.cast(shape_input, "INT64") if shape_input else graph.numbers(layer.outputs[0].shape),
+        graph.cast(shape_input, "INT64") if shape_input else graph.numbers(graph.output_shape),
     ]
-    if shape_input is None and -1 in layer.outputs[0].shape:
+    if shape_input is None and -1 in graph.output_shape:
         sizes = [graph.numbers(scales, "FLOAT")]
-    is_first = selector_for_single_pixel == "UPPER" and coordinate_transformation == "HALF_PIXEL"
+    transformation = coordinate_transformation.lower()
+    if selector_for_single_pixel == "UPPER" and transformation == "half_pixel":
+        transformation = "pytorch_half_pixel"
     return graph.add(
         "Resize",
         x,
         None,
         *sizes,
         mode=resize_mode.lower(),
-        coordinate_transformation_mode="pytorch_half_pixel"
-        if is_first
-        else coordinate_transformation.lower(),
+        coordinate_transformation_mode=transformation,
         nearest_mode=_ROUNDINGS[nearest_rounding],
         cubic_coeff_a=cubic_coeff,
         exclude_outside=int(exclude_outside),
@@ -129,7 +118,7 @@ def resize(
 
 WRITERS: dict[str, Any] = {
     "CONVOLUTION": convolution,
-    "DECONVOLUTION": convolution,
+    "DECONVOLUTION": functools.partial(convolution, transposed=True),
     "PADDING": padding,
     "POOLING": pooling,
     "RESIZE": resize,

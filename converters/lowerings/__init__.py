@@ -1,0 +1,29 @@
+"""The lowerings. Each is one way to put a packed weight into a TensorRT network.
+
+``LOWERINGS`` lists them in order of preference: a layer gets the first one that does not refuse it.
+"""
+
+from trtquant.converters.lowerings.base import Lowering
+from trtquant.converters.lowerings.fp4 import Fp4Dequantize, Fp4Matmul
+from trtquant.converters.lowerings.fp8 import Fp8Dequantize, Fp8Matmul
+from trtquant.converters.lowerings.int4 import Int4Matmul
+from trtquant.converters.lowerings.int4_planes import Int4Planes
+from trtquant.converters.lowerings.int8 import Int8Matmul, Int8WeightMatmul
+from trtquant.converters.lowerings.lookup import ByteLookup, IntDequantize, Lookup
+from trtquant.converters.lowerings.mx import MxDequantize
+
+LOWERINGS: tuple[Lowering, ...] = (
+    Fp4Matmul(),
+    Int4Planes(),
+    Fp4Dequantize(),
+    MxDequantize(),
+    Fp8Matmul(),
+    Fp8Dequantize(),
+    Int8Matmul(),
+    Int8WeightMatmul(),
+    Int4Matmul(),
+    IntDequantize(),
+    Lookup(),
+    ByteLookup(),
+)
+BY_NAME = {lowering.name: lowering for lowering in LOWERINGS}

@@ -1,0 +1,132 @@
+"""Adds the layers that quantize an activation and dequantize it again.
+
+Where a matmul can run in the quantized type, the builder fuses the dequantize layer into that matmul.
+"""
+
+from trtquant.backend.torch_trt import HAS_INT8_CONVOLUTION, trt
+from trtquant.converters.lowerings.base import has_row_scales
+from trtquant.converters.net import ITensor, Net
+from trtquant.converters.workarounds import kernel_sharing
+from trtquant.formats import ActivationQuant
+from trtquant.formats.activation import INT8_RANGE, LEAST_SCALE
+
+
+def for_narrow_matmul(
+    net: Net, x: ITensor, activation: ActivationQuant, columns: int, like: ITensor
+) -> tuple[ITensor, list[ITensor | float]]:
+    """Quantizes the matrix ``x`` for a matmul that runs in the quantized type.
+
+    Returns the matmul's operand, and the factors by which the caller must multiply the matmul's result.
+    TensorRT's quantize layer takes only a constant scale. So an input with a run-time scale is first divided
+    by that scale in float32, and the factors undo the division. ``like`` is the input before flattening.
+    """
+    if activation.scale is not None:
+        return _q_dq(net, x, activation, activation.scale, columns), []
+    values = kernel_sharing.as_float32(net, x)
+    largest = _largest(net, values, activation, like)
+    codes = net.binary("DIV", values, _scale_for(net, largest, activation))
+    # The scale is returned as two factors. If two layers used the scale itself, it would get its own kernel.
+    return _q_dq(net, codes, activation, 1.0, columns), [largest, 1 / activation.largest]
+
+
+def standalone(
+    net: Net, x: ITensor, activation: ActivationQuant, width: int | None, scale: ITensor | None
+) -> ITensor:
+    """A quantizer that is not part of a linear layer.
+
+    A calibrated 8-bit quantizer becomes a plain quantize and dequantize pair, which the builder can fuse into
+    a convolution or attention. ``scale`` is a scale that the graph supplies.
+    """
+    is_8bit = has_row_scales(activation, "fp8") or (
+        has_row_scales(activation, "int8") and HAS_INT8_CONVOLUTION
+    )
+    if is_8bit and scale is None and activation.scale is not None:
+        return _q_dq(net, x, activation, activation.scale, 0)
+    if not needs_width(activation):
+        return rounded(net, x, activation, scale)
+    assert width is not None
+    return net.unflatten_rows(rounded(net, net.reshape(x, -1, width), activation, scale), x, width)
+
+
+def needs_width(activation: ActivationQuant) -> bool:
+    return bool(activation.block or activation.outliers or isinstance(activation.span, int))
+
+
+def rounded(
+    net: Net, x: ITensor, activation: ActivationQuant, scale: ITensor | None, like: ITensor | None = None
+) -> ITensor:
+    """Rounds ``x`` to the quantized format, for a float consumer. With blocks, ``x`` must be a matrix."""
+    width = x.shape[-1] if len(x.shape) else 1
+    if activation.block is not None and scale is None and (activation.scale or activation.format != "nvfp4"):
+        return _q_dq(net, x, activation, activation.scale or 1.0, width)
+    original = values = net.cast(x, trt.float32)
+    if isinstance(activation.span, int):
+        padded = width + -width % activation.span
+        values = net.reshape(net.resize_columns(values, padded), -1, activation.span)
+    if scale is not None:
+        factor = net.binary("MAX", scale, LEAST_SCALE)
+    else:
+        factor = activation.scale or _scale_for(net, _largest(net, values, activation, like), activation)
+    codes = net.binary("DIV", values, factor)
+    if activation.is_integer:
+        codes = _clip(net, net.unary("ROUND", codes), *activation.bounds)
+    else:
+        codes = _q_dq(net, codes, activation, 1.0, width)
+    values = net.multiply(codes, factor)
+    if isinstance(activation.span, int):
+        values = net.resize_columns(net.reshape(values, -1, padded), width)
+    if activation.outliers:
+        largest = net.reduce("MAX", net.unary("ABS", original), [0])
+        values = net.add("select", net.binary("LESS", largest, activation.outliers), values, original)
+    return net.cast(values, x.dtype)
+
+
+def blocks(net: Net, x: ITensor, activation: ActivationQuant, global_scale: float) -> ITensor:
+    """Rounds to NVFP4 or MX. ``x`` has rank 2 or 3, and a static last axis of two or more whole blocks."""
+    axis, element = len(x.shape) - 1, trt.fp8 if activation.format == "mxfp8" else trt.fp4
+    if activation.format != "nvfp4":
+        # Without the no-op layer, TensorRT-RTX 1.6 stores one more kernel when the length is dynamic.
+        codes = net.add("dynamic_quantize", net.no_op(x), axis, activation.block, element, trt.e8m0)
+        return net.dequantize(codes, net.last.get_output(1), x.dtype, axis=axis)
+    outer = net.floats(global_scale)
+    values, divisor = kernel_sharing.quantize_operands(net, x, global_scale, outer)
+    codes = net.add("dynamic_quantize", values, axis, activation.block, element, trt.fp8, inputs={1: divisor})
+    scales = net.dequantize(net.last.get_output(1), outer)
+    return net.cast(net.dequantize(codes, scales, axis=axis), x.dtype)
+
+
+def _q_dq(net: Net, x: ITensor, activation: ActivationQuant, scale: float, columns: int) -> ITensor:
+    """TensorRT's quantize and dequantize pair. With blocks, it takes a matrix and returns ``columns``."""
+    if block := activation.block:
+        # Pad to at least two blocks. TensorRT mistakes a single block scale for a malformed per-tensor scale.
+        padded = net.resize_columns(x, max(2, -(-x.shape[-1] // block)) * block)
+        return net.resize_columns(blocks(net, padded, activation, scale), columns)
+    dtype = x.dtype
+    if activation.bounds != INT8_RANGE:
+        x = _clip(net, net.cast(x, trt.float32), *(bound * scale for bound in activation.bounds))
+    constant = net.floats(scale)
+    element = trt.int8 if activation.is_integer else trt.fp8
+    codes = net.add("quantize", *kernel_sharing.quantize_operands(net, x, scale, constant), element)
+    return net.dequantize(codes, constant, dtype)
+
+
+def _scale_for(net: Net, largest: ITensor, activation: ActivationQuant) -> ITensor:
+    return net.binary("MAX", net.binary("DIV", largest, activation.largest), LEAST_SCALE)
+
+
+def _largest(net: Net, values: ITensor, activation: ActivationQuant, like: ITensor | None) -> ITensor:
+    """The largest magnitude in each span, outliers aside."""
+    magnitudes, rank = net.unary("ABS", values), len(values.shape)
+    if activation.outliers:
+        is_ordinary = net.binary("LESS", magnitudes, activation.outliers)
+        magnitudes = net.add("select", is_ordinary, magnitudes, net.floats(0.0, 1, 1))
+    largest = net.reduce("MAX", magnitudes, range(rank) if activation.span == "tensor" else [rank - 1])
+    if like is None or activation.span != "row" or len(axes := activation.shared_axes(len(like.shape))) == 1:
+        return largest
+    by_row = net.unflatten_rows(largest, like, 1)
+    # Several rows share a scale. The elementwise maximum only broadcasts the shared value back to each row.
+    return net.reshape(net.binary("MAX", by_row, net.reduce("MAX", by_row, axes)), -1, 1)
+
+
+def _clip(net: Net, x: ITensor, low: float, high: float) -> ITensor:
+    return net.binary("MIN", net.binary("MAX", x, low), high)

@@ -1,0 +1,53 @@
+"""The base class of the lowerings. ``refusal`` decides whether one applies, and ``emit`` only adds layers."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from trtquant.converters.net import DataType, ITensor, Net
+from trtquant.formats import ActivationQuant, QuantizedWeight
+from trtquant.ops.planning import Cost, Use
+
+
+class Lowering(ABC):
+    name: str
+    narrow = False
+    """Whether the matmul itself runs in the quantized type, and so reads the quantized input directly."""
+    decodes = False
+    """Whether a separate kernel dequantizes the weight into scratch memory on every run."""
+    has_block_dequantize = False
+    """Whether ``emit`` uses a dequantize layer with a ``block_shape``, which no transpose may move into."""
+
+    @abstractmethod
+    def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
+        """Why this lowering does not apply, or None if it does. It must have no side effects."""
+
+    @abstractmethod
+    def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
+        """Adds the layers that give the dequantized weight, in its stored shape and without ``leftover``."""
+
+    def terms(self, weight: QuantizedWeight, dtype: torch.dtype) -> list[QuantizedWeight]:
+        """Weights whose sum is this weight. Each one gets its own matmul."""
+        return [weight]
+
+    def leftover(self, weight: QuantizedWeight) -> Tensor | None:
+        """The offsets that ``emit`` leaves out, as ``[rows, groups]``. A second matmul adds their effect."""
+        return None
+
+    def cost(self, weight: QuantizedWeight, use: Use) -> Cost:
+        return Cost(weight.nbytes)
+
+    def copied_bytes(self, weight: QuantizedWeight, nbytes: int) -> int:
+        """How many of the ``nbytes`` that go to TensorRT are new copies, and not the model's own memory."""
+        return nbytes - (weight.codes.nbytes if self.takes_codes_as_they_are(weight) else 0)
+
+    def takes_codes_as_they_are(self, weight: QuantizedWeight) -> bool:
+        return weight.has_tensorrt_codes
+
+
+def has_row_scales(inputs: ActivationQuant | None, format: str) -> bool:
+    """Whether the inputs have this format and one scale per row or tensor, which can follow the matmul."""
+    if inputs is None or inputs.format != format or inputs.outliers or isinstance(inputs.span, int):
+        return False
+    return inputs.bounds[0] >= -128 and inputs.bounds[1] <= 127

@@ -1,0 +1,95 @@
+"""Lowerings for FP8 weights with float scales, in TensorRT's own FP8 type."""
+
+import math
+
+from torch import Tensor
+
+from trtquant.backend.torch_trt import trt
+from trtquant.converters.lowerings.base import Lowering, has_row_scales
+from trtquant.converters.net import DataType, ITensor, Net
+from trtquant.core.target import Target
+from trtquant.formats import Element, QuantizedWeight
+from trtquant.formats.zero_scales import with_positive_scales
+from trtquant.ops.planning import Cost, Use
+
+
+class Fp8Matmul(Lowering):
+    """With FP8 inputs, the builder fuses the dequantize layers into an FP8 matmul or convolution."""
+
+    name = "fp8_matmul"
+    narrow = True
+
+    def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
+        if reason := _refusal(weight, use.target):
+            return reason
+        if not weight.is_per_row or weight.padding:
+            return "needs one scale, or one per row"
+        fuses = has_row_scales(use.inputs, "fp8") and use.consumer in ("linear", "convolution")
+        return None if fuses and not use.rounded else "needs FP8 inputs with one scale, or one per token"
+
+    def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
+        return by_row(net, weight, trt.fp8, dtype)
+
+
+class Fp8Dequantize(Lowering):
+    """With other inputs or other blocks, a kernel dequantizes the weight on every run.
+
+    The scales are always given as block scales. With a per-tensor or per-axis scale, TensorRT-RTX 1.6 would
+    dequantize the weight while building, and store it in 16 bits.
+    """
+
+    name = "fp8_dequantize"
+    decodes = True
+    has_block_dequantize = True
+
+    def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
+        if reason := _refusal(weight, use.target):
+            return reason
+        if weight.skip or weight.count % weight.block:
+            return "needs whole blocks"
+        if (1, 1) in _blocks(weight):
+            return "needs more than one block, and more than one value in each"
+        return None
+
+    def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
+        weight = with_positive_scales(weight)
+        assert isinstance(weight.scales, Tensor)
+        (down, across), (tall, wide) = _blocks(weight)
+        codes = net.constant(weight.codes, trt.fp8, (down * tall, across * wide))
+        scales = net.floats(weight.scales.expand(down * across), down, across)
+        values = net.dequantize(codes, scales, block_shape=(tall, wide))
+        return net.reshape(net.cast(values, dtype), *weight.stored_shape)
+
+    def cost(self, weight: QuantizedWeight, use: Use) -> Cost:
+        return Cost(weight.codes.nbytes + 4 * math.prod(_blocks(weight)[0]))
+
+
+def by_row(net: Net, weight: QuantizedWeight, element: DataType, dtype: DataType) -> ITensor:
+    """Dequantizes an FP8 or INT8 weight with one scale, or one per row. The builder can fuse this form."""
+    weight = with_positive_scales(weight)
+    assert isinstance(weight.scales, Tensor)
+    codes = net.constant(weight.codes, element, weight.stored_shape)
+    if weight.blocks == 1:
+        return net.dequantize(codes, net.floats(weight.scales), dtype)
+    return net.dequantize(codes, net.floats(weight.scales, weight.blocks), dtype, axis=0)
+
+
+def _blocks(weight: QuantizedWeight) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The shape of the scales and the shape of one block. A single scale is repeated for each row."""
+    if weight.tile[0] > 1:
+        down, tall, across, wide = weight.grid
+        return (down, across), (tall, wide)
+    if weight.blocks == 1:
+        return (weight.shape[0], 1), (1, weight.row)
+    across = 1 if weight.row % weight.block else weight.row // weight.block
+    return (weight.blocks // across, across), (1, weight.block)
+
+
+def _refusal(weight: QuantizedWeight, target: Target) -> str | None:
+    if weight.element is not Element.FP8:
+        return f"needs fp8 codes, got {weight.element}"
+    if not target.has_fp8:
+        return f"needs FP8, which {target} lacks"
+    if not isinstance(weight.scales, Tensor) or not weight.is_symmetric or (weight.scales < 0).any():
+        return "needs float scales that are not negative, and no zero points"
+    return None

@@ -1,0 +1,146 @@
+"""Assembles a quantized linear layer from its chosen lowering, its input quantizer and its bias.
+
+``emit_weight`` does the same for a weight whose consumer is not a linear layer. docs/workarounds.md explains
+the no-op layers.
+"""
+
+import functools
+
+from torch import Tensor
+
+from trtquant.backend.torch_trt import trt
+from trtquant.converters.lowerings import BY_NAME, activations, offsets
+from trtquant.converters.lowerings.base import has_row_scales
+from trtquant.converters.lowerings.fp4 import Fp4Matmul
+from trtquant.converters.lowerings.int8 import Int8WeightMatmul
+from trtquant.converters.net import TORCH_FLOATS, DataType, ITensor, Net
+from trtquant.converters.workarounds import float16_overflow, joined_matmuls, mixed_dequantize
+from trtquant.formats import QuantizedLayer, QuantizedWeight
+from trtquant.formats.layer import hadamard
+from trtquant.ops.planning import PlannedLayer, kept, layer_tag
+
+
+def emit_weight(net: Net, planned: PlannedLayer, dtype: DataType) -> ITensor:
+    """The dequantized weight as the model's code sees it: unpadded, with input transforms folded in."""
+    layer, weight = planned.layer, planned.layer.weight
+    net.metadata = layer_tag(layer.name)
+    values = _dequantized(net, planned, weight, dtype)
+    if not (weight.padding or layer.transforms_input):
+        return values
+    columns = weight.stored_shape[-1]
+    rows = net.resize_columns(net.reshape(values, weight.count // columns, columns), weight.shape[-1])
+    rows = _rotated(net, rows, layer)
+    if layer.order is not None:
+        rows = _reordered(net, rows, layer.order.argsort())
+    return net.reshape(_multiplied(net, rows, layer), *weight.shape)
+
+
+def emit_linear(net: Net, x: ITensor, planned: PlannedLayer, bias: Tensor | ITensor | None) -> ITensor:
+    layer, weight, lowering = planned.layer, planned.layer.weight, BY_NAME[planned.lowering]
+    x = joined_matmuls.own_copy(net, x) if lowering.decodes else x
+    has_large_bias = x.dtype == trt.float16 and float16_overflow.can_cancel_overflow(bias)
+    dtype = trt.float32 if has_large_bias and _reads_quantized_input(planned) else x.dtype
+    # Layers with the same input, such as Q, K and V, share its quantizer. Otherwise the builder would
+    # rearrange the input's block scales once for each of them.
+    own = layer.name if layer.transforms_input or layer.weight_rounding else None
+    key = own, planned.lowering, planned.activation, weight.shape[-1], weight.padding, dtype
+    rows, factors = net.once(x, key, lambda: _left_operand(net, x, planned, dtype))
+    terms, leftover = lowering.terms(weight, TORCH_FLOATS[rows.dtype]), lowering.leftover(weight)
+    if rows.dtype == trt.float16 and (len(terms) > 1 or leftover is not None):
+        rows, factor = float16_overflow.shrunk(net, rows, terms, leftover)
+        factors = [*factors, factor]
+    elif rows.dtype == trt.float16 and has_large_bias:
+        rows, factor = float16_overflow.halved(net, rows)
+        factors = [*factors, factor]
+    if planned.lowering == Int8WeightMatmul.name and len(x.shape) > 2 and planned.activation is None:
+        # TensorRT-RTX 1.6 would undo the flattening, and it fuses this matmul only at rank 2.
+        rows = net.no_op(rows)
+    ones, outputs = [1] * (len(rows.shape) - 2), weight.shape[0]
+    y = functools.reduce(net.plus, [_matmul(net, rows, planned, term) for term in terms])
+    if leftover is not None:
+        y = net.plus(y, offsets.product(net, rows, leftover))
+    y = functools.reduce(net.multiply, factors, net.cast(y, trt.float32) if factors else y)
+    y = y if has_large_bias else net.cast(y, x.dtype)
+    if planned.lowering == Fp4Matmul.name:
+        # TensorRT-RTX 1.6 would move a later slice or transpose into the matmul, and then not fuse or fail.
+        y = net.no_op(y)
+    is_result = any(user.op == "output" for user in net.node.users)
+    if bias is not None:
+        y = net.plus(y, net.cast(net.reshape(net.tensor(bias), *ones, 1, outputs), y.dtype))
+    elif is_result and not (lowering.narrow or lowering.decodes) and len(x.shape) > 2 and -1 in x.shape:
+        # TensorRT-RTX 1.6 does not fuse a matmul that writes straight to a dynamic output, as a head does.
+        y = net.no_op(y)
+    y = net.cast(y, x.dtype)
+    return y if ones else net.unflatten_rows(y, x, outputs)
+
+
+def _matmul(net: Net, rows: ITensor, planned: PlannedLayer, weight: QuantizedWeight) -> ITensor:
+    ones, tag = [1] * (len(rows.shape) - 2), layer_tag(planned.layer.name)
+    net.metadata = tag  # The builder's log then shows which kernel dequantizes the weight, if one does.
+    matrix = net.reshape(_dequantized(net, planned, weight, rows.dtype), *ones, *weight.stored_shape)
+    net.metadata = ""
+    if net.settings.use_fp32_acc and rows.dtype == trt.float16:
+        rows, matrix = net.cast(rows, trt.float32), net.cast(matrix, trt.float32)
+    return net.times_transposed(rows, matrix, metadata=tag)
+
+
+def _dequantized(net: Net, planned: PlannedLayer, weight: QuantizedWeight, dtype: DataType) -> ITensor:
+    values = BY_NAME[planned.lowering].emit(net, weight, dtype)
+    rounding = kept(planned.layer.weight_rounding, planned.target)
+    return values if rounding is None else activations.standalone(net, values, rounding, None, None)
+
+
+def _reads_quantized_input(planned: PlannedLayer) -> bool:
+    """Whether the matmul runs in a quantized type. W4A8 does too, with a weight rounded to FP8."""
+    activation, rounding = planned.activation, kept(planned.layer.weight_rounding, planned.target)
+    is_w4a8 = rounding and activation and has_row_scales(activation, "fp8") and activation.scale
+    return BY_NAME[planned.lowering].narrow or bool(is_w4a8)
+
+
+def _left_operand(
+    net: Net, x: ITensor, planned: PlannedLayer, dtype: DataType
+) -> tuple[ITensor, list[ITensor | float]]:
+    """The matmul's input, transformed and quantized, and any factors that the result must be multiplied by.
+
+    The input is usually flattened to a matrix. Its width comes from the weight, and so is static. ``dtype``
+    is the type that a quantized input is dequantized to.
+    """
+    layer, activation = planned.layer, planned.activation
+    features, stored, shape = layer.weight.shape[-1], layer.weight.stored_shape[-1], tuple(x.shape)
+    is_plain_fp4 = planned.lowering == Fp4Matmul.name and not layer.transforms_input and features == stored
+    if is_plain_fp4 and activation and activation.scale and shape[2:] == (stored,) and -1 in shape:
+        # Keep this input at rank 3, because flattening it would cost a kernel.
+        return activations.blocks(net, net.cast(x, dtype), activation, activation.scale), []
+    rows = _multiplied(net, net.reshape(x, -1, features), layer)
+    rows = _rotated(net, rows if layer.order is None else _reordered(net, rows, layer.order), layer)
+    if activation is None:
+        return net.resize_columns(rows, stored), []
+    if _reads_quantized_input(planned):
+        rows = rows if activation.block else net.resize_columns(rows, stored)
+        return activations.for_narrow_matmul(net, net.cast(rows, dtype), activation, stored, x)
+    rows = net.resize_columns(activations.rounded(net, rows, activation, None, x), stored)
+    if not (activation.is_integer or BY_NAME[planned.lowering].decodes):
+        rows = mixed_dequantize.as_plain_floats(net, rows)
+    return rows, []
+
+
+def _multiplied(net: Net, rows: ITensor, layer: QuantizedLayer) -> ITensor:
+    """Applies the pre-quant scale of AWQ or SmoothQuant."""
+    if layer.multiplier is None:
+        return rows
+    dtype = rows.dtype if layer.multiplier.dtype == TORCH_FLOATS[rows.dtype] else trt.float32
+    factors = net.floats_as(layer.multiplier, dtype, 1, rows.shape[1])
+    return net.cast(net.multiply(net.cast(rows, dtype), factors), rows.dtype)
+
+
+def _reordered(net: Net, rows: ITensor, order: Tensor) -> ITensor:
+    return net.add("gather", rows, net.literal(order.int()), 1)
+
+
+def _rotated(net: Net, rows: ITensor, layer: QuantizedLayer) -> ITensor:
+    """Multiplies each group of columns by the Hadamard matrix that the weight was rotated with."""
+    if not (size := layer.rotation):
+        return rows
+    matrix = net.literal(hadamard(size).to(TORCH_FLOATS[rows.dtype]))
+    groups = net.times_transposed(net.reshape(rows, -1, size), matrix, metadata="")
+    return net.reshape(groups, -1, rows.shape[1])

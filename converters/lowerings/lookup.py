@@ -1,0 +1,154 @@
+"""The fallback lowerings, which between them take any weight on any GPU.
+
+The codes become floats, through a table if need be, and elementwise layers apply the scales and offsets. The
+result is exact and the weight stays packed in the plan, but a kernel dequantizes it on every run.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from trtquant.backend.torch_trt import trt
+from trtquant.converters.lowerings.base import Lowering
+from trtquant.converters.net import TORCH_FLOATS, DataType, ITensor, Net
+from trtquant.formats import Element, QuantizedWeight
+from trtquant.formats.packing import unpack
+from trtquant.ops.planning import Cost, Use
+
+_VECTOR = 16
+
+
+class Lookup(Lowering):
+    """Each code is an index into a table of values, as NF4 needs."""
+
+    name = "lookup"
+    decodes = True
+
+    def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
+        if weight.element.bits == 4 and not use.target.has_int4:
+            return f"needs INT4, which {use.target} lacks"
+        return "needs 4- or 8-bit codes" if weight.element.bits == 2 else None
+
+    def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
+        arithmetic = dtype if _stays_in_dtype(weight, TORCH_FLOATS[dtype]) else trt.float32
+        return net.cast(self._decode(net, weight, weight.stored_shape, arithmetic), dtype)
+
+    def cost(self, weight: QuantizedWeight, use: Use) -> Cost:
+        floats = [part for part in (weight.scales, weight.offset) if isinstance(part, Tensor)]
+        widening = sum(4 * part.numel() - part.nbytes for part in floats)
+        return Cost(weight.nbytes + (0 if _stays_in_dtype(weight, use.dtype) else widening))
+
+    def takes_codes_as_they_are(self, weight: QuantizedWeight) -> bool:
+        return weight.element is not Element.INT4 or weight.has_tensorrt_codes
+
+    def _decode(self, net: Net, weight: QuantizedWeight, shape: tuple[int, ...], dtype: DataType) -> ITensor:
+        grid, per_block = weight.grid, weight.scale_grid
+        if weight.blocks == 1:  # Split the one block into rows, so that its scale can be a vector.
+            grid = (weight.block // (width := math.gcd(weight.block, _VECTOR)), width)
+
+        def block_constant(values: Tensor) -> ITensor:
+            """A constant that broadcasts over the blocks.
+
+            A single float is repeated to the smallest such shape that has several elements, because
+            TensorRT-RTX 1.6 stores a separate kernel for each layer that has a scalar constant.
+            """
+            if values.numel() > 1 or not values.is_floating_point():
+                return net.floats_as(values, dtype, *per_block)
+            along_block = (*[1] * (len(grid) - 1), grid[-1])
+            shape = min(per_block, along_block, key=lambda s: (max(s) == 1, math.prod(s)))
+            return net.floats_as(values.expand(shape), dtype, *shape)
+
+        if isinstance(weight.scales, Tensor):
+            scales = block_constant(weight.scales)
+        else:
+            scales = self._decode(net, weight.scales, per_block, dtype)
+        values, filled = net.cast(self._values(net, weight), dtype), weight.blocks * weight.block
+        if math.prod(values.shape) != filled:
+            values = net.flat_slice(values, 0, filled)
+        values = net.reshape(values, *grid)
+        if weight.zero_points is not None:
+            values = net.binary("SUB", values, block_constant(weight.zero_points))
+        values = net.multiply(values, scales)
+        if weight.offset is not None:
+            values = net.plus(values, block_constant(weight.offset))
+        if filled != weight.count - weight.skip:
+            values = net.flat_slice(values, weight.skip, weight.count - weight.skip)
+        return net.reshape(values, *shape)
+
+    def _values(self, net: Net, weight: QuantizedWeight) -> ITensor:
+        values = _look_up(net, _signed(net, weight, weight.codes, weight.element.bits), weight.code_values())
+        if not weight.high_first:
+            return values
+        # Swap each pair of values in the network, so that the build needs no swapped copy of the codes.
+        pairs = net.reshape(values, *values.shape[:-1], values.shape[-1] // 2, 2)
+        return net.add("slice", pairs, (0, 0, 1), pairs.shape, (1, 1, -1))
+
+
+class IntDequantize(Lookup):
+    """Integer codes are their own values, so they need no table."""
+
+    name = "int_dequantize"
+
+    def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
+        if weight.element not in (Element.INT4, Element.INT8):
+            return f"needs int4 or int8 codes, got {weight.element}"
+        return super().refusal(weight, use)
+
+    def cost(self, weight: QuantizedWeight, use: Use) -> Cost:
+        if use.consumer == "convolution" and use.inputs is not None and use.inputs.is_integer:
+            note = "TensorRT has no integer convolution for it, so it convolves the rounded values as floats."
+            return Cost(super().cost(weight, use).nbytes, note=note)
+        return super().cost(weight, use)
+
+    def _values(self, net: Net, weight: QuantizedWeight) -> ITensor:
+        if weight.element not in (Element.INT4, Element.INT8):  # Quantized scales may need a table.
+            return super()._values(net, weight)
+        return _signed(net, weight, weight.tensorrt_codes(), weight.element.bits)
+
+
+class ByteLookup(Lookup):
+    """For INT2, and for GPUs without INT4. Each byte indexes a 256-row table of its codes' values."""
+
+    name = "byte_lookup"
+
+    def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
+        return None
+
+    def _values(self, net: Net, weight: QuantizedWeight) -> ITensor:
+        codes = unpack(torch.arange(256).view(256, 1), weight.element.bits, high_first=weight.high_first)
+        table = weight.code_values().cpu()[codes].squeeze(1)
+        return _look_up(net, _signed(net, weight, weight.codes, 8), table)
+
+
+def _stays_in_dtype(weight: QuantizedWeight, dtype: torch.dtype) -> bool:
+    """Whether to dequantize in the layer's own type. In float32, the builder would store wider scales.
+
+    Integer codes are exact in that type, so the values equal those that the source library computes.
+    """
+    floats = (weight.scales,) if weight.offset is None else (weight.scales, weight.offset)
+    is_integer = weight.element in (Element.INT2, Element.INT4, Element.INT8)
+    return is_integer and all(isinstance(part, Tensor) and part.dtype == dtype for part in floats)
+
+
+def _signed(net: Net, weight: QuantizedWeight, data: Tensor, bits: int) -> ITensor:
+    """Reads the bytes as signed integers of this width, as floats. A short last block is padded.
+
+    TensorRT has no unsigned codes, and only a dequantize layer may read an INT4 constant, so we use one with
+    a scale of 1.
+    """
+    block_bits = weight.block * weight.element.bits
+    nbytes = -(-weight.blocks * block_bits // 8)
+    data = pad(data, (0, nbytes - data.numel())) if nbytes > data.numel() else data
+    rows = 1 if block_bits % 8 else weight.blocks
+    codes = net.constant(data, trt.int4 if bits == 4 else trt.int8, (rows, nbytes * 8 // bits // rows))
+    return net.dequantize(codes, net.floats(1.0))
+
+
+def _look_up(net: Net, signed: ITensor, table: Tensor) -> ITensor:
+    """The table is indexed by unsigned codes. Rotating it by half its length makes it fit signed codes."""
+    half = len(table) // 2
+    shift = net.literal(torch.tensor([[half]], dtype=torch.int32))
+    index = net.plus(net.cast(signed, trt.int32), shift)
+    return net.add("gather", net.floats(table.roll(half, 0), *table.shape), index, 0)

@@ -1,0 +1,152 @@
+"""``trtquant doctor``, and how the commands behave on a terminal and in a pipe."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from commands import COMMAND
+from torch import nn
+
+import trtquant
+from trtquant.backend.builder import can_build
+from trtquant.backend.torch_trt import VERSION
+from trtquant.cli import doctor
+from trtquant.core.target import TARGETS, Target
+from trtquant.recipes.calibration_data import Data
+from trtquant.recipes.quantize import Quantization
+
+SAMPLE = str(Path(__file__).parents[1] / "samples" / "format-1")
+
+
+def test_a_sound_installation(run):
+    status, out, _ = run("doctor --json")
+    data = json.loads(out)
+    assert (status, data["problems"], data["tensorrt"]) == (0, [], {"flavour": "rtx", "version": VERSION})
+    assert data["versions"]["torch"] == torch.__version__.partition("+")[0]
+    assert [row["target"] for row in data["targets"] if not row["build"]] == ["sm90", "sm100", "sm103"]
+    assert any(row["run"] for row in data["targets"]) == bool(data["gpus"]) == (Target.present() is not None)
+    assert "matched eager" in data["self_test"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_its_table_of_formats_says_what_a_build_gives(target):
+    """Where this TensorRT cannot build for the target, the chosen lowering stands in for the build."""
+    x, table = torch.randn(4, 256).half(), doctor.formats_of(target)
+    layers = [
+        Quantization(format).apply(nn.Sequential(nn.Linear(256, 256)).half(), Data.of_call(x))
+        for format in table
+    ]
+    lowered = trtquant.lower(nn.Sequential(*layers), (x,), target=str(target))
+    report = lowered.build(self_check=False).report if can_build(target) else lowered.report
+
+    assert [row.format for row in report.layers] == list(table) == ["nvfp4", "fp8", "int8", "int4", "nf4"]
+    for row in report.layers:
+        said = table[row.format]
+        is_fused = row.fused if can_build(target) else row.lowering.endswith("_matmul")
+        assert (said == "fused") is is_fused, row.format
+        if row.format in ("int4", "nf4"):  # These recipes quantize only the weights.
+            assert (row.input_format, "unquantized" in said) == (None, False), row.format
+        else:
+            assert row.input_format == (None if "unquantized" in said else row.format), row.format
+
+
+@pytest.mark.parametrize(
+    ("versions", "what", "cure"),
+    [
+        ({"torch": "2.13.0"}, "torch is 2.13.0, but trtquant needs", "pip install 'torch<2.15,>=2.14'"),
+        ({"onnx": None}, "onnx is not installed", "pip install 'onnx>="),
+        (
+            {"torch-tensorrt": "2.14.0"},
+            "are both installed",
+            "pip uninstall -y torch-tensorrt-rtx torch-tensorrt",
+        ),
+        ({"torch-tensorrt-rtx": None}, "Torch-TensorRT is not installed", "trtquant[datacenter]"),
+    ],
+)
+def test_each_wrong_package_has_a_cure(run, monkeypatch, versions, what, cure):
+    real = doctor._version
+    monkeypatch.setattr(doctor, "_version", lambda name: versions.get(name, real(name)))
+    monkeypatch.setattr(doctor, "_probe", lambda *_: None)
+    status, out, _ = run("doctor")
+    assert (status, out.count("Problem: ")) == (1, 1)
+    assert what in out
+    assert cure in out
+
+
+def test_an_installation_that_does_not_import_is_a_finding(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "trtquant.backend.builder", None)
+    status, out, _ = run("doctor")
+    assert (status, "does not work here (ModuleNotFoundError" in out) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("driver", "cuda", "cure"),
+    [
+        (None, "13.0", "--gpus all"),
+        ("12.8", "13.0", "Upgrade"),
+        ("13.1", "13.0", "nvidia-smi"),
+        ("13.0", None, "PyPI"),
+    ],
+)
+def test_each_reason_for_no_gpu_has_a_cure(driver, cuda, cure):
+    assert cure in doctor.gpu_finding(driver, cuda)[1]
+
+
+@pytest.mark.slow
+def test_a_user_with_no_account_is_told_so():
+    script = "import os, trtquant; os.getuid = lambda: 2**31 - 7; trtquant.settings"
+    assert (
+        "needs an account for user"
+        in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    )
+
+
+def test_the_version():
+    assert subprocess.check_output([*COMMAND, "--version"], text=True) == f"trtquant {trtquant.__version__}\n"
+
+
+def test_a_reader_that_has_gone_gives_no_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = subprocess.run([*COMMAND, "inspect", SAMPLE], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (141, b"")
+
+
+@pytest.mark.slow
+def test_a_terminal_gets_progress_with_no_colour_and_v_gets_tensorrts_log(workplace):
+    def shown(*flags):
+        ours, theirs = pty.openpty()
+        line = [
+            *COMMAND,
+            "build",
+            "sources.py:dense",
+            "--quantize",
+            "nf4",
+            "--target",
+            "sm120",
+            "-o",
+            "out",
+            *flags,
+        ]
+        process, text = (
+            subprocess.Popen(line, stdout=theirs, stderr=theirs, env=os.environ | {"NO_COLOR": "1"}),
+            b"",
+        )
+        os.close(theirs)
+        with pytest.raises(OSError, match="Input/output"):  # noqa: PT012  How a terminal ends.
+            while True:
+                text += os.read(ours, 1 << 16)
+        os.close(ours)
+        assert (process.wait(), b"\x1b" in text) == (0, False)
+        return text.decode()
+
+    plain, verbose = shown(), shown("-v")
+    assert "\rBuilding the engine... 0 s" in plain
+    assert ("Total Weights Memory" in plain, "Total Weights Memory" in verbose) == (False, True)

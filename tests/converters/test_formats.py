@@ -1,0 +1,104 @@
+"""Every format on every GPU family: packed, right, and as docs/formats.md has it."""
+
+import functools
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from all_formats import FORMATS, made
+from models import error, exported, mlp
+from torch.export import Dim
+from zoo import WEIGHT_ONLY, ZOO, reference
+
+import trtquant
+from trtquant.backend.torch_trt import trt
+from trtquant.converters.lowerings import activations
+
+QUICK = ("quanto int4", "comfy-kitchen INT8, rotated", "ModelOpt SmoothQuant", "GPTQ, 4 bits, act-order")
+KERNEL_CODE = 768 << 10
+# docs/evidence.md says why.
+OVER_THE_BOUND = {
+    ("comfy-kitchen NVFP4, from_float", "sm120"),
+    ("GPTQ, 3 bits", "sm120"),
+    ("GPTQ, 3 bits", "sm89"),
+}
+
+
+@functools.cache
+def documented():
+    text = (Path(__file__).parents[2] / "docs/formats.md").read_text()
+    table = text.partition("## By GPU family")[2].partition("\n## ")[0]
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in re.findall(r"(?m)^\|.*", table)]
+    return {name: {"sm120": new, "sm89": old} for name, new, old in rows[2:]}
+
+
+def cell(report):
+    """Every layer of the model gives the same."""
+    rows = [row for row in report.layers if row.weights]
+    exact = "exact" if all(row.exact for row in report.layers) else "not exact"
+    (text,) = {
+        f"`{r.lowering}`, {r.bits_per_weight:.2f}, {exact}, {'fused' if r.fused else 'not fused'}"
+        for r in rows
+    }
+    assert len(rows) == 2
+    return text
+
+
+def test_the_table_has_every_format():
+    assert documented().keys() == FORMATS.keys()
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in FORMATS]
+)
+def test_an_mlp_stays_packed_and_matches_its_source(name, tmp_path):
+    format, x = FORMATS[name], torch.randn(2, 8, 1024).to(FORMATS[name].dtype)
+    model, source = made(name, tmp_path, x)
+    dynamic = ({1: Dim("tokens", min=1, max=64)},)
+    for built, sibling in (("sm120", "sm100"), ("sm89", "sm90")):
+        lowered = trtquant.lower(model, (x,), dynamic_shapes=dynamic, target=built)
+        report = lowered.build().report
+        is_exact = all(row.exact for row in report.layers)
+        expected = reference(source, x, quantized_inputs=is_exact)
+        other = trtquant.lower(model, (x,), target=sibling)
+        assert [row.lowering for row in other.report.layers] == [row.lowering for row in report.layers]
+        for result in (lowered.simulate(x), other.simulate(x), trtquant.prepare(model, target=built)(x)):
+            assert error(result.detach(), expected) < (format.limit if is_exact else WEIGHT_ONLY)
+        is_within = report.plan_bytes <= 1.05 * 2**18 * format.bits + KERNEL_CODE
+        assert is_within != ((name, built) in OVER_THE_BOUND)
+        assert cell(report) == documented()[name][built]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [n for n in ZOO if n.startswith("ModelOpt") and not n.endswith(("compressed", "static"))]
+)
+def test_a_modelopt_model_that_is_already_exported_gives_the_same(name):
+    x = torch.randn(2, 8, 256).half()
+    model = ZOO[name].quantize(mlp(256), x)
+    direct = trtquant.lower(model, (x,), target="sm120")
+    from_graph = trtquant.lower(exported(model, x), target="sm120")
+
+    def outline(report):
+        return [(r.name, r.format, r.lowering, r.input_format, r.exact) for r in report.layers]
+
+    assert outline(from_graph.report) == outline(direct.report)
+    assert error(from_graph.simulate(x), reference(model, x)) < ZOO[name].limit
+
+
+def test_the_builder_takes_no_run_time_global_scale(monkeypatch):
+    """The probe behind the extra kernels of NVFP4 inputs that have no calibrated scale."""
+
+    def at_run_time(net, x, activation, columns, *_):
+        scale = net.reduce("MAX", net.cast(x, trt.float32), [0, 1], keep=False)
+        codes = net.add("dynamic_quantize", x, 1, 16, trt.fp4, trt.fp8)
+        net.last.set_input(1, scale)
+        return net.cast(
+            net.dequantize(codes, net.dequantize(net.last.get_output(1), scale), axis=1), x.dtype
+        ), []
+
+    monkeypatch.setattr(activations, "for_narrow_matmul", at_run_time)
+    x = torch.randn(8, 64).half()
+    with pytest.raises(trtquant.TrtQuantError, match="build-time constant"):
+        trtquant.build(ZOO["ModelOpt NVFP4"].quantize(mlp(), x), (x,), target="sm120", self_check=False)

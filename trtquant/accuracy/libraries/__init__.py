@@ -1,0 +1,73 @@
+"""Makes each source library's layers run as the reference of a check.
+
+They have to run without a GPU, and to leave an input unquantized if the target lacks its type. Nothing here
+may use a reader, because a fault in a reader must not change the reference too. Each library has a file in
+this folder, which may define any of these functions:
+
+- ``adjust(name, module, target)`` edits one module in the reference's copy of the model.
+- ``running(target)`` is a context manager around each call. It is used if the library has been imported.
+- ``needs_floats(x, weight, target)`` says whether a matmul's operands must be dequantized first.
+- ``use_float_kernels(module)`` prepares a module for the ``dequantized`` reference.
+- ``reload(loaded, directory, dtype, device)`` loads a checkpoint that the library saved. It returns the
+  model, and the names of the tensors that it could not load.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from torch.overrides import TorchFunctionMode
+
+from trtquant.core.libraries import LIBRARIES, functions
+from trtquant.core.target import Target
+
+
+def adjust(model: nn.Module, target: Target) -> None:
+    """Edits a copy of the model. The copy shares tensors with the user's model, so none may be written to."""
+    for name, module in list(model.named_modules()):
+        for adjust_module in functions(__name__, "adjust").values():
+            adjust_module(name, module, target)
+
+
+@contextmanager
+def running(target: Target) -> Iterator[None]:
+    # Without force_eager, bitsandbytes would compile C++.
+    with _MatmulFallback(target), torch.compiler.set_stance("force_eager"), ExitStack() as stack:
+        for key, library_running in functions(__name__, "running").items():
+            if LIBRARIES[key].module in sys.modules:
+                stack.enter_context(library_running(target))
+        yield
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Suspends the reference's function modes and autocast, so that they do not affect the code in a hook."""
+    with ExitStack() as stack:
+        while torch.overrides._get_current_function_mode() is not None:
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        yield
+
+
+def plain(value: Any) -> Any:
+    """Dequantizes the tensor subclasses that quanto, comfy-kitchen and torchao pass between layers."""
+    is_quantized = isinstance(value, Tensor) and type(value).dequantize is not Tensor.dequantize
+    return value.dequantize() if is_quantized else value
+
+
+class _MatmulFallback(TorchFunctionMode):
+    """Dequantizes the operands of ``linear`` where a library's own kernel cannot be used."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self.target = target
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tests = functions(__name__, "needs_floats").values()
+        if func is linear and len(args) > 1 and any(test(*args[:2], self.target) for test in tests):
+            args = [plain(arg) for arg in args]
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,137 @@
+"""A command's ``--quantize`` step: finds real data, applies the recipe, and measures the accuracy lost."""
+
+import glob
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from trtquant import families
+from trtquant.accuracy import sample_files
+from trtquant.cli import check_inputs, example_call, huggingface
+from trtquant.cli.job import COMPARING, Job
+from trtquant.cli.sources import Source
+from trtquant.compiler import pipeline
+from trtquant.compiler.requantize import embeddings_and_heads
+from trtquant.core.errors import InputError, about, blaming_input
+from trtquant.core.libraries import RECIPES
+from trtquant.core.logs import progress
+from trtquant.core.options import Options
+from trtquant.families.example_inputs import infer
+from trtquant.families.family import unwrapped
+from trtquant.manifest.float_comparison import FloatComparison
+from trtquant.recipes import loss_check
+from trtquant.recipes.calibration_data import NO_DATA, Data, looks_made_up
+from trtquant.recipes.float_outputs import FloatOutputs
+from trtquant.recipes.quantize import Quantization
+from trtquant.recipes.sample_calls import Call, CallTemplate
+
+_SKIPPED = "the comparison with the float model was left out"
+_GIVE_DATA = "Give real inputs with --inputs, as safetensors or npz"
+
+
+@dataclass(frozen=True)
+class Quantized:
+    options: Options
+    """The options to lower the quantized model with."""
+    comparison: FloatComparison | None = None
+    failures: Sequence[str] = ()
+
+
+def quantize(source: Source, job: Job) -> Quantized:
+    """Replaces ``source.model`` with the quantized model, if the job has ``--quantize``."""
+    if job.quantize is None:
+        return Quantized(job.options)
+    assert isinstance(source.model, nn.Module)
+    if not (source.brings_inputs or job.inputs) and (family := families.of(source.model)) is not None:
+        source.model = family.part(source.model)
+    model, embeddings = source.model, bool(job.options.quantize_embeddings)
+    quantization = Quantization(
+        job.quantize, job.include or (), job.exclude or (), job.kind == "huggingface", embeddings
+    )
+    with about(job.source):
+        quantization.check_model(model)
+    compares = job.command in COMPARING and job.float_comparison
+    needs_data = RECIPES[job.quantize].calibrates or (compares and job.samples is None)
+    found = _real_data(source, job) if needs_data else NO_DATA
+    with about(job.source):
+        quantization.refuse_without_data(calibration := found.to_calibrate())
+    data = _from_file(job.samples, source, job) if compares and job.samples else found
+    if job.max_loss is not None and not data.calls:
+        raise InputError(f"--max-loss needs real data, and {data.name}. {_GIVE_DATA}.")
+    # requantize only changes quantized layers, so it needs no patterns. quantize_embeddings changes float
+    # layers, so it must still be told which embeddings the patterns exclude.
+    dense = embeddings_and_heads(model) if embeddings else set()
+    kept = [name for name, m in model.named_modules() if m in dense and not quantization.selects(name)]
+    options, before = job.options.but(exclude=tuple(map(glob.escape, kept))), None
+    if compares and data.calls:
+        progress.info("Running the float model")
+        with about(data.name):
+            before = FloatOutputs(model, data.calls, options.gpu, logits=job.logits)
+    progress.info("Quantizing to %s", job.quantize)
+    with about(job.source):
+        source.model = model = quantization.apply(model, calibration)
+    if before is None:
+        cause = f"there is no real data: {data.name}. {_GIVE_DATA}" if compares else _SKIPPED
+        return Quantized(options, FloatComparison(recipe=job.quantize, not_compared=cause))
+
+    # Compare the prepared model, which like the engine has requantized weights and only the target's types.
+    prepared = pipeline.prepared_copy(model, options).module
+    progress.info("Comparing with the float model")
+    with about(data.name):
+        if not (losses := before.losses(prepared)):
+            raise InputError("the float model has no finite output for it. Check the inputs and --dtype.")
+    verdict = loss_check.judged(job.quantize, data, calibration, len(before), losses, job.max_loss)
+    return Quantized(options, *verdict)
+
+
+def _real_data(source: Source, job: Job) -> Data:
+    """The data from ``--calibration``, or else the inputs that the model came with, or the built-in text."""
+    model: Any = source.model
+    if job.calibration_samples is not None:
+        return _from_file(job.calibration_samples, source, job)
+    if source.brings_inputs:
+        calls = [(source.args, source.kwargs)]
+        return Data("the function's inputs", calls, looks_made_up(calls))
+    takes_text = job.kind == "huggingface" and huggingface.takes_text(model)
+    if job.calibration is not None:
+        if not takes_text:
+            raise InputError(
+                f"{job.source} takes no text. Give --calibration a safetensors or npz file of inputs."
+            )
+        return Data("the text of --calibration", _text_calls(model, job))
+    if not takes_text:
+        return NO_DATA
+    try:
+        return Data("the built-in text", _text_calls(model, job))
+    except InputError as error:
+        return Data(f"the built-in text cannot be used ({str(error).rstrip('.')})")
+
+
+def _from_file(name: str, source: Source, job: Job) -> Data:
+    samples, model = sample_files.read(name), source.model
+    assert isinstance(model, nn.Module)
+    with about(name):
+        if source.brings_inputs or job.inputs or families.of(model) is None:
+            specs = job.specs or check_inputs.implied_specs(job, source, None, samples)
+            call = example_call.call_for(source, specs)
+            batches = {name: spec.axes[0] for name, spec in call.specs.items()}
+            template = CallTemplate(model, call.args, call.kwargs, batches)
+        else:
+            inferred = infer(model, job.options.but(kv_cache=False))
+            template = CallTemplate(unwrapped(inferred.module), (), inferred.values(), {}, inferred.family)
+        return Data(Path(name).name, template.calls_in(samples))
+
+
+def _text_calls(model: Any, job: Job) -> list[Call]:
+    calls: list[Call] = [
+        ((window,), {"decoder_input_ids": window} if model.config.is_encoder_decoder else {})
+        for window in huggingface.token_windows(job, model)
+    ]
+    if families.of(model) is None:  # An unknown model may also need another input, such as an image.
+        with blaming_input("the model does not run on text alone", "Give a file of inputs."), torch.no_grad():
+            model(*calls[0][0], **calls[0][1])
+    return calls

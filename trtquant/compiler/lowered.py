@@ -1,0 +1,168 @@
+"""A model as a TensorRT network, ready to be simulated or built."""
+
+import dataclasses
+import hashlib
+import json
+import tempfile
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trtquant.backend import builder, definition
+from trtquant.backend.builder_log import BuilderLog, capture_log
+from trtquant.backend.torch_trt import FLAVOUR, VERSION, trt
+from trtquant.compiler import resources
+from trtquant.compiler.dense_guard import DenseGuard
+from trtquant.compiler.self_check import Budget, Subject, run_self_check
+from trtquant.core import mapped_files
+from trtquant.core.errors import BuildError
+from trtquant.core.locking import one_at_a_time
+from trtquant.core.logs import progress
+from trtquant.core.target import Target
+from trtquant.manifest.engine_json import Manifest, TensorRT
+from trtquant.manifest.report import LayerReport, Report, SelfCheck
+from trtquant.manifest.signature import Signature
+from trtquant.network import onnx
+from trtquant.network.from_tensorrt import read_network
+from trtquant.network.layers import Network
+from trtquant.network.simulator import Values, simulate
+from trtquant.ops.planning import layer_tag
+from trtquant.ops.weight_traffic import decoded_each_run, read_once
+from trtquant.runtime.base import Runnable
+from trtquant.runtime.engine import Engine
+
+
+class Lowered(Runnable):
+    """A model as a TensorRT network, from ``trtquant.lower``. It can be simulated on the CPU, or built."""
+
+    def __init__(
+        self,
+        _definition: definition.Definition,
+        _target: Target,
+        _signature: Signature,
+        _report: Report,
+        _tokenizer: bytes | None,
+        _subject: Subject,
+    ) -> None:
+        super().__init__(_signature, _tokenizer)
+        self._definition, self._report, self._subject = _definition, _report, _subject
+        self._target = _target
+        self._kept: Values | None = None
+
+    @property
+    def network(self) -> Any:
+        """The ``tensorrt.INetworkDefinition``. It points into this object's memory, so keep this alive."""
+        return self._definition.network
+
+    @property
+    def report(self) -> Report:
+        """What happened to each layer. Sizes and fusion are None, since only a build shows them."""
+        return self._report
+
+    def simulate(self, /, *inputs: Any, **kwargs: Any) -> Any:
+        """Runs the TensorRT network on the CPU simulator, and returns what the model's forward returns."""
+        return self._run(*inputs, **kwargs)
+
+    @property
+    def _device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def _execute(self, tensors: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+        """Dequantized weights are cached from the second call on, since most networks are run once."""
+        outputs = simulate(self._layers, tensors, self._kept)
+        self._kept = self._kept or {}
+        return outputs
+
+    def build(self, *, self_check: bool = True) -> Engine:
+        """Runs TensorRT's builder in this process, and returns the engine.
+
+        The plan is written to a temporary file and mapped from there. ``self_check=False`` skips the op-by-op
+        comparison with PyTorch that comes first.
+        """
+        return self._build(resources.temporary_directory(), self_check=self_check)
+
+    @one_at_a_time()
+    def _build(
+        self, directory: Path, arguments: list[str] | None = None, *, self_check: bool = True
+    ) -> Engine:
+        builder.check_can_build(self._target)
+        self._needs.require(directory)
+        checked = self._self_check() if self_check else None
+        progress.info("Building the engine")
+        try:
+            with tempfile.TemporaryFile(dir=directory) as file:
+                log = builder.build_plan(self._definition, self._target, file)
+                plan, checksum = mapped_files.mapped(file), mapped_files.checksum(file)
+        except OSError as error:
+            raise BuildError(
+                f"{directory}: could not write the plan ({error.strerror}). {resources.MORE_DISK}"
+            ) from error
+        report = self._measured(len(plan), log)
+        report = dataclasses.replace(
+            report, notes=report.notes + DenseGuard(self._definition).check(log), self_check=checked
+        )
+        bundle = self._tokenizer_bundle
+        manifest = Manifest(
+            report.target,
+            TensorRT(FLAVOUR, VERSION),
+            checksum,
+            self._signature,
+            report,
+            arguments=arguments,
+            tokenizer_sha256=None if bundle is None else hashlib.sha256(bundle).hexdigest(),
+        )
+        engine = Engine(manifest, plan, bundle)
+        engine._adapters = self._adapters
+        return engine
+
+    def _self_check(self) -> SelfCheck:
+        progress.info("Comparing the network with PyTorch")
+        return run_self_check(self._subject, self._layers, Budget.of(self._needs))
+
+    def _write_onnx(self, path: Path) -> None:
+        progress.info("Writing the ONNX file")
+        ranges = {
+            b.name: {"min": b.min_shape, "opt": b.opt_shape, "max": b.max_shape}
+            for b in self._signature.inputs
+        }
+        properties = {"target": self._report.target, "input_shapes": json.dumps(ranges)}
+        onnx.write(self._layers, path, properties)
+
+    @property
+    def _needs(self) -> resources.Needs:
+        return resources.Needs(self._definition.constant_bytes, 0, len(self._report.layers))
+
+    @cached_property
+    def _layers(self) -> Network:
+        # TensorRT warns of each attribute that an input overrides.
+        with one_at_a_time(), capture_log(quiet=True):
+            marks, named = self._definition.marks, self._definition.named.items()
+            return read_network(trt, self.network, self._definition, marks, named)
+
+    def _measured(self, plan_bytes: int, log: BuilderLog) -> Report:
+        return dataclasses.replace(
+            self._report,
+            layers=tuple(_as_built(row, log) for row in self._report.layers),
+            plan_bytes=plan_bytes,
+            weight_bytes=log.totals.get("Weights"),
+            scratch_bytes=log.totals.get("Activation"),
+            kernels=None if log.kernels is None else len(log.kernels),
+        )
+
+
+def _as_built(row: LayerReport, log: BuilderLog) -> LayerReport:
+    """Adds to a layer's row what the builder's log shows: whether it was fused, or stored as floats."""
+    tag = layer_tag(row.name)
+    fused, note = log.fused(tag, row.weights), ""
+    if row.weights and log.dense_bytes(tag, row.weights):
+        note = "TensorRT decoded this weight while building, so the plan holds it dense."
+        row = read_once(row, row.fp16_bytes)
+    elif fused and row.bytes_read and row.bytes_written:
+        row = read_once(row, row.bytes_read - row.bytes_written)
+    elif fused is False and row.lowering.endswith("_matmul") and row.bytes_read is not None:
+        note = "TensorRT did not fuse this layer, so its weight is decoded on every run."
+        row = decoded_each_run(row, row.fp16_bytes or 0)
+    return dataclasses.replace(row, fused=fused, note=f"{row.note} {note}".strip())

@@ -1,0 +1,206 @@
+"""Makes a copy of the model in which quantized layers are plain buffers and ``trtquant::`` ops.
+
+This has to happen before export, because the source libraries' own modules and tensor subclasses either fail
+to export or are folded to floats by Torch-TensorRT.
+"""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from trtquant import readers
+from trtquant.compiler import comfy_inputs, copying
+from trtquant.compiler.requantize import SOURCE, Requantizer
+from trtquant.compiler.resources import Needs
+from trtquant.converters.lowerings import BY_NAME, LOWERINGS
+from trtquant.core.errors import InputError
+from trtquant.core.options import Options
+from trtquant.core.target import Target
+from trtquant.core.wording import some
+from trtquant.manifest.report import LayerReport
+from trtquant.ops import modules
+from trtquant.ops.modules import PackedLinear, PackedWeight, Quantize
+from trtquant.ops.planning import Consumer, choose_lowering
+from trtquant.readers.comfy_kitchen import is_comfy
+from trtquant.readers.modelopt_quantizer import NotCalibrated
+from trtquant.readers.results import Bypassed, InGraph, Linear, Packed, Tensors
+
+PENDING = "pending"
+_PENDING_NOTE = "The model's own code calls this quantizer, so it gets its lowering after export."
+_NO_CACHE = "The model is exported with use_cache=False, so it returns no KV cache."
+
+
+@dataclass(frozen=True)
+class Prepared:
+    module: nn.Module
+    layers: tuple[LayerReport, ...]
+    notes: tuple[str, ...]
+    needs: Needs
+
+
+def prepare(model: nn.Module, options: Options) -> Prepared:
+    survey = _Survey(model, options)
+    for path, module in model.named_modules():
+        if module not in survey.absorbed:
+            survey.visit(path, module)
+    if survey.uncalibrated and all(row.name.endswith("weight_quantizer") for row in survey.rows):
+        raise next(iter(survey.uncalibrated.values()))
+    names = [name for module, name in survey.dense.items() if survey.quantizers.isdisjoint(module.children())]
+    notes = [f"{some(names)}: not quantized in the source, and left so."] if names else []
+    notes += [note for module in model.modules() for note in vars(module).get(modules.NOTES, ())]
+    if survey.uncalibrated:
+        notes.append(f"{some(list(survey.uncalibrated))}: not calibrated, so a call must not reach them.")
+    notes += survey.requantizer.notes()
+    copies = survey.copies
+    notes += [_NO_CACHE] if copying.switch_off_caches(model, copies) and not options.kv_cache else []
+    prepared = copying.copied(model, copies, survey.classes)
+    for module, edit in survey.edits:
+        edit(copies[id(module)])
+    needs = Needs(survey.packed_bytes + _dense_bytes(prepared), survey.copied_bytes, len(survey.rows))
+    return Prepared(prepared, tuple(survey.rows), tuple(dict.fromkeys(notes)), needs)
+
+
+def _refuse_call(message: str, *_: object) -> NoReturn:
+    raise InputError(message)
+
+
+def _dense_bytes(model: nn.Module) -> int:
+    owners = (module for module in model.modules() if not isinstance(module, PackedWeight))
+    tensors = {id(t): t for m in owners for t in (*m.parameters(recurse=False), *m.buffers(recurse=False))}
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
+
+
+class _Survey:
+    """Visits the model's modules, and collects the replacements for its copy and the rows of the report."""
+
+    def __init__(self, model: nn.Module, options: Options) -> None:
+        self.model, self.target = model, options.gpu
+        self.requantizer = Requantizer(model, options)
+        self.packed_bytes = self.copied_bytes = 0
+        self.counted: dict[int, object] = {}
+        self.copies: dict[int, Any] = {}
+        self.classes: dict[int, type] = {}
+        self.edits: list[tuple[nn.Module, Callable[[nn.Module], object]]] = []
+        self.rows: list[LayerReport] = []
+        self.absorbed: set[nn.Module] = set()
+        self.dense: dict[nn.Module, str] = {}
+        self.quantizers: set[nn.Module] = set()
+        self.uncalibrated: dict[str, NotCalibrated] = {}
+
+    def visit(self, path: str, module: nn.Module) -> None:
+        name = path or "model"
+        if isinstance(module, PackedWeight | Quantize):
+            self._already_prepared(path, module)
+            return
+        is_prepared = any(isinstance(child, PackedWeight) for child in module.children())
+        try:
+            found = None if is_prepared else readers.read(name, module)
+        except NotCalibrated as error:  # It matters only if the call reaches it.
+            self.uncalibrated[name] = error
+            self.absorbed.update(module.modules())
+            refuse = functools.partial(_refuse_call, str(error))
+            self.edits.append((module, lambda new: new.register_forward_pre_hook(refuse, prepend=True)))
+            return
+        if not is_prepared and (found is None or isinstance(found, Bypassed)):
+            found = self.requantizer.embedding(name, module) or found
+        if isinstance(found, Linear):
+            self._linear(name, module, found)
+        elif isinstance(found, Tensors):
+            self._tensors(name, module, found)
+        elif isinstance(found, Bypassed):
+            self.absorbed.update(module.modules())
+            self.dense[module] = name
+        elif isinstance(found, InGraph):
+            self.rows.append(LayerReport(name, found.source, found.format, PENDING, None, note=_PENDING_NOTE))
+            self.quantizers.add(module)
+        elif any(parameter.ndim > 1 for parameter in module.parameters(recurse=False)):
+            self.dense[module] = name
+        if isinstance(found, Linear | Tensors):
+            self.edits.append((module, lambda new: modules.surround(new, name, found.around, self.target)))
+            self.rows += [
+                q.planned.report() for q in modules.surround(nn.Module(), name, found.around, self.target)
+            ]
+
+    def _already_prepared(self, path: str, module: PackedWeight | Quantize) -> None:
+        """Retargets a module that ``load`` or an earlier ``prepare`` made, under its present path."""
+        if isinstance(module, Quantize):
+            name = path.replace(f".{modules.HOLDER}", ".").removesuffix("_quantizer")
+            planned = dataclasses.replace(module.planned, name=name, target=self.target)
+            self.copies[id(module)] = Quantize(planned)
+            self.rows.append(planned.report())
+            return
+        parent, _, holder = path.rpartition(".")
+        owner, attribute = self.model.get_submodule(parent), holder.removeprefix(modules.HOLDER)
+        name = (parent or "model") + ("" if attribute == "weight" else f".{attribute}")
+        self.copies[id(module)] = self._holder(
+            owner, parent or "model", modules.renamed(module.found(), name), module.target
+        )
+
+    def _linear(self, name: str, module: nn.Module, found: Linear) -> None:
+        weight = self._holder(module, name, found.weight)
+        new = self.copies[id(module)] = PackedLinear.of(
+            weight, found.bias, found.compute_dtype, found.follows_autocast
+        )
+        new.training = module.training
+        copying.copy_hooks(module, new)
+        self.absorbed.update(module.modules())
+
+    def _tensors(self, name: str, module: nn.Module, found: Tensors) -> None:
+        holders = {
+            attribute: self._holder(module, name, packed) for attribute, packed in found.weights.items()
+        }
+        self.edits.insert(0, (module, lambda new: modules.install(new, holders, found.plain_class)))
+        self.classes[id(module)] = found.plain_class or type(module)
+        self.absorbed.update(found.absorbs)
+
+    def _holder(
+        self, owner: nn.Module, owner_name: str, packed: Packed, prepared_for: Target | None = None
+    ) -> PackedWeight:
+        """The module that holds a packed weight in the copy.
+
+        Its row in the report is a prediction, since only the exported graph shows what consumes the weight.
+        """
+        is_matrix = len(packed.layer.weight.shape) == 2 and packed.dtype.is_floating_point
+        consumer: Consumer = (
+            "embedding" if isinstance(owner, nn.Embedding) else "linear" if is_matrix else "other"
+        )
+        if consumer == "linear" and packed.layer.source != SOURCE:
+            packed = self.requantizer.linear(packed)
+        layer = packed.layer if consumer == "linear" else dataclasses.replace(packed.layer, activation=None)
+        target = self.target.inheriting(prepared_for)
+        row = choose_lowering(layer, target, consumer, packed.dtype, LOWERINGS)[1]
+        self.rows.append(self.requantizer.advised(row))
+        if id(layer.weight) not in self.counted:  # A tied weight counts once.
+            self.counted[id(layer.weight)] = layer.weight
+            self.packed_bytes += row.nbytes
+            self.copied_bytes += BY_NAME[row.lowering].copied_bytes(layer.weight, row.nbytes)
+        if is_comfy(packed.original):
+            for module, name in ((self.model, "model"), (owner, owner_name)):
+                self.edits.append(
+                    (module, functools.partial(comfy_inputs.intercept, name=name, target=self.target))
+                )
+        return PackedWeight(packed, target)
+
+
+def holds_bytes(model: nn.Module) -> bool:
+    """Whether the model has 8-bit tensors, which may be weights for direct calls of bitsandbytes' ops."""
+    values = (*model.parameters(), *model.buffers(), *(v for m in model.modules() for v in vars(m).values()))
+    return any(isinstance(value, Tensor) and value.dtype in (torch.uint8, torch.int8) for value in values)
+
+
+def refuse_unexportable(model: nn.Module) -> None:
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    # PyTorch writes these names into Python source as they are.
+    if names := [name for name, _ in tensors if re.search(r'["\\\r\n\0]', name)]:
+        raise InputError(
+            f"{names[0].rpartition('.')[0] or names[0]}: torch.export takes no name with a double quote, "
+            "a backslash or a line break. Rename the module."
+        )
+    if names := [name for name, tensor in tensors if tensor.is_meta]:
+        raise InputError(f"{some(names)} is on the meta device, and has no values. Load or compute it first.")

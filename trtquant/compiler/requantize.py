@@ -1,0 +1,189 @@
+"""The options ``requantize`` and ``quantize_embeddings``: chooses the layers, and quantizes them again."""
+
+import dataclasses
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from trtquant.converters.lowerings import BY_NAME, LOWERINGS
+from trtquant.converters.lowerings.base import has_row_scales
+from trtquant.core.errors import InputError, about
+from trtquant.core.libraries import is_from
+from trtquant.core.options import Options, matches
+from trtquant.core.target import Target
+from trtquant.core.wording import some
+from trtquant.formats import ActivationQuant, QuantizedLayer
+from trtquant.formats.rounding import Matrix, requantized
+from trtquant.manifest.report import LayerReport
+from trtquant.manifest.signature import dtype_name
+from trtquant.ops.planning import choose_lowering
+from trtquant.ops.weight_traffic import without_advice
+from trtquant.readers.results import Linear, Packed, Tensors
+
+SOURCE = "trtquant"
+_INPUTS = {
+    "fp8": (ActivationQuant("fp8", span="row"), "Its input is quantized too, with a scale for each token."),
+    "nvfp4": (ActivationQuant("nvfp4"), "Its input is quantized too, with scales found on each run."),
+}
+
+
+class Requantizer:
+    def __init__(self, model: nn.Module, options: Options) -> None:
+        # Whether a layer is requantized must not depend on its input's rows, which prefer="speed" looks at.
+        self._target, self._options = Target(options.gpu.sm), options
+        self._embeddings = embeddings_and_heads(model) if options.quantize_embeddings else set()
+        self._seen: list[str] = []
+        self._candidates: dict[str, list[bool]] = {"requantize": [], "quantize_embeddings": []}
+        """For each layer that an option could change, whether the patterns let it."""
+        self._done: dict[tuple[int, str], Any] = {}
+        self._left_dense: list[str] = []
+        # A tied weight is stored once, so it is quantized under all its names or under none.
+        self._passed_over = {
+            id(module.weight)
+            for name, module in model.named_modules()
+            if module in self._embeddings and not options.selects(name or "model")
+        }
+
+    def linear(self, packed: Packed) -> Packed:
+        """Requantizes a linear layer's packed weight if the options ask for it, or else returns it."""
+        layer, format = packed.layer, self._options.requantize
+        if format is None:
+            return packed
+        self._seen.append(layer.name)
+        self._candidates["requantize"].append(self._options.selects(layer.name))
+        if not self._options.selects(layer.name):
+            return packed
+        is_narrower = (4 if "4" in format else 8) < layer.weight.element.bits
+        if layer.weight.format == format and layer.requantized_from:
+            return packed
+        if self._fuses(layer, packed.dtype) and not is_narrower:
+            return _remarked(packed, f"It is fused as it is, so it is not requantized to {format}.")
+        new = self._requantized(layer, format, packed.dtype)
+        if not self._fuses(new, packed.dtype):
+            return _remarked(packed, f"At its shape {format} would not be fused, so it is not requantized.")
+        if self._loses_too_much(new.weight_error):
+            return _remarked(packed, f"As {format} it would lose more than max_weight_error, so it is kept.")
+        changes = {name: getattr(new, name) for name in ("weight", "weight_error", "requantized_from")}
+        outside = packed.outside and dataclasses.replace(
+            packed.outside, exact=False, weight_rounding=None, **changes
+        )
+        return dataclasses.replace(packed, layer=new, outside=outside)
+
+    def embedding(self, name: str, module: nn.Module) -> Linear | Tensors | None:
+        """Quantizes a float embedding or head if the options ask for it."""
+        format = self._options.quantize_embeddings
+        if format is None or module not in self._embeddings:
+            return None
+        self._seen.append(name)
+        dense: Any = module.weight
+        self._candidates["quantize_embeddings"].append(id(dense) not in self._passed_over)
+        if id(dense) in self._passed_over:
+            return None
+        if dense.is_meta or getattr(module, "max_norm", None) is not None:
+            raise InputError(f"{name} is on the meta device or has a max_norm, so it cannot be quantized.")
+        with about(name):
+            weight, error = self._rounded(dense, format, dense.dtype)
+        if self._loses_too_much(error):
+            self._left_dense.append(name)
+            return None
+        was = dtype_name(dense.dtype)
+        note = f"Quantized from {was} to {format}."
+        layer = QuantizedLayer(
+            name, SOURCE, weight, None, note, False, weight_error=error, requantized_from=was
+        )
+        # ModelOpt wraps every layer, also those whose quantizers it then disables.
+        is_wrapped = is_from(module, "modelopt", "DynamicModule")
+        own: Any = module.original_cls if is_wrapped else None
+        absorbed = list(module.modules())[1:] if is_wrapped else []
+        return Tensors({"weight": Packed(layer, dense.dtype)}, own, absorbs=absorbed)
+
+    def advised(self, row: LayerReport) -> LayerReport:
+        """Removes the advice to use ``requantize`` if that option was given and skipped this layer."""
+        return without_advice(row) if self._options.requantize else row
+
+    def notes(self) -> list[str]:
+        """Call this after the last module. It raises if an option or a pattern matched no layer."""
+        if self._options.requantize and not self._candidates["requantize"]:
+            raise InputError(
+                "requantize takes quantized linear layers, and this model has none. Leave it out."
+            )
+        if self._options.quantize_embeddings and not self._candidates["quantize_embeddings"]:
+            raise InputError(
+                "quantize_embeddings found no embedding or head that is still dense. Leave it out."
+            )
+        for name in ("include", "exclude"):
+            for pattern in getattr(self._options, name):
+                if not any(matches(pattern, layer) for layer in self._seen):
+                    raise InputError(
+                        f"{name} has the pattern {pattern!r}, which matches none of the layers that could "
+                        f"get a new format: {some(self._seen)}. Fix it, or leave it out."
+                    )
+        if idle := [name for name, selected in self._candidates.items() if selected and not any(selected)]:
+            raise InputError(
+                f"include and exclude leave {idle[0]} no layer. They apply to both options, and a tied "
+                "weight needs all its names, such as embed_tokens and lm_head. Widen them, or leave it out."
+            )
+        loss = "quantizing would lose more than max_weight_error."
+        return [f"{some(self._left_dense)}: {loss}"] if self._left_dense else []
+
+    def _requantized(self, layer: QuantizedLayer, format: str, dtype: torch.dtype) -> QuantizedLayer:
+        with about(layer.name):
+            weight, error = self._rounded(layer.weight, format, dtype)
+        activation, remark = layer.activation, ""
+        is_fit = has_row_scales(activation, format)
+        if format in _INPUTS and not is_fit:
+            activation, remark = _INPUTS[format]
+        was = layer.requantized_from or layer.weight.format
+        return dataclasses.replace(
+            layer,
+            weight=weight,
+            activation=activation,
+            weight_rounding=None,
+            exact=False,
+            note=f"Requantized from {was} to {format}. {remark}".strip(),
+            weight_error=error + layer.weight_error,
+            requantized_from=was,
+        )
+
+    def _rounded(self, matrix: Matrix, format: str, dtype: torch.dtype) -> Any:
+        if not isinstance(matrix, torch.Tensor):
+            return requantized(matrix, format, dtype)
+        if (key := (id(matrix), format)) not in self._done:
+            weight, error = requantized(matrix, format, dtype)
+            self._done[key] = weight.checked(), error
+        return self._done[key]
+
+    def _fuses(self, layer: QuantizedLayer, dtype: torch.dtype) -> bool:
+        return not BY_NAME[
+            choose_lowering(layer, self._target, "linear", dtype, LOWERINGS)[0].lowering
+        ].decodes
+
+    def _loses_too_much(self, error: float) -> bool:
+        return self._options.max_weight_error is not None and error > self._options.max_weight_error
+
+
+def _remarked(packed: Packed, remark: str) -> Packed:
+    note = f"{packed.layer.note} {remark}".strip()
+    return dataclasses.replace(packed, layer=dataclasses.replace(packed.layer, note=note))
+
+
+def embeddings_and_heads(model: Any) -> set[nn.Module]:
+    """The float layers that ``quantize_embeddings`` is for.
+
+    A Hugging Face model names its own. In any other, every embedding counts, and every layer that is tied to
+    one.
+    """
+    named = []
+    for end in ("input", "output"):
+        with suppress(AttributeError, NotImplementedError):
+            named.append(getattr(model, f"get_{end}_embeddings")())
+    dense = [
+        module
+        for module in model.modules()
+        if isinstance(module, nn.Embedding | nn.Linear)
+        and type(module._parameters.get("weight")) is nn.Parameter
+    ]
+    chosen = [m for m in dense if (m in named if any(named) else isinstance(m, nn.Embedding))]
+    return {module for module in dense if any(module.weight is other.weight for other in chosen)}

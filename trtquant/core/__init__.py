@@ -1,0 +1,1 @@
+"""Private. What every other folder uses: errors, options, the target and file handling."""

@@ -1,0 +1,5 @@
+"""The logger for progress and warnings. The command line shows its latest message as the current step."""
+
+import logging
+
+progress = logging.getLogger("trtquant.progress")

@@ -1,0 +1,172 @@
+"""Opens a safetensors checkpoint, in one file or in shards, as views of the memory-mapped files."""
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from trtquant.core import json_metadata
+from trtquant.core.errors import InputError, about, summary
+from trtquant.core.paths import WEIGHT_SUFFIXES, weight_files
+from trtquant.core.wording import some
+
+HEADER_LIMIT = 16 << 20
+TENSOR_LIMIT, SHARD_LIMIT = 100_000, 10_000
+SKIM_FROM = 256 << 20
+SKIMMED = "The checkpoint is large, so its codes were not read. A build checks them."
+STEMS = ("model", "diffusion_pytorch_model")
+
+_AGAIN = "Fetch the file again."
+_TOO_MANY = f"The limit for a checkpoint is {TENSOR_LIMIT}. Save only the part that is to be built."
+_NO_PICKLES = "trtquant never unpickles weights. Save them with safetensors."
+_LOOKALIKES = {
+    b"version https://git-lfs": "it is a Git LFS pointer, not the weights. Run git lfs pull.",
+    b"GGUF": "it is a GGUF file, which trtquant does not read. Use a safetensors checkpoint.",
+    b"PK\x03\x04": f"it is a zip archive, as torch.save writes. {_NO_PICKLES}",
+    b"\x80\x02\x8a\x0a": f"it is a pickle. {_NO_PICKLES}",
+}
+
+
+class _Index(json_metadata.Lenient):
+    weight_map: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    """The file, or the directory that holds the files."""
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    homes: dict[str, Path] = field(default_factory=dict)
+    """The file that holds each tensor."""
+    header: dict[str, str] = field(default_factory=dict)
+    """The free-form ``__metadata__`` of all the files."""
+
+    is_skimmed: bool = False
+    """Whether ``skimmed`` has replaced the codes with meta tensors."""
+
+    @property
+    def directory(self) -> Path:
+        return self.path if self.path.is_dir() else self.path.parent
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """Opens a safetensors file, an index of shards, or a directory that holds either."""
+    try:
+        is_directory = path.is_dir()
+        file = _main_file(path) if is_directory else path
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror}). Check the path.") from error
+    is_index = file.suffix.lower() == ".json"
+    checkpoint = Checkpoint(file.parent if is_index and not is_directory else path)
+    if not is_index:
+        _add(checkpoint, file)
+        return checkpoint
+    shards = json_metadata.validated(_Index, json_metadata.read(file), str(file)).weight_map
+    if len(shards) > TENSOR_LIMIT:
+        raise InputError(f"{file} lists {len(shards)} tensors. {_TOO_MANY}")
+    names = sorted(set(shards.values()))
+    if len(names) > SHARD_LIMIT:
+        raise InputError(f"{file} lists over {SHARD_LIMIT} shards, which is the limit. Save fewer.")
+    for name in names:
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\0" in name:
+            raise InputError(f"{file} names the shard {name!r}, outside its directory. Fix that entry.")
+        _add(checkpoint, file.parent / name)
+    if missing := [key for key in shards if key not in checkpoint.tensors]:
+        raise InputError(
+            f"{file.parent / shards[missing[0]]} lacks {some(missing)}, which {file.name} lists. "
+            "Fetch all the files from the same revision."
+        )
+    return checkpoint
+
+
+def skimmed(checkpoint: Checkpoint) -> Checkpoint:
+    """Puts a large checkpoint's codes on the meta device, so that inspecting it never reads them."""
+    if sum(tensor.nbytes for tensor in checkpoint.tensors.values()) < SKIM_FROM:
+        return checkpoint
+    tensors = {
+        key: tensor.to("meta") if _is_codes(key, tensor) else tensor
+        for key, tensor in checkpoint.tensors.items()
+    }
+    return dataclasses.replace(checkpoint, tensors=tensors, is_skimmed=True)
+
+
+def _is_codes(key: str, tensor: Tensor) -> bool:
+    """Scales, zero points and masks may be bytes too, but the choice of lowering may need their values."""
+    is_narrow = tensor.element_size() == 1 and key.rpartition(".")[2] in ("weight", "_data")
+    return tensor.ndim > 1 and (is_narrow or key.endswith(("qweight", "weight_packed")))
+
+
+def _main_file(directory: Path) -> Path:
+    files = weight_files(directory)
+    for name in (stem + suffix for stem in STEMS for suffix in WEIGHT_SUFFIXES):
+        if named := [file for file in files if file.name.lower() == name and file.is_file()]:
+            return max(named)  # If the names differ only in case, this is the lowercase one.
+    found = [file for file in files if file.suffix.lower() == ".json"] or files
+    if len(found) > 1:
+        names = some([file.name for file in found])
+        raise InputError(f"{directory} holds {names}, and no index of them. Add the index, or name one file.")
+    if not found:
+        raise InputError(f"{directory} holds no .safetensors file. {_NO_PICKLES}")
+    return found[0]
+
+
+def _add(checkpoint: Checkpoint, path: Path) -> None:
+    with about(path):
+        if not os.path.isfile(path):  # noqa: PTH113  Path.is_file raises on a name that is too long.
+            raise InputError("no such file. Check the path, or fetch the whole checkpoint.")
+        try:
+            with path.open("rb") as start:
+                if int.from_bytes(start.read(8), "little") > HEADER_LIMIT:
+                    raise ValueError("its header is too large")
+            # safe_open checks each tensor's shape against its byte range, and the ranges against the file.
+            with safe_open(path, framework="pt") as file:
+                keys = file.keys()
+                if (total := len(keys) + len(checkpoint.tensors)) > TENSOR_LIMIT:
+                    raise InputError(f"it brings the checkpoint to {total} tensors. {_TOO_MANY}")
+                if twice := [key for key in keys if key in checkpoint.tensors]:
+                    raise InputError(f"{twice[0]} is also in {checkpoint.homes[twice[0]]}. Keep one of them.")
+                checkpoint.header.update(file.metadata() or {})
+                for key in keys:
+                    tensor = file.get_tensor(key)
+                    # The format allows any offset, but PyTorch's kernels may need aligned data.
+                    is_aligned = tensor.data_ptr() % tensor.element_size() == 0
+                    checkpoint.tensors[key] = tensor if is_aligned else tensor.clone()
+                    checkpoint.homes[key] = path
+        except (SafetensorError, RuntimeError, OSError, ValueError, TypeError) as error:
+            message = _diagnosis(path) or f"it is damaged ({summary(error)[:300]}). {_AGAIN}"
+            raise InputError(message) from error
+
+
+def _diagnosis(path: Path) -> str | None:
+    """Explains why a file could not be opened, since safetensors' own errors rarely say."""
+    try:
+        with path.open("rb") as file:
+            size, start = path.stat().st_size, file.read(32)
+            for magic, message in _LOOKALIKES.items():
+                if start.startswith(magic):
+                    return message
+            if size < 8:
+                return f"it is truncated, to {size} bytes. {_AGAIN}"
+            length = int.from_bytes(start[:8], "little")
+            if start[8:9] not in (b"{", b""):
+                return "it is not a safetensors file. Check the path."
+            if length > HEADER_LIMIT:
+                fix = _AGAIN if 8 + length > size else "Save it with fewer tensors or less metadata."
+                return f"its header claims {length} bytes, over the limit of {HEADER_LIMIT >> 20} MiB. {fix}"
+            if 8 + length > size:
+                return f"it is truncated inside its header, which claims {length} bytes. {_AGAIN}"
+            file.seek(8)
+            header = json.loads(file.read(length))
+        header.pop("__metadata__", None)
+        ends = sorted((8 + length + int(tensor["data_offsets"][1]), key) for key, tensor in header.items())
+    except OSError as error:
+        return f"it cannot be read ({error.strerror}). Check its permissions."
+    except (ValueError, TypeError, LookupError, RecursionError, OverflowError):
+        return None
+    if cut := [key for end, key in ends if end > size]:
+        return f"it is truncated: it has {size} of {ends[-1][0]} bytes, and lacks {some(cut)}. {_AGAIN}"
+    return None

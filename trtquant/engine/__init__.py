@@ -1,1 +1,0 @@
-"""Private. The saved engine. Nothing here imports torch or TensorRT until an engine is run."""

@@ -1,0 +1,110 @@
+"""Reshapes, slices and reorders a packed weight without changing the value of any code or scale."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from trtquant.formats.packing import pack
+from trtquant.formats.weight import QuantizedWeight
+
+
+def reshaped(weight: QuantizedWeight, shape: tuple[int, ...]) -> QuantizedWeight | None:
+    """Returns None if the weight's padding would no longer be at the end of the last axis."""
+    if not shape or (weight.padding and shape[-1] != weight.shape[-1]):
+        return None
+    return dataclasses.replace(weight, shape=shape)
+
+
+def first_columns(weight: QuantizedWeight, count: int) -> QuantizedWeight:
+    """Keeps the first ``count`` entries of the last axis. The rest stay in memory as padding."""
+    padding = weight.stored_shape[-1] - count
+    return dataclasses.replace(weight, shape=(*weight.shape[:-1], count), padding=padding)
+
+
+def rows(weight: QuantizedWeight, start: int, stop: int) -> QuantizedWeight:
+    """Slices the first axis. The result shares the weight's memory if it starts on a byte boundary."""
+    return _cut(weight, start * weight.row, (stop - start, *weight.shape[1:]), weight.padding)
+
+
+def rearranged(weight: QuantizedWeight, order: Tensor) -> QuantizedWeight:
+    """Reorders the rows. A block that straddles two rows is split into blocks with the same scale."""
+    if weight.tile[0] > 1:
+        weight = _retiled(weight, 1)
+    block = weight.block if weight.scale_count == 1 else math.gcd(weight.block, weight.row, weight.skip)
+
+    def moved(items: Tensor, size: int) -> Tensor:
+        """Reorders a flat tensor in which each item covers ``size`` codes."""
+        return items[weight.skip // size : weight.count // size].view(len(order), -1)[order].flatten()
+
+    def part(values: Any) -> Any:
+        if values is None or math.prod(values.shape) == 1:
+            return values
+        if isinstance(values, QuantizedWeight):
+            if values.scale_count == 1 and block == weight.block and not (weight.skip or values.padding):
+                grid = dataclasses.replace(values, shape=(len(order), weight.row // block))
+                return dataclasses.replace(rearranged(grid, order), shape=values.shape)
+            values = values.decode().flatten()
+        return moved(values.repeat_interleave(weight.block // block), block)
+
+    codes = pack(moved(weight.unpacked(), 1), weight.element.bits)
+    return _rebuilt(weight, part, skip=0, block=block, codes=codes, high_first=False)
+
+
+def _cut(weight: QuantizedWeight, start: int, shape: tuple[int, ...], padding: int) -> QuantizedWeight:
+    start += weight.skip
+    count = math.prod(shape[:-1]) * (shape[-1] + padding)
+    if weight.tile[0] > 1:
+        weight = _retiled(weight, math.gcd(start, count))
+    # The slice starts at a group's first code, so that each scale still covers the same codes.
+    group = weight.block * (math.prod(weight.tile) if weight.tile[0] > 1 else 1)
+    per_group = weight.tile[1] if weight.tile[0] > 1 else 1
+    first, last = start // group, -(-(start + count) // group)
+    skip, block = start - first * group, weight.block
+    if last - first == 1 and weight.tile[0] == 1:
+        skip, block = 0, count
+
+    def part(values: Any) -> Any:
+        if isinstance(values, QuantizedWeight):
+            return _cut(values, first * per_group, ((last - first) * per_group,), 0)
+        if values is None or values.numel() == 1:
+            return values
+        return values[first * per_group : last * per_group]
+
+    codes, high_first = _codes(weight, start - skip, start + count)
+    return _rebuilt(
+        weight, part, shape=shape, padding=padding, skip=skip, block=block, codes=codes, high_first=high_first
+    )
+
+
+def _rebuilt(weight: QuantizedWeight, transform: Callable[[Any], Any], **changes: Any) -> QuantizedWeight:
+    """Applies ``transform`` to the scales, the zero points and the offsets, and sets the other fields."""
+    parts = {name: transform(getattr(weight, name)) for name in ("scales", "zero_points", "offset")}
+    return dataclasses.replace(weight, **parts, **changes)
+
+
+def _codes(weight: QuantizedWeight, start: int, stop: int) -> tuple[Tensor, bool]:
+    bits = weight.element.bits
+    if start * bits % 8:
+        return pack(weight.unpacked()[start:stop], bits), False
+    return weight.codes[start * bits // 8 : -(-stop * bits // 8)], weight.high_first
+
+
+def _retiled(weight: QuantizedWeight, boundary: int) -> QuantizedWeight:
+    """Reduces the height of 2-D blocks until none of them straddles a multiple of ``boundary`` codes."""
+    tall, across = weight.tile
+    row = across * weight.block
+    height = 1 if boundary % row else math.gcd(tall, boundary // row)
+    if height == tall:
+        return weight
+
+    def repeated(values: Any) -> Any:
+        if isinstance(values, QuantizedWeight):
+            values = values.decode().flatten()
+        if values is None or values.numel() < weight.scale_count:
+            return values
+        return values.view(-1, across).repeat_interleave(tall // height, 0).flatten()
+
+    return _rebuilt(weight, repeated, tile=(height, across) if height > 1 else (1, 1))

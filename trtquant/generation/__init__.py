@@ -1,1 +1,0 @@
-"""Private. Text generation: a key-value cache in the engine, under transformers' own loop."""

@@ -1,1 +1,0 @@
-"""Private. Adapters as an input of the engine, so that they change with no rebuild."""

@@ -1,0 +1,145 @@
+"""The report: how each quantized layer was lowered, and the sizes of the built plan."""
+
+import dataclasses
+import json
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from trtquant.core.wording import aligned, printable, size, some
+from trtquant.manifest.float_comparison import FloatComparison
+
+TRAFFIC = ("bytes_read", "bytes_written", "fp16_bytes")
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One row of the report. docs/reference.md explains the fields. None means that a value is not known."""
+
+    name: str
+    source: str
+    format: str
+    lowering: str
+    exact: bool | None
+    fused: bool | None = None
+    bits_per_weight: float | None = None
+    weight_error: float | None = None
+    note: str = ""
+    weights: int = 0
+    input_format: str | None = None
+    declined: dict[str, str] = field(default_factory=dict)
+    requantized_from: str | None = None
+    bytes_read: int | None = None
+    bytes_written: int | None = None
+    fp16_bytes: int | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return round(self.weights * (self.bits_per_weight or 0) / 8)
+
+
+@dataclass(frozen=True)
+class SelfCheck:
+    """The result of comparing a build's ops with PyTorch. docs/reference.md explains the fields."""
+
+    ops: int
+    distinct: int
+    verified: int
+    shapes: tuple[str, ...]
+    unverified: dict[str, list[str]]
+
+    def lines(self) -> list[str]:
+        count = f"{self.verified} of {self.distinct} distinct ops ({self.ops} in all)"
+        rest = (f"Not verified, since {reason}: {some(names)}." for reason, names in self.unverified.items())
+        return [f"Self-check: {count} equal PyTorch, at {'; '.join(self.shapes)}.", *rest]
+
+
+@dataclass(frozen=True)
+class Report:
+    """The layers of a model and, once it is built, the builder's figures. ``str`` gives a table."""
+
+    target: str
+    layers: tuple[LayerReport, ...]
+    plan_bytes: int | None = None
+    weight_bytes: int | None = None
+    scratch_bytes: int | None = None
+    kernels: int | None = None
+    notes: tuple[str, ...] = ()
+    build_memory_bytes: int | None = None
+    build_disk_bytes: int | None = None
+    self_check: SelfCheck | None = None
+    against_float: FloatComparison | None = None
+    """Set only if the command line quantized the model (``--quantize``)."""
+
+    @property
+    def code_bytes(self) -> int | None:
+        """The plan's size without its weights. Nearly all of that is kernel code."""
+        if self.plan_bytes is None or self.weight_bytes is None:
+            return None
+        return self.plan_bytes - self.weight_bytes
+
+    @property
+    def traffic(self) -> dict[str, int] | None:
+        """The bytes of weights that a forward pass reads and writes, summed over the layers."""
+        counted = [layer for layer in self.layers if layer.bytes_read is not None]
+        return {name: sum(getattr(layer, name) for layer in counted) for name in TRAFFIC} if counted else None
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = json.loads(json.dumps(dataclasses.asdict(self)))  # The round trip turns tuples into lists.
+        return {**fields, "code_bytes": self.code_bytes, "traffic": self.traffic}
+
+    def __str__(self) -> str:
+        groups = defaultdict(list)
+        for layer in self.layers:
+            groups[layer.format, layer.source, layer.lowering].append(layer)
+        rows = [("format", "source", "layers", "lowering", "bits/weight", "exact", "fused")]
+        for (format, source, lowering), layers in groups.items():
+            exact = _share([layer.exact for layer in layers])
+            fused = _share([layer.fused for layer in layers])
+            rows.append((format, source, str(len(layers)), lowering, _bits(layers), exact, fused))
+        lines = [*self.against_float.lines(), ""] if self.against_float else []
+        lines += [f"Target {self.target}", "", *aligned(rows)]
+        for block in (self._figures(), self._remarks()):
+            lines += ["", *block] if block else []
+        return "\n".join(printable(line) for line in lines)
+
+    def _figures(self) -> list[str]:
+        sizes = {"Plan": self.plan_bytes, "weights in it": self.weight_bytes, "kernel code": self.code_bytes}
+        sizes["scratch"] = self.scratch_bytes
+        figures = [f"{label} {size(n)}" for label, n in sizes.items() if n is not None]
+        if self.kernels is not None:
+            figures.append(f"{self.kernels} kernels")
+        lines = [", ".join(figures)] if figures else []
+        if traffic := self.traffic:
+            read, written, fp16 = map(size, traffic.values())
+            lines.append(
+                f"These layers' weights, per forward pass: {read} read and {written} written, against "
+                f"{fp16} read in fp16. That is a count, not a timing."
+            )
+        if changed := [layer for layer in self.layers if layer.requantized_from]:
+            worst = max(changed, key=lambda layer: layer.weight_error or 0)
+            lines.append(f"The largest weight error is {worst.weight_error:.2%}, in {worst.name}.")
+        if self.plan_bytes is None and self.build_memory_bytes and self.build_disk_bytes:
+            needs = f"{size(self.build_memory_bytes)} of memory and {size(self.build_disk_bytes)} of disk"
+            lines.append(f"A build will need about {needs}.")
+        if self.plan_bytes is not None:
+            lines += self.self_check.lines() if self.self_check else ["This build had no self-check."]
+        return lines
+
+    def _remarks(self) -> list[str]:
+        names = defaultdict(list)
+        for layer in self.layers:
+            if layer.note:
+                names[layer.note].append(layer.name)
+        return [*(f"{some(layers)}: {note}" for note, layers in names.items()), *self.notes]
+
+
+def _bits(layers: Sequence[LayerReport]) -> str:
+    weights = sum(layer.weights for layer in layers)
+    return f"{8 * sum(layer.nbytes for layer in layers) / weights:.2f}" if weights else "-"
+
+
+def _share(flags: Sequence[bool | None]) -> str:
+    counts = Counter(flags)
+    return "-" if counts[None] == len(flags) else f"{counts[True]}/{len(flags)}"

@@ -1,0 +1,256 @@
+"""The modules that hold packed weights and activation quantizers in a prepared or a loaded model."""
+
+import dataclasses
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+
+from trtquant.core.errors import InputError
+from trtquant.core.target import Target
+from trtquant.core.wording import dims
+from trtquant.ops import library as ops
+from trtquant.ops.packed_tensor import packed_tensor
+from trtquant.ops.planning import PlannedActivation, PlannedLayer
+from trtquant.ops.spec import read_spec
+from trtquant.readers.comfy_kitchen import is_comfy
+from trtquant.readers.results import Around, Packed
+
+HOLDER = "packed_"
+"""The prefix of a ``PackedWeight``'s name: a module's ``weight`` is held by its child ``packed_weight``."""
+NOTES = "_trtquant_notes"
+"""The attribute of a model in which ``load`` stores its notes for the report."""
+ORIGIN = "_trtquant_origin"
+"""The attribute that holds a Hugging Face checkpoint's quantization method and directory, for ``check``."""
+
+
+class PackedWeight(nn.Module):
+    """Holds a packed weight as integer buffers, and calls the ``trtquant::`` ops on them."""
+
+    def __init__(self, packed: Packed, target: Target | None) -> None:
+        super().__init__()
+        self._spec = PlannedLayer(packed.layer, target).spec()
+        self._outside_spec = packed.outside and PlannedLayer(packed.outside, target).spec()
+        self.target, self._dtype, self._transposed = target, packed.dtype, packed.transposed
+        self._shape = packed.layer.weight.shape[:: -1 if packed.transposed else 1]
+        # Wrapped in a function, so that export does not treat the source's tensor as part of the model.
+        self._original = functools.partial(_identity, packed.original)
+        self._class_matters = is_comfy(packed.original)
+        tensors = packed.layer.tensors()
+        self._parts = [f"part{i}" for i in range(len(tensors))]
+        for name, tensor in zip(self._parts, tensors, strict=True):
+            self.register_buffer(name, tensor)
+
+    @property
+    def name(self) -> str:
+        return str(read_spec(self._spec).name)
+
+    def found(self) -> Packed:
+        """Rebuilds the reader's result, so that the model can be prepared again with other options."""
+        layer = read_spec(self._spec).layer(self._tensors())
+        outside = read_spec(self._outside_spec).layer(self._tensors()) if self._outside_spec else None
+        return Packed(layer, self._dtype, self._transposed, self._original(), outside)
+
+    def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """The matmul as the weight's own layer computes it."""
+        return self._linear(x, bias, self._spec)
+
+    def tensor(self) -> Tensor:
+        """The tensor that the model's code receives when it reads the weight attribute."""
+        if torch.compiler.is_dynamo_compiling():
+            if self._class_matters:
+                self._refuse_dynamo()
+            return self.dense()
+        return packed_tensor(self, self._original(), self._shape, self._dtype, self._tensors()[0].device)
+
+    def dense(self) -> Tensor:
+        weight: Tensor = ops.DEQUANTIZE(self._tensors(), self._dtype, self._outside_spec or self._spec)
+        return weight.t() if self._transposed else weight
+
+    def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """Computes ``linear(x, weight, bias)`` for code outside the weight's own layer."""
+        if self._transposed or len(self._shape) != 2 or not self._dtype.is_floating_point:
+            return nn.functional.linear(x, self.dense(), bias)
+        return self._linear(_under_autocast(x), bias, self._outside_spec or self._spec)
+
+    def extra_repr(self) -> str:
+        return f"{dims(self._shape)}, format={read_spec(self._spec).weight.format}"
+
+    def _linear(self, x: Tensor, bias: Tensor | None, spec: str) -> Tensor:
+        y: Tensor = ops.LINEAR(x, self._tensors(), None if bias is None else _cast(bias, x.dtype), spec)
+        return y
+
+    @_disable_dynamo
+    def _refuse_dynamo(self) -> None:
+        """Code written for comfy-kitchen quantizes its input only if the weight has that library's class.
+
+        Dynamo cannot trace a ``PackedTensor``, and with a dense weight that code would take its other branch.
+        """
+        raise InputError(
+            f"{self.name}: the model's own code reads this comfy-kitchen weight, which torch.compile cannot "
+            "follow in a prepared model. Use trtquant.compile, or run the model without torch.compile."
+        )
+
+    def _tensors(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self._parts]
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Refuses to load. The source model shares these buffers, and they lack the input's scale."""
+        if any(key.startswith(prefix) for key in state_dict):
+            raise InputError(
+                f"{prefix.rpartition(HOLDER)[0].rstrip('.') or 'model'}: a prepared layer cannot load other "
+                "weights. Load them into the source model and prepare it again, or use trtquant.load."
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """``.half()`` and similar calls skip integer buffers, so the weight's dtype is updated here."""
+        self._dtype = fn(torch.empty(0, dtype=self._dtype)).dtype
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+
+
+class PackedLinear(nn.Linear):
+    """A linear layer that calls ``trtquant::linear``."""
+
+    packed_weight: PackedWeight
+    _compute_dtype: torch.dtype | None = None
+    _follows_autocast = True
+
+    @classmethod
+    def of(
+        cls,
+        weight: PackedWeight,
+        bias: Tensor | None,
+        compute_dtype: torch.dtype | None,
+        follows_autocast: bool,
+    ) -> "PackedLinear":
+        layer = cls.__new__(cls)
+        nn.Module.__init__(layer)
+        layer.packed_weight, (layer.out_features, layer.in_features) = weight, weight._shape
+        layer._compute_dtype, layer._follows_autocast = compute_dtype, follows_autocast
+        layer.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), False))
+        return layer
+
+    def forward(self, input: Tensor | None = None, *, x: Tensor | None = None) -> Tensor:
+        """Also accepts the keyword ``x``, which is what bitsandbytes' layers call their argument."""
+        input = x if input is None else input
+        assert input is not None
+        input = _under_autocast(input) if self._follows_autocast else input
+        x = input if self._compute_dtype is None else _cast(input, self._compute_dtype)
+        return _cast(self.packed_weight.forward(x, self.bias), input.dtype)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return self.packed_weight.tensor()
+
+
+class Quantize(nn.Module):
+    """An activation quantizer that is not part of a linear layer."""
+
+    def __init__(self, planned: PlannedActivation) -> None:
+        super().__init__()
+        self.planned, self._spec = planned, planned.spec()
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = ops.QUANTIZE(x, None, self._spec)
+        return y
+
+
+def install(module: nn.Module, weights: dict[str, PackedWeight], base: type[nn.Module] | None = None) -> None:
+    """Replaces the module's attributes of these names with properties that return a ``PackedTensor``.
+
+    It does so by changing the module's class to a subclass, as PyTorch's ``parametrize`` does. If ``base`` is
+    given, the new class derives from it instead.
+    """
+    state = vars(module)
+    for table in ("_parameters", "_buffers"):
+        state[table] = {name: value for name, value in state[table].items() if name not in weights}
+    for name, weight in weights.items():
+        state.pop(name, None)
+        state["_modules"][HOLDER + name] = weight
+    if base is not None and "_hf_hook" in state:  # accelerate's hook would call the old class's forward.
+        for name in ("forward", "_old_forward", "_hf_hook"):
+            state.pop(name, None)
+    cls: Any = base or type(module)
+    is_linear = cls is nn.Linear and list(weights) == ["weight"] and not weights["weight"]._transposed
+    if is_linear:
+        state["out_features"], state["in_features"] = weights["weight"]._shape
+    subclass = PackedLinear if is_linear else _with_packed_attributes(cls, *weights)
+    object.__setattr__(module, "__class__", subclass)
+
+
+def surround(module: nn.Module, name: str, around: Around, target: Target | None) -> list[Quantize]:
+    """Adds input and output quantizers to a module, with hooks that run before any of the user's hooks."""
+    for table in (module._forward_pre_hooks, module._forward_hooks):
+        for handle in around.replaced_hooks:
+            table.pop(handle, None)
+    added = []
+    for side, activation in (("input", around.input), ("output", around.output)):
+        if activation is not None:
+            added.append(Quantize(PlannedActivation(f"{name}.{side}", around.source, activation, target)))
+            module._modules[f"packed_{side}_quantizer"] = added[-1]
+    if around.input is not None:
+        module.register_forward_pre_hook(_quantize_input, prepend=True)
+    if around.output is not None:
+        module.register_forward_hook(_quantize_output, prepend=True)
+    return added
+
+
+def float_type(model: nn.Module) -> torch.dtype:
+    """The dtype of most of the model's weights, packed or not. A model may keep a few layers in float32."""
+    counts = Counter[torch.dtype]()
+    for module in model.modules():
+        if isinstance(module, PackedWeight):
+            counts[module._dtype] += math.prod(module._shape)
+        for parameter in module.parameters(recurse=False):
+            # A bitsandbytes 4-bit weight is stored as bytes. Its quant_state has the float dtype.
+            state = getattr(parameter, "quant_state", None)
+            counts[getattr(state, "dtype", parameter.dtype)] += parameter.numel()
+    floats = (torch.float32, torch.float16, torch.bfloat16)
+    return max(floats, key=counts.__getitem__)
+
+
+def renamed(packed: Packed, name: str) -> Packed:
+    outside = packed.outside and dataclasses.replace(packed.outside, name=f"{name}.weight")
+    return dataclasses.replace(packed, layer=dataclasses.replace(packed.layer, name=name), outside=outside)
+
+
+@functools.cache
+def _with_packed_attributes(base: type[nn.Module], *names: str) -> type:
+    if not names:
+        return base
+    members: dict[str, Any] = {name: property(_getter(HOLDER + name)) for name in names}
+    # A library's own _save_to_state_dict would read the internals of the packed tensor.
+    members |= {"_save_to_state_dict": nn.Module._save_to_state_dict, "__module__": base.__module__}
+    return type(base.__name__, (base,), members | {"__qualname__": base.__qualname__})
+
+
+def _getter(holder: str) -> Callable[[Any], Tensor]:
+    return lambda module: module._modules[holder].tensor()
+
+
+def _quantize_input(module: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return module.packed_input_quantizer(args[0]), *args[1:]
+
+
+def _quantize_output(module: Any, args: object, output: Tensor) -> Any:
+    return module.packed_output_quantizer(output)
+
+
+def _identity(value: Any) -> Any:
+    return value
+
+
+def _under_autocast(x: Tensor) -> Tensor:
+    device = x.device.type
+    return _cast(x, torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Skips a cast that changes nothing, which export would otherwise record."""
+    return x if x.dtype == dtype else x.to(dtype)

@@ -1,0 +1,156 @@
+"""The *spec*: the JSON argument of a ``trtquant::`` op, which describes everything but the tensors' values.
+
+An op takes only tensors and plain values, so a layer is passed as ``QuantizedLayer.tensors()`` and a spec.
+Exported programs store both, which makes the schemas here a saved format. Where a layer has a tensor, its
+spec has the name of the tensor's dtype. The tensors follow the order of the schemas' fields, and a weight's
+codes come before its other tensors.
+"""
+
+import functools
+import json
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+import torch
+from pydantic import BaseModel, Discriminator, Field, NonNegativeInt, PlainValidator, PositiveInt, Tag
+from torch import Tensor
+
+from trtquant.core import json_metadata
+from trtquant.core.errors import InputError, about
+from trtquant.core.target import Prefer, Target
+from trtquant.formats import ActivationQuant, Element, QuantizedLayer, QuantizedWeight
+from trtquant.formats.activation import Span
+from trtquant.manifest.signature import dtype_name
+
+SPEC_VERSION = 1
+"""Increase this if an earlier release would misread a new spec."""
+_EXPORT_AGAIN = "Prepare and export the model again."
+
+
+def _dtype(name: object) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(str(name)), torch.dtype):
+        raise ValueError("PyTorch has no such dtype")
+    return dtype
+
+
+_Dtype = Annotated[torch.dtype, PlainValidator(_dtype)]
+_Scales = Annotated[
+    Annotated[_Dtype, Tag("dtype")] | Annotated["_Weight", Tag("nested")],
+    Discriminator(lambda value: "nested" if isinstance(value, dict) else "dtype"),
+]
+
+
+# JSON has no tuples or enums, so those fields are not strict. The items of a tuple still are.
+class _Weight(BaseModel, strict=True):
+    format: str
+    element: Element = Field(strict=False)
+    shape: tuple[PositiveInt, ...] = Field(strict=False, min_length=1)
+    tile: tuple[PositiveInt, PositiveInt] = Field(strict=False)
+    block: PositiveInt
+    padding: NonNegativeInt
+    skip: NonNegativeInt
+    high_first: bool
+    twos_complement: bool
+    table: _Dtype | None
+    zero_points: _Dtype | None
+    offset: _Dtype | None
+    scales: _Scales
+
+
+class _Activation(BaseModel, strict=True):
+    format: str
+    scale: float | None
+    span: Span
+    peak: float | None
+    bounds: tuple[int, int] = Field(strict=False)
+    outliers: float
+    first_rank: int | None = None
+    """Written only if it is set, because release 0.1.0 does not know this field."""
+
+
+class _Layer(BaseModel, strict=True):
+    weight: _Weight
+    name: str
+    source: str
+    note: str
+    exact: bool
+    rotation: int
+    weight_error: float
+    requantized_from: str | None
+    multiplier: _Dtype | None
+    order: _Dtype | None
+    activation: _Activation | None
+    weight_rounding: _Activation | None
+
+
+class LayerSpec(_Layer):
+    """The spec of ``trtquant::linear`` and ``trtquant::dequantize``."""
+
+    prefer: Prefer
+    lowering: str
+    declined: dict[str, str]
+    sm: int | None
+
+    def layer(self, tensors: Sequence[Tensor]) -> QuantizedLayer:
+        remaining = iter(tensors)
+        with about(self.name):
+            return QuantizedLayer(**{k: _restored(getattr(self, k), remaining) for k in _Layer.model_fields})
+
+
+class ActivationSpec(BaseModel, strict=True):
+    """The spec of ``trtquant::quantize``."""
+
+    name: str
+    source: str
+    activation: _Activation
+    sm: int | None
+
+
+_SCHEMAS: dict[type, type[BaseModel]] = {
+    QuantizedWeight: _Weight,
+    ActivationQuant: _Activation,
+    QuantizedLayer: _Layer,
+}
+
+
+def write_spec(fields: dict[str, Any], target: Target | None) -> str:
+    return json.dumps({"version": SPEC_VERSION, **fields, "sm": target and target.sm}, default=saved)
+
+
+def saved(value: Any) -> Any:
+    """What a spec holds for a tensor, a weight, an activation quantizer or a layer."""
+    if isinstance(value, Tensor):
+        return dtype_name(value.dtype)
+    fields = {name: getattr(value, name) for name in _SCHEMAS[type(value)].model_fields}
+    return {name: field for name, field in fields.items() if name != "first_rank" or field is not None}
+
+
+@functools.lru_cache(maxsize=4096)
+def read_spec(spec: str, schema: type[BaseModel] = LayerSpec) -> Any:
+    """Validates a spec. The result is cached, because an op reads its spec on every call."""
+    data = json_metadata.parse(spec, "the JSON argument of a trtquant op", _EXPORT_AGAIN)
+    version = data.get("version", 1)  # Release 0.1.0 wrote no version.
+    with about(data.get("name", "a layer")):
+        if type(version) is not int or not 1 <= version <= SPEC_VERSION:
+            raise InputError(
+                f"its op was saved in format version {version!r:.40}, and this trtquant reads up to version "
+                f"{SPEC_VERSION}. Upgrade trtquant, or prepare and export the model again."
+            )
+        return json_metadata.validated(schema, data, "its op's JSON argument", _EXPORT_AGAIN)
+
+
+def _restored(value: Any, tensors: Iterator[Tensor]) -> Any:
+    """The reverse of ``saved``, for one field of a validated spec. It consumes the tensors that it needs."""
+    if isinstance(value, _Weight):
+        codes = _next_tensor(tensors, torch.uint8)
+        return QuantizedWeight(codes=codes, **{name: _restored(field, tensors) for name, field in value})
+    if isinstance(value, _Activation):
+        return ActivationQuant(**vars(value))
+    return _next_tensor(tensors, value).view(value) if isinstance(value, torch.dtype) else value
+
+
+def _next_tensor(tensors: Iterator[Tensor], dtype: torch.dtype) -> Tensor:
+    tensor = next(tensors, None)
+    if tensor is None or tensor.element_size() != dtype.itemsize:
+        raise InputError(f"its op lacks a {dtype} tensor that its JSON argument lists. {_EXPORT_AGAIN}")
+    return tensor

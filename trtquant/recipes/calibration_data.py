@@ -1,0 +1,65 @@
+"""The real inputs on which ``--quantize`` calibrates a model and compares it with the float model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from trtquant.recipes.sample_calls import Call
+
+_NOISE_VALUES, _LEAST_VALUES = 4096, 64
+_SAME_DISTRIBUTION = 2.7
+"""The Kolmogorov-Smirnov distance of n random values exceeds this / √n about once in a million times."""
+
+
+@dataclass(frozen=True)
+class Data:
+    name: str
+    """For messages: where the calls come from or, if there are none, why not."""
+    calls: Sequence[Call] = ()
+    is_made_up: bool = False
+    """Whether the values look random or constant, as example inputs that only give the shapes often do."""
+
+    @classmethod
+    def of_call(cls, /, *args: Any, **kwargs: Any) -> "Data":
+        return cls("the function's inputs", [(args, kwargs)])
+
+    def run(self, model: nn.Module) -> None:
+        for args, kwargs in self.calls:
+            model(*args, **kwargs)
+
+    def to_calibrate(self) -> "Data":
+        """This data, or none if it is made up, since a scale that is measured on noise can ruin a model."""
+        return Data("the function's inputs look random or constant") if self.is_made_up else self
+
+
+NO_DATA = Data("no file of inputs was given")
+
+
+def looks_made_up(calls: Sequence[Call]) -> bool:
+    """Whether the calls look like random or constant placeholders, and not like real data.
+
+    Real calls contain masks and constants too, so those are ignored. The calls count as real if at least one
+    large tensor with varied values remains, and no such tensor looks like noise.
+    """
+    tensors = (x.detach().cpu().double() for x in pytree.tree_leaves(calls) if isinstance(x, Tensor))
+    finite = (x[x.isfinite()] for x in tensors)
+    varied = [x for x in finite if len(x) >= _LEAST_VALUES and len(x.unique()) > 2]
+    return not varied or any(map(_is_noise, varied))
+
+
+def _is_noise(x: Tensor) -> bool:
+    """Whether the values could be from a normal or a uniform distribution, as randn and randint give."""
+    x = x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_NOISE_VALUES]]
+    values, counts = x.unique(return_counts=True)
+    # Take the middle of each step of the empirical CDF, so that integers and 16-bit floats can be compared
+    # with a continuous distribution.
+    seen, half = (counts.cumsum(0) - counts / 2) / len(x), 0.5 * bool((x == x.round()).all())
+    normal = torch.special.ndtr((values - x.mean()) / x.std())
+    uniform = (values - values[0] + half) / (values[-1] - values[0] + 2 * half)
+    distance = min(float((seen - expected).abs().max()) for expected in (normal, uniform))
+    return distance < _SAME_DISTRIBUTION / math.sqrt(len(x))

@@ -1,0 +1,1 @@
+"""Private. Text generation, in which transformers' own loop drives an engine that has a KV cache."""

@@ -1,0 +1,1 @@
+"""Private. LoRA adapters, which are inputs of the engine, so that they can change without a rebuild."""

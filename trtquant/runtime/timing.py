@@ -1,0 +1,50 @@
+"""Times calls on the GPU with CUDA events, for ``trtquant bench``."""
+
+import gc
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Timing:
+    p50_ms: float
+    p90_ms: float
+    p99_ms: float
+    mean_ms: float
+    calls_per_second: float
+    memory_bytes: int
+
+    @classmethod
+    def of(cls, milliseconds: Sequence[float], memory_bytes: int) -> "Timing":
+        cuts = statistics.quantiles(milliseconds, n=100, method="inclusive")
+        mean = statistics.fmean(milliseconds)
+        return cls(cuts[49], cuts[89], cuts[98], mean, 1000 / mean, memory_bytes)
+
+
+def free_gpu_memory() -> int:
+    """Free bytes as the driver reports them, because PyTorch's counters leave out TensorRT's memory."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]
+
+
+def measure(call: Callable[[], object], warmup: int, runs: int, free_before: int) -> Timing:
+    """Times each call from an idle GPU, so the time includes the work on the host.
+
+    ``free_before`` is the GPU memory that was free before the model was loaded.
+    """
+    for _ in range(warmup):
+        call()
+    times = []
+    for _ in range(runs):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda.synchronize()
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return Timing.of(times, free_before - torch.cuda.mem_get_info()[0])
