@@ -4,6 +4,7 @@ import copy
 import errno
 import json
 import mmap
+import pickle
 import shutil
 import subprocess
 import sys
@@ -49,8 +50,18 @@ def test_the_plan_is_mapped_from_a_file_that_has_no_name(model, tmp_path, monkey
 def test_a_loaded_engine_outlives_its_file(model):
     trtquant.build(model, (X,), target="sm120").save("engine")
     engine, saved = trtquant.Engine.load("engine"), Path("engine/model.plan").read_bytes()
+    assert isinstance(engine.plan.obj, mmap.mmap)
+    Path("engine/model.plan").touch()
+    shutil.rmtree("engine")
+    assert engine.plan == pickle.loads(pickle.dumps(engine)).plan == saved
+
+
+def test_a_plan_that_is_overwritten_in_place_is_never_used(model):
+    trtquant.build(model, (X,), target="sm120").save("engine")
+    engine = trtquant.Engine.load("engine")
     Path("engine/model.plan").write_bytes(b"written over in place")
-    assert engine.plan == saved
+    with pytest.raises(trtquant.TrtQuantError, match=r"model\.plan was overwritten after it was loaded"):
+        engine.save("other")
 
 
 def test_a_disk_that_fills_while_the_builder_writes(model, monkeypatch):

@@ -15,6 +15,7 @@ from models import mlp, quantize
 
 import trtquant
 from trtquant.cli import child
+from trtquant.core.mapped_files import MappedFile
 from trtquant.manifest import storage
 from trtquant.network import onnx
 
@@ -23,8 +24,7 @@ BUNDLE = b'{"tokenizer.json":{"model":{}},"tokenizer_config.json":{}}'
 ENGINE = trtquant.Engine.load(SAMPLE)
 WITH_TOKENIZER = trtquant.Engine(
     dataclasses.replace(ENGINE._manifest, tokenizer_sha256=hashlib.sha256(BUNDLE).hexdigest()),
-    ENGINE.plan,
-    BUNDLE,
+    {**ENGINE._files, "model.tokenizer": MappedFile.holding(BUNDLE)},
 )
 OUT = Path("out")
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -71,7 +71,7 @@ def test_an_engine_with_no_tokenizer_keeps_the_users(first):
         lambda: (OUT / "model.plan").unlink(),
         lambda: os.truncate(OUT / "model.tokenizer", 25),
         lambda: os.truncate(OUT / "engine.json", 500),
-        lambda: replace_in("engine.json", b'"format_version": 1', b'"format_version": 99'),
+        lambda: replace_in("engine.json", b'"format_version": 2', b'"format_version": 99'),
         lambda: (OUT / "engine.json").write_text((OUT / "engine.json").read_text(), "utf-16"),
     ],
 )

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("workplace")
 def built_from(*line):
     engine = trtquant.Engine.load(SAMPLE)
     words = spelled_out(arguments.parser().parse_args(["build", *map(str, line), "-o", "out"]))
-    return trtquant.Engine(dataclasses.replace(engine._manifest, arguments=words), engine.plan)
+    return trtquant.Engine(dataclasses.replace(engine._manifest, arguments=words), engine._files)
 
 
 def stored(directory):

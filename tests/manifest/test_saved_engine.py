@@ -49,7 +49,7 @@ def test_round_trip(old, tmp_path):
 
     assert (loaded.plan, loaded.report) == (old.plan, old.report)
     assert (names(directory.parent), names(directory)) == ([directory.name], ["engine.json", "model.plan"])
-    assert (data["format_version"], data["target"]) == (1, "sm120")
+    assert (data["format_version"], data["target"]) == (2, "sm120")
     assert data["tensorrt"] == {"flavour": "rtx", "version": VERSION}
     assert data["plan_sha256"] == hashlib.sha256((directory / "model.plan").read_bytes()).hexdigest()
     shapes = {"dtype": "float16", "min_shape": [1, 64], "opt_shape": [4, 64], "max_shape": [8, 64]}

@@ -16,6 +16,7 @@ from trtquant.core import atomic_write
 from trtquant.core.errors import BuildError, InputError, about
 from trtquant.core.paths import expanded, weight_files
 from trtquant.manifest import storage
+from trtquant.manifest.ownership import PLAN
 from trtquant.manifest.report import Report
 from trtquant.runtime import triton
 from trtquant.runtime.base import NO_CACHE
@@ -37,12 +38,12 @@ def _triton(args: argparse.Namespace) -> int:
     if not args.output:
         raise InputError("-o is empty. Name the directory of the model repository.")
     directory, repository = expanded(args.engine), expanded(args.output)
-    manifest, plan, _ = storage.load(directory)
+    manifest, files = storage.load(directory)
     name = Path(os.path.realpath(directory)).name if args.name is None else args.name
     if os.path.realpath(repository / name) == os.path.realpath(directory):
         raise InputError(f"the model would go into {directory} itself. Give -o another directory.")
     with about(directory):
-        batch = triton.write(repository, name, manifest, plan, batching=args.batching)
+        batch = triton.write(repository, name, manifest, files[PLAN].view(), batching=args.batching)
     version = manifest.tensorrt.version
     data = {"name": name, "path": str(repository / name), "max_batch_size": batch, "tensorrt": version}
     output.show(data, output.triton_lines(repository, name, manifest, batch), as_json=args.json)

@@ -13,6 +13,7 @@ from trtquant.core.libraries import CALIBRATING
 from trtquant.core.options import EXTRA_INPUTS, SIZES, Options
 from trtquant.core.paths import expanded
 from trtquant.manifest import storage
+from trtquant.manifest.ownership import PLAN, SAMPLE, TOKENIZER
 from trtquant.recipes import calibration_text
 
 COMPARING = ("build", "check", "onnx")
@@ -170,7 +171,8 @@ class Job:
         if self.command == "onnx":
             atomic_write.destination(self.output)
         elif self.output is not None:
-            storage.check_destination(expanded(self.output), has_tokenizer=self.options.kv_cache)
+            names = [PLAN, SAMPLE, *[TOKENIZER] * self.options.kv_cache]
+            storage.check_destination(expanded(self.output), names)
 
 
 def _require(name: str | None, test: Callable[[Path], bool], problem: str) -> None:

@@ -1,7 +1,6 @@
 """A model as a TensorRT network, ready to be simulated or built."""
 
 import dataclasses
-import hashlib
 import json
 import tempfile
 from collections.abc import Mapping
@@ -17,12 +16,13 @@ from trtquant.backend.torch_trt import FLAVOUR, VERSION, trt
 from trtquant.compiler import resources
 from trtquant.compiler.dense_guard import DenseGuard
 from trtquant.compiler.self_check import Budget, Subject, run_self_check
-from trtquant.core import mapped_files
 from trtquant.core.errors import BuildError
 from trtquant.core.locking import one_at_a_time
 from trtquant.core.logs import progress
+from trtquant.core.mapped_files import MappedFile
 from trtquant.core.target import Target
 from trtquant.manifest.engine_json import Manifest, TensorRT
+from trtquant.manifest.ownership import CHECKSUM_KEYS, PLAN, TOKENIZER
 from trtquant.manifest.report import LayerReport, Report, SelfCheck
 from trtquant.manifest.signature import Signature
 from trtquant.network import onnx
@@ -95,26 +95,27 @@ class Lowered(Runnable):
         try:
             with tempfile.TemporaryFile(dir=directory) as file:
                 log = builder.build_plan(self._definition, self._target, file)
-                plan, checksum = mapped_files.mapped(file), mapped_files.checksum(file)
+                files = {PLAN: MappedFile(file)}
         except OSError as error:
             raise BuildError(
                 f"{directory}: could not write the plan ({error.strerror}). {resources.MORE_DISK}"
             ) from error
-        report = self._measured(len(plan), log)
+        report = self._measured(len(files[PLAN].view()), log)
         report = dataclasses.replace(
             report, notes=report.notes + DenseGuard(self._definition).check(log), self_check=checked
         )
-        bundle = self._tokenizer_bundle
+        if self._tokenizer_bundle is not None:
+            files[TOKENIZER] = MappedFile.holding(self._tokenizer_bundle)
+        checksums: dict[str, Any] = {CHECKSUM_KEYS[name]: file.sha256 for name, file in files.items()}
         manifest = Manifest(
             report.target,
             TensorRT(FLAVOUR, VERSION),
-            checksum,
-            self._signature,
-            report,
+            signature=self._signature,
+            report=report,
             arguments=arguments,
-            tokenizer_sha256=None if bundle is None else hashlib.sha256(bundle).hexdigest(),
+            **checksums,
         )
-        engine = Engine(manifest, plan, bundle)
+        engine = Engine(manifest, files)
         engine._adapters = self._adapters
         return engine
 

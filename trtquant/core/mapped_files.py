@@ -3,18 +3,53 @@
 import ctypes
 import hashlib
 import mmap
+import os
+import tempfile
+import weakref
 from typing import IO, Any
+
+from trtquant.core.errors import InputError
 
 _MADV_PAGEOUT = 21
 _WORTH_RELEASING = 1 << 16
 
+Buffer = memoryview | bytes
 
-Plan = memoryview | bytes
 
+class MappedFile:
+    """A read-only mapping of a file, with its checksum. It outlives the file's descriptor and name."""
 
-def mapped(file: IO[bytes]) -> memoryview:
-    """A read-only view of the file, which outlives its descriptor and name. mmap refuses an empty file."""
-    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.seek(0, 2) else b"")
+    def __init__(self, file: IO[bytes]) -> None:
+        self._name, self._file = file.name, os.fdopen(os.dup(file.fileno()), "rb")
+        weakref.finalize(self, self._file.close)
+        self._written, self.sha256 = self._last_write(), checksum(self._file)
+        is_empty = not self._file.seek(0, 2)  # mmap refuses an empty file.
+        self._view = memoryview(b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+    @classmethod
+    def holding(cls, data: Buffer) -> "MappedFile":
+        with tempfile.TemporaryFile() as file:
+            file.write(data)
+            file.flush()
+            return cls(file)
+
+    def view(self) -> memoryview:
+        """The file's bytes. A mapping shows later writes to its file, so those raise an error here."""
+        if (written := self._last_write()) != self._written:
+            if checksum(self._file) != self.sha256:
+                raise InputError(f"{self._name} was overwritten after it was loaded. Load it again.")
+            self._written = written
+        return self._view
+
+    def _last_write(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    def __deepcopy__(self, memo: object) -> "MappedFile":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MappedFile.holding, (bytes(self.view()),)
 
 
 def checksum(file: Any) -> str:

@@ -16,7 +16,8 @@ from trtquant.core.version import __version__
 from trtquant.manifest.report import Report
 from trtquant.manifest.signature import Signature
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 lacks the sample, whose field has a default."""
 _LORA_KEY = "slots"
 """The file's name for the field ``Signature.lora``."""
 _NUMBER_LIMIT = 2**63
@@ -40,6 +41,7 @@ class Manifest:
     report: Report
     trtquant_version: str = __version__
     tokenizer_sha256: _Checksum | None = None
+    sample_sha256: _Checksum | None = None
     arguments: list[str] | None = None
     """The command line's SOURCE and options, if it built the engine. In memory, their paths are absolute."""
     relative_arguments: list[int] = field(default_factory=list)
@@ -82,9 +84,9 @@ class Manifest:
         try:
             data: Any = json.loads(text)
             version = data["format_version"]
-            if version != FORMAT_VERSION:
+            if version not in range(1, FORMAT_VERSION + 1):
                 raise InputError(
-                    f"it has format version {version!r}, and trtquant {__version__} reads version "
+                    f"it has format version {version!r}, and trtquant {__version__} reads up to "
                     f"{FORMAT_VERSION}. Upgrade trtquant, or build the engine again."
                 )
             signature = {**data["call"], "inputs": data["inputs"], "outputs": data["outputs"]}

@@ -7,10 +7,13 @@ from pathlib import Path
 
 from trtquant.core.mapped_files import checksum
 
-PLAN, TOKENIZER, MANIFEST = "model.plan", "model.tokenizer", "engine.json"
+PLAN, TOKENIZER, SAMPLE, MANIFEST = "model.plan", "model.tokenizer", "model.sample", "engine.json"
+CHECKSUM_KEYS = {PLAN: "plan_sha256", TOKENIZER: "tokenizer_sha256", SAMPLE: "sample_sha256"}
+"""The field of engine.json that holds each file's checksum."""
 MANIFEST_LIMIT = 64 << 20
 _OPENING = r'\s*\{\s*"format_version": ?\d+,\s*"target": ?"sm\d+",\s*"tensorrt": ?\{'
-_BUNDLE_OPENING = rb'\{"\w+\.json":\{'
+OPTIONAL = {TOKENIZER: rb'\{"\w+\.json":\{', SAMPLE: rb'(?s).{8}\{"__metadata__":\{"trtquant":'}
+"""The files that only some engines have, each with a pattern for its first bytes."""
 _PLAN_LENGTH = slice(16, 24)
 """The bytes of a TensorRT plan's header that hold its length."""
 
@@ -41,7 +44,7 @@ class Record:
         is_marked = value("format_version") and (value("plan_sha256") or value("trtquant_version"))
         if not (is_marked or re.match(_OPENING, text)):
             return None
-        stated = {PLAN: value("plan_sha256"), TOKENIZER: value("tokenizer_sha256")}
+        stated = {name: value(key) for name, key in CHECKSUM_KEYS.items()}
         checksums = {name: sha for name, sha in stated.items() if re.fullmatch("[0-9a-f]{64}", sha)}
         size = value("plan_bytes")
         return cls(checksums, int(size) if re.fullmatch("[0-9]{1,19}", size) else None)
@@ -50,12 +53,12 @@ class Record:
         """Whether this is the file that trtquant saved, intact or damaged, and not a different one."""
         if not path.is_file():
             return False
-        if path.name not in self.checksums:  # Every engine has a plan, but only some have a tokenizer.
-            return path.name != TOKENIZER
+        if path.name not in self.checksums:
+            return path.name not in OPTIONAL
         with path.open("rb") as file:
             start, size = file.read(128), file.seek(0, 2)
             if path.name == PLAN:
                 resembles = self.plan_bytes in (size, int.from_bytes(start[_PLAN_LENGTH], "little"))
             else:
-                resembles = re.match(_BUNDLE_OPENING, start) is not None
+                resembles = re.match(OPTIONAL[path.name], start) is not None
             return size == 0 or resembles or checksum(file) == self.checksums[path.name]

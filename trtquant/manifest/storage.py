@@ -1,24 +1,24 @@
 """Saves and loads an engine's directory. During a save it always holds a whole engine, the old or the new.
 
 A new directory is written under a temporary name and then renamed. An existing directory cannot be replaced
-like that, because it may be a mount point or hold the user's other files. There, the new plan and tokenizer
-are first written under temporary names that contain their checksums. Replacing ``engine.json`` then commits
-them, and ``load`` finds each file under either its temporary or its final name.
+like that, because it may be a mount point or hold the user's other files. There, the other files are first
+written under temporary names that contain their checksums. Replacing ``engine.json`` then commits them,
+and ``load`` finds each file under either its temporary or its final name.
 """
 
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import get_ident
 
 from trtquant.core import atomic_write
 from trtquant.core.errors import BuildError, InputError, about, blaming_paths
-from trtquant.core.mapped_files import Plan, checksum, mapped
+from trtquant.core.mapped_files import Buffer, MappedFile
 from trtquant.manifest.engine_json import COPY_AGAIN, Manifest
-from trtquant.manifest.ownership import MANIFEST, MANIFEST_LIMIT, PLAN, TOKENIZER, Record
+from trtquant.manifest.ownership import CHECKSUM_KEYS, MANIFEST, MANIFEST_LIMIT, OPTIONAL, Record
 
 _PARTIAL = ".trtquant-partial"
 
@@ -27,8 +27,8 @@ def nearest_existing(directory: Path) -> Path:
     return next(path for path in (directory, *directory.absolute().parents) if os.path.lexists(path))
 
 
-def check_destination(directory: Path, *, has_tokenizer: bool) -> None:
-    """Checks that an engine can be saved here, so that a long build can fail before it starts."""
+def check_destination(directory: Path, names: Collection[str]) -> None:
+    """Checks that an engine with these files can be saved here, so that a build can fail before it starts."""
     with blaming_paths():
         existing = nearest_existing(directory)
         if not existing.is_dir():
@@ -38,12 +38,12 @@ def check_destination(directory: Path, *, has_tokenizer: bool) -> None:
         atomic_write.refuse_long_names(directory, existing)
         if directory.exists():
             with _locked(directory, fcntl.LOCK_SH):
-                _refuse_others_files(directory, has_tokenizer=has_tokenizer)
+                _refuse_others_files(directory, names)
 
 
-def _refuse_others_files(directory: Path, *, has_tokenizer: bool) -> None:
+def _refuse_others_files(directory: Path, names: Collection[str]) -> None:
     record = Record.of(directory)
-    for name in (MANIFEST, PLAN, TOKENIZER) if has_tokenizer else (MANIFEST, PLAN):
+    for name in (MANIFEST, *names):
         path, sha256 = directory / name, record and record.checksums.get(name)
         # If a save was killed after its commit, this file may still be the previous engine's.
         is_replaced = sha256 and _partial(directory, sha256).exists()
@@ -57,9 +57,8 @@ def _refuse_others_files(directory: Path, *, has_tokenizer: bool) -> None:
             )
 
 
-def save(directory: Path, manifest: Manifest, plan: Plan, tokenizer: bytes | None) -> None:
-    check_destination(directory, has_tokenizer=tokenizer is not None)
-    files = {PLAN: plan, TOKENIZER: tokenizer or b""}
+def save(directory: Path, manifest: Manifest, files: Mapping[str, Buffer]) -> None:
+    check_destination(directory, files)
     try:
         with atomic_write.unwinding_on_signals():
             (_replace if directory.exists() else _create)(directory, manifest.stored_in(directory), files)
@@ -78,12 +77,12 @@ def read_manifest(directory: Path) -> Manifest:
         return Manifest.from_json(path.read_bytes()).found_in(directory)
 
 
-def load(directory: Path) -> tuple[Manifest, Plan, bytes | None]:
-    """Returns the manifest, the memory-mapped plan and the tokenizer, after verifying their checksums."""
+def load(directory: Path) -> tuple[Manifest, dict[str, MappedFile]]:
+    """Returns the manifest and the engine's other files by name, after verifying their checksums."""
     with blaming_paths(COPY_AGAIN), _locked(_manifest_file(directory).parent, fcntl.LOCK_SH):
         manifest = read_manifest(directory)
         files = {name: _mapped(directory, name, sha) for name, sha in _checksums(manifest).items()}
-    return manifest, files[PLAN], bytes(files[TOKENIZER]) if TOKENIZER in files else None
+    return manifest, files
 
 
 def _manifest_file(directory: Path) -> Path:
@@ -93,15 +92,15 @@ def _manifest_file(directory: Path) -> Path:
     return directory / MANIFEST
 
 
-def _mapped(directory: Path, name: str, sha256: str) -> Plan:
+def _mapped(directory: Path, name: str, sha256: str) -> MappedFile:
     committed = _partial(directory, sha256)
     with (committed if committed.exists() else directory / name).open("rb") as file:
-        if checksum(file) != sha256:
+        if (mapped := MappedFile(file)).sha256 != sha256:
             raise InputError(
                 f"{directory / name} does not match the checksum in {MANIFEST}: it is damaged, or from "
                 f"another build. {COPY_AGAIN}"
             )
-        return mapped(file)
+        return mapped
 
 
 def tidy(directory: Path, pid: int) -> None:
@@ -112,7 +111,7 @@ def tidy(directory: Path, pid: int) -> None:
         _settle(directory)
 
 
-def _create(directory: Path, manifest: Manifest, files: Mapping[str, Plan]) -> None:
+def _create(directory: Path, manifest: Manifest, files: Mapping[str, Buffer]) -> None:
     staging = directory.absolute().parent / f"{_PARTIAL}-{os.getpid()}-{get_ident()}"
     _sweep(staging.parent)
     try:
@@ -137,20 +136,22 @@ def _sweep(parent: Path) -> None:
                 shutil.rmtree(staging)
 
 
-def _replace(directory: Path, manifest: Manifest, files: Mapping[str, Plan]) -> None:
+def _replace(directory: Path, manifest: Manifest, files: Mapping[str, Buffer]) -> None:
     with _locked(directory, fcntl.LOCK_EX):
         _commit(directory, manifest, files)
 
 
-def _commit(directory: Path, manifest: Manifest, files: Mapping[str, Plan]) -> None:
+def _commit(directory: Path, manifest: Manifest, files: Mapping[str, Buffer]) -> None:
     checksums = _checksums(manifest)
     _settle(directory)
-    _refuse_others_files(directory, has_tokenizer=TOKENIZER in checksums)
+    _refuse_others_files(directory, checksums)
     try:
-        # Move the old tokenizer aside while the old engine.json still proves that trtquant wrote it. _settle
-        # restores it if the save fails, and otherwise removes it.
-        if (old := Record.of(directory)) and old.covers(directory / TOKENIZER):
-            (directory / TOKENIZER).replace(_partial(directory, old.checksums[TOKENIZER]))
+        # Move the old optional files aside while the old engine.json still proves that trtquant wrote them.
+        # _settle restores them if the save fails, and otherwise removes them.
+        old = Record.of(directory)
+        for name in OPTIONAL:
+            if old and old.covers(directory / name):
+                (directory / name).replace(_partial(directory, old.checksums[name]))
         contents = {_partial(directory, sha256): files[name] for name, sha256 in checksums.items()}
         for path, data in (*contents.items(), (directory / MANIFEST, manifest.to_json().encode())):
             with atomic_write.replacing(path, _PARTIAL) as file:
@@ -170,8 +171,7 @@ def _settle(directory: Path) -> None:
 
 
 def _checksums(manifest: Manifest) -> dict[str, str]:
-    tokenizer = manifest.tokenizer_sha256
-    return {PLAN: manifest.plan_sha256} | ({} if tokenizer is None else {TOKENIZER: tokenizer})
+    return {name: sha256 for name, key in CHECKSUM_KEYS.items() if (sha256 := getattr(manifest, key))}
 
 
 def _partial(directory: Path, sha256: str) -> Path:

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from trtquant.core import atomic_write
 from trtquant.core.errors import InputError
-from trtquant.core.mapped_files import Plan
+from trtquant.core.mapped_files import MappedFile
 from trtquant.core.paths import expanded
 from trtquant.manifest import storage
 from trtquant.manifest.engine_json import Manifest
+from trtquant.manifest.ownership import PLAN, TOKENIZER
 from trtquant.manifest.report import Report
 from trtquant.runtime.base import Runnable
 
@@ -28,24 +29,21 @@ class Engine(Runnable):
     Only running it needs a GPU. An engine is for one thread at a time. See docs/deployment.md.
     """
 
-    def __init__(self, _manifest: Manifest, _plan: Plan, _tokenizer: bytes | None = None) -> None:
-        super().__init__(_manifest.signature, _tokenizer)
-        self._manifest, self._plan = _manifest, _plan
+    def __init__(self, _manifest: Manifest, _files: Mapping[str, MappedFile]) -> None:
+        super().__init__(
+            _manifest.signature, bytes(_files[TOKENIZER].view()) if TOKENIZER in _files else None
+        )
+        self._manifest, self._files = _manifest, _files
         self._cuda_graphs = False
         self._runtime_cache: str | bool = True
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Lets ``copy.deepcopy`` copy a pipeline that holds this engine, which a memoryview would prevent."""
-        return vars(self) | {"_plan": bytes(self._plan)}
-
     @property
-    def plan(self) -> Plan:
-        """TensorRT's serialized engine.
+    def plan(self) -> memoryview:
+        """TensorRT's serialized engine, as a read-only view of a memory-mapped file.
 
-        After a build it is a read-only ``memoryview`` of a memory-mapped file, and after ``load`` it is
-        ``bytes``. Use ``bytes(engine.plan)`` where only ``bytes`` will do.
+        Use ``bytes(engine.plan)`` where only ``bytes`` will do.
         """
-        return self._plan
+        return self._files[PLAN].view()
 
     @property
     def report(self) -> Report:
@@ -59,7 +57,7 @@ class Engine(Runnable):
         saving fails. A file of one of those names that trtquant did not write is never replaced: that raises
         ``TrtQuantError``. LoRA adapters and the settings of ``configure`` are not saved.
         """
-        storage.save(_path(directory), self._manifest, self._plan, self._tokenizer_bundle)
+        storage.save(_path(directory), self._manifest, {name: f.view() for name, f in self._files.items()})
 
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> "Engine":
@@ -68,8 +66,7 @@ class Engine(Runnable):
         It needs neither a GPU nor TensorRT, and unpickles nothing. The GPU and TensorRT's version are checked
         at the first call. A plan is code for your GPU, so load only engines that you trust.
         """
-        manifest, mapped, tokenizer = storage.load(_path(directory))
-        return cls(manifest, bytes(mapped), tokenizer)  # A copy, since the file may be overwritten later.
+        return cls(*storage.load(_path(directory)))
 
     def configure(
         self, *, cuda_graphs: bool = False, runtime_cache: str | os.PathLike[str] | bool = True
@@ -117,7 +114,7 @@ class Engine(Runnable):
         from trtquant.backend.runtime import Runtime
 
         self._check_can_run()
-        plan, signature = bytes(self._plan), self._signature
+        plan, signature = bytes(self.plan), self._signature
         return Runtime(plan, signature, cuda_graphs=self._cuda_graphs, runtime_cache=self._runtime_cache)
 
     def _check_can_run(self) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trtquant.core import atomic_write, shell_commands
 from trtquant.core.errors import InputError
-from trtquant.core.mapped_files import Plan
+from trtquant.core.mapped_files import Buffer
 from trtquant.manifest.engine_json import Manifest
 from trtquant.manifest.signature import Binding, Signature
 
@@ -15,7 +15,7 @@ _TYPES = {"float32": "FP32", "float16": "FP16", "bfloat16": "BF16"}
 _TYPES |= {name: name.upper() for name in ("int64", "int32", "int8", "uint8", "bool")}
 
 
-def write(repository: Path, name: str, manifest: Manifest, plan: Plan, *, batching: bool) -> int:
+def write(repository: Path, name: str, manifest: Manifest, plan: Buffer, *, batching: bool) -> int:
     """Returns ``max_batch_size``. Other models, and other versions of this one, are left untouched."""
     _check_servable(manifest, [f"--output={repository}", f"--name={name}", *["--batching"] * batching])
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}", name):
