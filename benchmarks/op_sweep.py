@@ -280,7 +280,7 @@ def in_onnx_runtime(lowered):
         results = session.run(names, {name: x.numpy() for name, x in tensors.items()})
         return dict(zip(names, map(torch.from_numpy, results), strict=True))
 
-    lowered._execute = execute
+    lowered._executor = execute
     return lowered.simulate
 
 

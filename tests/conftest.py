@@ -22,7 +22,7 @@ def seed():
 
 def pytest_collection(session):
     """Loads the fixtures only in a process that runs tests, because they import whole libraries."""
-    for name in ("commands", "fast_matmul", "kernel_log", "stock_compile"):
+    for name in ("commands", "fast_matmul", "kernel_log", "simulated_gpu", "stock_compile"):
         session.config.pluginmanager.import_plugin(name)
 
 

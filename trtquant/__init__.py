@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from trtquant.core.errors import TrtQuantError
+from trtquant.core.errors import require as _require
 from trtquant.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from trtquant.manifest.report import Report
     from trtquant.readers.registry import WeightParts, register_reader
     from trtquant.runtime.engine import Engine
+    from trtquant.runtime.verification import Verification
 
 __all__ = [
     "CheckResult",
@@ -26,6 +28,7 @@ __all__ = [
     "Lowered",
     "Report",
     "TrtQuantError",
+    "Verification",
     "WeightParts",
     "build",
     "check",
@@ -44,6 +47,7 @@ _HOMES = {
     "Engine": "runtime.engine",
     "Lowered": "compiler.lowered",
     "Report": "manifest.report",
+    "Verification": "runtime.verification",
     "WeightParts": "readers.registry",
     "check": "accuracy.check",
     "load": "checkpoints",
@@ -57,7 +61,7 @@ def __getattr__(name: str) -> object:
         return importlib.import_module("trtquant.testing")
     if name not in __all__:
         raise AttributeError(f"module 'trtquant' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"trtquant.{_HOMES.get(name, 'api')}"), name)
+    return getattr(_require(f"trtquant.{_HOMES.get(name, 'api')}", f"trtquant.{name}", "rtx"), name)
 
 
 def __dir__() -> list[str]:

@@ -72,6 +72,8 @@ def build(
     dynamic_shapes: Any = None,
     target: str | None = None,
     self_check: bool = True,
+    sample: bool = True,
+    weight_streaming: bool = False,
     **options: Any,
 ) -> Engine:
     """Builds an engine: ``lower``, then ``Lowered.build``. It stops early if memory or disk is short."""
@@ -79,7 +81,8 @@ def build(
     builder.check_can_build(chosen.gpu)
     require = functools.partial(resources.Needs.require, directory=resources.temporary_directory())
     example = Example.of(model, inputs, kwargs, dynamic_shapes, chosen)
-    return pipeline.lower(example, chosen, require)[0].build(self_check=self_check)
+    lowered = pipeline.lower(example, chosen, require)[0]
+    return lowered.build(self_check=self_check, sample=sample, weight_streaming=weight_streaming)
 
 
 def export_onnx(

@@ -15,10 +15,12 @@ from torch import nn
 import trtquant
 from trtquant.backend.builder import can_build
 from trtquant.backend.torch_trt import VERSION
-from trtquant.cli import doctor
+from trtquant.cli import child, doctor, gpu_trial, trial_table
+from trtquant.core.errors import BuildError
 from trtquant.core.target import TARGETS, Target
 from trtquant.recipes.calibration_data import Data
 from trtquant.recipes.quantize import Quantization
+from trtquant.runtime import timing
 
 SAMPLE = str(Path(__file__).parents[1] / "samples" / "format-1")
 
@@ -66,13 +68,13 @@ def test_its_table_of_formats_says_what_a_build_gives(target):
             "are both installed",
             "pip uninstall -y torch-tensorrt-rtx torch-tensorrt",
         ),
-        ({"torch-tensorrt-rtx": None}, "Torch-TensorRT is not installed", "trtquant[datacenter]"),
+        ({"torch-tensorrt-rtx": None, "tensorrt-rtx": None}, "TensorRT is not installed", "[datacenter]"),
     ],
 )
 def test_each_wrong_package_has_a_cure(run, monkeypatch, versions, what, cure):
     real = doctor._version
     monkeypatch.setattr(doctor, "_version", lambda name: versions.get(name, real(name)))
-    monkeypatch.setattr(doctor, "_probe", lambda *_: None)
+    monkeypatch.setattr(doctor, "_probe", lambda *_, **__: None)
     status, out, _ = run("doctor")
     assert (status, out.count("Problem: ")) == (1, 1)
     assert what in out
@@ -105,6 +107,61 @@ def test_a_user_with_no_account_is_told_so():
         "needs an account for user"
         in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     )
+
+
+@pytest.mark.skipif(Target.present() is not None, reason="it is about a machine with no GPU")
+def test_gpu_trials_need_a_gpu(run):
+    status, out, err = run("doctor --gpu")
+    assert (status, "no engine can run" in out or "shows no GPU" in out, "needs a GPU" in err) == (
+        2,
+        True,
+        True,
+    )
+
+
+@pytest.mark.slow
+def test_every_trial_runs_though_one_crashes_and_one_is_wrong(run, simulated_gpu, monkeypatch):
+    class Inferring(simulated_gpu.context):
+        def output_shape(self, name):
+            return self._shapes["x"]
+
+        def enqueue(self, stream, allocate):
+            late = super().enqueue(stream, allocate)
+            if started[-1] == "wrong":
+                self._memory["output0"].zero_()
+            return late
+
+    def work(job, work=child.run):
+        started.append(job.source)
+        if job.source == "crashing":
+            raise BuildError("the process crashed (Segmentation fault)")
+        return work(job)
+
+    started, simulated_gpu.context, found = (
+        [],
+        Inferring,
+        {"name": "A GPU", "target": "sm120", "memory_bytes": 1},
+    )
+    trials = dict.fromkeys(("crashing", "wrong"), trial_table.Trial("nf4")) | trial_table.TRIALS
+    for module in (trial_table, gpu_trial):
+        monkeypatch.setattr(module, "TRIALS", trials)
+    monkeypatch.setattr(child, "run", work)
+    monkeypatch.setattr(doctor, "_probe", lambda facts, *_, **__: facts["gpus"].append(found))
+    monkeypatch.setattr(gpu_trial, "WIDTH", 128)
+    monkeypatch.setattr(gpu_trial, "TOKENS", 64)
+    monkeypatch.setattr(timing, "measure", lambda call, *_: timing.Timing.of([len(call()[0])] * 2, 0))
+    status, out, _ = run("doctor --gpu")
+
+    table = [
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in out.splitlines() if line.startswith("|")
+    ]
+    assert status == 1
+    assert [row[:2] for row in table[2:]] == [
+        [name, "FAILED" if i < 2 else "passed"] for i, name in enumerate(trials)
+    ], out
+    assert [row[2] for row in table[4:9]] == ["4/4", "4/4", "4/4", "4/4", "0/4"]
+    assert all(row[-2:] == ["64", "64"] for row in table[4:])
+    assert ("- crashing: the process crashed" in out, "- wrong: its result differs" in out) == (True, True)
 
 
 def test_the_version():

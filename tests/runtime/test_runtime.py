@@ -13,8 +13,7 @@ from torch import nn
 from torch.export import Dim
 
 import trtquant
-from trtquant.backend import builder, runtime
-from trtquant.backend.driverless import answering_device_queries
+from trtquant.backend import builder
 from trtquant.backend.torch_trt import VERSION
 from trtquant.cli import arguments, bench, output
 from trtquant.cli.parse_job import job_of
@@ -67,36 +66,6 @@ def test_running_checks_the_gpu_first(tmp_path, monkeypatch, present, message):
 def cached():
     model = quantize(tiny_llama(torch.float32), "nf4")
     return model, trtquant.lower(model, kv_cache=True, target="sm120")
-
-
-@no_gpu
-@pytest.mark.slow
-def test_torch_tensorrts_own_module_takes_the_plan_and_the_settings(cached, tmp_path):
-    signature, file = cached[1]._signature, str(tmp_path / "kernels.cache")
-    with answering_device_queries(Target(120)):
-        module = runtime.unloaded_module(b"plan", signature, cuda_graphs=True, runtime_cache=file)
-        plain = runtime.unloaded_module(b"plan", signature, cuda_graphs=False, runtime_cache=False)
-
-    network = cached[1].network
-    assert module.input_binding_names == [network.get_input(i).name for i in range(network.num_inputs)]
-    assert module.output_binding_names == [network.get_output(i).name for i in range(network.num_outputs)]
-    assert module.aliased_io == cached[1]._definition.interpreter._aliased_io
-    settings = module.runtime_settings
-    assert (settings.cuda_graph_strategy, settings.runtime_cache.path) == ("whole_graph_capture", file)
-    assert (plain.runtime_settings.cuda_graph_strategy, plain.runtime_settings.runtime_cache) == (
-        "disabled",
-        None,
-    )
-
-
-@no_gpu
-@pytest.mark.slow
-def test_the_default_runtime_cache_is_not_read_from_another_users_directory(cached, tmp_path, monkeypatch):
-    defaults = runtime.torch_tensorrt.dynamo._defaults
-    monkeypatch.setattr(defaults, "RUNTIME_CACHE_PATH", str(tmp_path / "theirs" / "cache.bin"))
-    monkeypatch.setattr("os.getuid", lambda: tmp_path.stat().st_uid + 1)
-    with answering_device_queries(Target(120)), pytest.raises(trtquant.TrtQuantError, match="another user"):
-        runtime.unloaded_module(b"plan", cached[1]._signature, cuda_graphs=False, runtime_cache=True)
 
 
 def test_settings_that_cannot_hold(tmp_path):

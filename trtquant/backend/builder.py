@@ -58,11 +58,25 @@ def check_types(module: GraphModule, target: Target) -> None:
         raise InputError(f"{target} has no bfloat16. Use model.half(), or --dtype float16.")
 
 
-def build_plan(definition: Definition, target: Target, file: IO[bytes]) -> BuilderLog:
+def profiles(definition: Definition) -> list[dict[str, tuple[tuple[int, ...], tuple[int, ...]]]]:
+    """For each optimization profile that the builder gets, each dynamic input's least and greatest shape."""
+    inputs = map(definition.network.get_input, range(definition.network.num_inputs))
+    names = [x.name for x in inputs if -1 in tuple(x.shape)]
+    return [
+        {name: (tuple((shapes := profile.get_shape(name))[0]), tuple(shapes[2])) for name in names}
+        for profile in definition.interpreter.optimization_profiles or ()
+    ]
+
+
+def build_plan(
+    definition: Definition, target: Target, file: IO[bytes], *, weight_streaming: bool = False
+) -> BuilderLog:
     """Streams the plan into the file, which spares the builder from holding a whole copy in memory."""
     check_can_build(target)
     config = definition.interpreter._populate_trt_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # This makes the log list each kernel.
+    if weight_streaming:
+        config.set_flag(trt.BuilderFlag.WEIGHT_STREAMING)
     if IS_RTX:
         config.num_compute_capabilities = 1
         config.set_compute_capability(_rtx_capability(target), 0)

@@ -54,13 +54,20 @@ def parser() -> argparse.ArgumentParser:
     for builds in (build, generate):
         add = builds.add_argument
         add("--no-self-check", dest="self_check", action="store_false", help="skip the op-by-op self-check")
+        add(
+            "--weight-streaming", action="store_true", help="let weights that exceed the GPU stay on the host"
+        )
+    build.add_argument("--no-sample", dest="sample", action="store_false", help="store no sample for verify")
     onnx = command("onnx", "write an ONNX file whose weights stay packed", model)
     onnx.add_argument("-o", "--output", required=True, metavar="FILE", help="the ONNX file to write")
     for compares in (build, check, onnx):
         _comparison_options(compares)
+    verify = command("verify", "run a saved engine's stored sample on the GPU, and compare the result")
+    verify.add_argument("engine", metavar="DIR", help="a saved engine")
     _bench_options(command("bench", "time a saved engine on its GPU"))
     _triton_options(command("triton", "write a saved engine into a Triton model repository"))
-    command("doctor", "show what this installation can build and run, and how to fix each problem")
+    doctor = command("doctor", "show what this installation can build and run, and how to fix each problem")
+    doctor.add_argument("--gpu", action="store_true", help="also build, run, check and time each main format")
     return top
 
 

@@ -85,7 +85,7 @@ def bench(engine: Engine, job: Job, model: nn.Module | None) -> dict[str, Any]:
 
     engine.configure(cuda_graphs=job.bench["cuda_graphs"])
     time("engine", lambda call: functools.partial(engine, *call[0], **call[1]), timing.free_gpu_memory())
-    engine.configure()  # Unloads the plan.
+    engine.unload()
     if model is not None:
         free, fix = timing.free_gpu_memory(), "Give the --source and --dtype that the engine was built from."
         try:

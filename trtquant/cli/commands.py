@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from trtquant.accuracy import baseline
 from trtquant.accuracy.result import CheckResult
-from trtquant.cli import child, output, streams
+from trtquant.cli import child, output, streams, trial_table
 from trtquant.cli.job import Job
 from trtquant.cli.parse_job import job_of
 from trtquant.core import atomic_write
@@ -20,18 +20,36 @@ from trtquant.manifest.ownership import PLAN
 from trtquant.manifest.report import Report
 from trtquant.runtime import triton
 from trtquant.runtime.base import NO_CACHE
+from trtquant.runtime.engine import NO_SAMPLE
+from trtquant.runtime.verification import Verification
 
 
 def run(args: argparse.Namespace) -> int:
     """Runs the command and returns its exit status."""
-    handlers = {"doctor": _doctor, "triton": _triton, "check": _check, "generate": _generate, "bench": _bench}
+    handlers = {"doctor": _doctor, "triton": _triton, "check": _check, "generate": _generate}
+    handlers |= {"bench": _bench, "verify": _verify}
     return handlers.get(args.command, _report)(args)
 
 
 def _doctor(args: argparse.Namespace) -> int:
-    data = child.run(Job("", "doctor", verbose=args.verbose))
-    output.show(data, output.doctor_lines(data), as_json=args.json)
-    return 1 if data["problems"] else 0
+    data = child.run(Job("", "doctor", verbose=args.verbose, self_check=not args.gpu))
+    if args.gpu and data["gpus"]:
+        data["trials"] = trial_table.run_all(verbose=args.verbose)
+    trials = trial_table.lines(data) if "trials" in data else []
+    output.show(data, [*output.doctor_lines(data), *trials], as_json=args.json)
+    if args.gpu and not data["gpus"]:
+        raise InputError("doctor --gpu needs a GPU, and PyTorch sees none. The findings above say why.")
+    return 1 if data["problems"] or any(row["result"] == "FAILED" for row in data.get("trials", ())) else 0
+
+
+def _verify(args: argparse.Namespace) -> int:
+    job = Job(args.engine, "verify", engine=args.engine, verbose=args.verbose)
+    job.check()
+    if storage.read_manifest(job.path).sample_sha256 is None:
+        raise InputError(f"{job.path} cannot be verified: {NO_SAMPLE}")
+    result = TypeAdapter(Verification).validate_python(child.run(job))
+    _show(result, (), as_json=args.json)
+    return 0 if result.passed else 1
 
 
 def _triton(args: argparse.Namespace) -> int:
@@ -129,6 +147,6 @@ def _refuse_overwrites(args: argparse.Namespace, *outputs: tuple[str | None, str
             taken.add(file)
 
 
-def _show(result: Report | CheckResult, details: Sequence[str], *, as_json: bool) -> None:
+def _show(result: Report | CheckResult | Verification, details: Sequence[str], *, as_json: bool) -> None:
     lines = str(result).split("\n")
     output.show(result.to_dict(), [*lines, "", *details] if details else lines, as_json=as_json)

@@ -6,7 +6,7 @@ It has to work when PyTorch or TensorRT is missing or broken, so it imports them
 import ctypes
 import importlib.metadata
 import platform
-import shlex
+import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
@@ -21,6 +21,8 @@ from trtquant.core.target import TARGETS, Target
 from trtquant.core.version import __version__
 
 _FLAVOURS = ("torch-tensorrt-rtx", "torch-tensorrt")
+_RUNTIMES = ("tensorrt-rtx", "tensorrt-cu13")
+_CUDA = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 Finding = tuple[str, str]
 """What is wrong, and how to fix it."""
 _Facts = dict[str, Any]
@@ -36,7 +38,7 @@ def examine() -> dict[str, Any]:
         limits.append((f"Some extras are missing: {', '.join(extras)}", shell_commands.install(extras)))
     found: _Facts = {"tensorrt": None, "cuda_driver": _driver(), "gpus": [], "targets": [], "self_test": None}
     try:
-        _probe(found, problems, limits)
+        _probe(found, problems, limits, compiles=any(map(versions.get, _FLAVOURS)))
     except Exception as error:  # A broken installation can raise anything.
         traceback.print_exc()
         cure = f"Add -v to see where. If the GPU is not just busy, run this in a new venv: {_install()}"
@@ -46,6 +48,7 @@ def examine() -> dict[str, Any]:
         for name, pairs in (("problems", problems), ("limits", limits))
     }
     versions = {"trtquant": __version__, "python": platform.python_version()} | versions
+    found["system"] = platform.platform()
     return {"versions": versions, **found, **findings}
 
 
@@ -88,16 +91,23 @@ def _version(name: str) -> str | None:
 
 
 def _packages(requirements: list[tuple[Requirement, str]], versions: _Facts) -> Iterator[Finding]:
-    for requirement, extra in dict(requirements).items():
-        version, cure = versions[requirement.name], shlex.join(["pip", "install", str(requirement)])
-        if version is None and not extra:
+    flavours = [name for name in _FLAVOURS if versions.get(name)]
+    # An extra whose Torch-TensorRT is installed needs its other packages too.
+    needed = {"", *(extra for requirement, extra in requirements if requirement.name in flavours)}
+    for requirement, is_needed in {
+        r: any((r, extra) in requirements for extra in needed) for r, _ in requirements
+    }.items():
+        version, cure = (
+            versions[requirement.name],
+            shell_commands.command(["pip", "install", str(requirement)]),
+        )
+        if version is None and is_needed:
             yield f"{requirement.name} is not installed", cure
         elif version is not None and not requirement.specifier.contains(version, prereleases=True):
             yield f"{requirement.name} is {version}, but trtquant needs {requirement.specifier}", cure
-    flavours = [name for name in _FLAVOURS if versions.get(name)]
-    if not flavours:
+    if not flavours and not any(map(versions.get, _RUNTIMES)):
         cures = (shell_commands.install([extra]) for extra in shell_commands.FLAVOUR_EXTRAS.values())
-        yield "Torch-TensorRT is not installed", "For RTX GPUs: {}. For other GPUs: {}".format(*cures)
+        yield "TensorRT is not installed", "For RTX GPUs: {}. For other GPUs: {}".format(*cures)
     elif len(flavours) > 1:
         cure = f"pip uninstall -y {' '.join(flavours)} && {_install()}"
         yield f"{' and '.join(flavours)} are both installed, and overwrite each other's files", cure
@@ -107,7 +117,7 @@ def _driver() -> str | None:
     """The newest CUDA version that the NVIDIA driver supports, or None if there is no driver."""
     try:
         version = ctypes.c_int()
-        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+        failed = ctypes.CDLL(_CUDA).cuDriverGetVersion(ctypes.byref(version))
     except OSError:
         return None
     return None if failed else f"{version.value // 1000}.{version.value % 1000 // 10}"
@@ -116,7 +126,10 @@ def _driver() -> str | None:
 def gpu_finding(driver: str | None, torch_cuda: str | None) -> Finding:
     """Explains why PyTorch sees no GPU."""
     if torch_cuda is None:
-        return "This PyTorch has no CUDA support", "Install PyTorch's CUDA build, from PyPI."
+        return (
+            "This PyTorch has no CUDA support",
+            "Install its CUDA build: from PyPI on Linux, and from pytorch.org on Windows.",
+        )
     if driver is None:
         return "There is no NVIDIA driver, so no engine can run", "Install it. In Docker, add --gpus all."
     if int(driver.partition(".")[0]) < int(torch_cuda.partition(".")[0]):
@@ -124,7 +137,7 @@ def gpu_finding(driver: str | None, torch_cuda: str | None) -> Finding:
     return "The driver shows no GPU", "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
 
 
-def _probe(found: _Facts, problems: list[Finding], limits: list[Finding]) -> None:
+def _probe(found: _Facts, problems: list[Finding], limits: list[Finding], *, compiles: bool) -> None:
     """Imports PyTorch and TensorRT and adds to the arguments, so that an error loses no earlier finding."""
     import torch
 
@@ -133,19 +146,32 @@ def _probe(found: _Facts, problems: list[Finding], limits: list[Finding]) -> Non
         gpu, name = torch.cuda.get_device_properties(index), str(Target.present(index))
         found["gpus"].append({"name": gpu.name, "target": name, "memory_bytes": gpu.total_memory})
 
-    from trtquant.backend.builder import can_build
-    from trtquant.backend.torch_trt import FLAVOUR, IS_RTX, VERSION
+    from trtquant.backend import installed
 
-    found["tensorrt"] = {"flavour": FLAVOUR, "version": VERSION}
+    if compiles:
+        from trtquant.backend.builder import can_build
+        from trtquant.backend.torch_trt import trt
+    else:
+        trt = installed.tensorrt()
+        limits.append(
+            ("Torch-TensorRT is not installed, so engines can be run here but not built", _install())
+        )
+    flavour = installed.flavour_of(trt)
+    found["tensorrt"], is_rtx = {"flavour": flavour, "version": trt.__version__}, flavour == "rtx"
+    can_run = present is not None and not (is_rtx and present.is_datacenter_only)
     if present is None:
-        (limits if IS_RTX else problems).append(gpu_finding(found["cuda_driver"], torch.version.cuda))
-    elif not can_build(present):
+        (limits if is_rtx else problems).append(gpu_finding(found["cuda_driver"], torch.version.cuda))
+    elif not can_run:
         commands = shell_commands.in_new_environment("standard", None, str(present))
         problems.append((f"TensorRT-RTX does not support this GPU, which is {present}", commands))
-    buildable, simulates = [target for target in TARGETS if can_build(target)], IS_RTX or present is not None
+    buildable = [target for target in TARGETS if compiles and can_build(target)]
+    simulates = compiles and (is_rtx or present is not None)
     for target in TARGETS:
-        builds = target in buildable
-        abilities = {"simulate": simulates, "build": builds, "run": builds and target == present}
+        abilities = {
+            "simulate": simulates,
+            "build": target in buildable,
+            "run": can_run and target == present,
+        }
         found["targets"].append({"target": str(target), **abilities, "formats": formats_of(target)})
     if buildable:
         found["self_test"] = _self_test(present if present in buildable else buildable[-1], present)

@@ -25,7 +25,9 @@ class Job:
     """The parent process makes one with ``job_of`` and sends it to the child, so it holds only plain data."""
 
     source: str
-    command: Literal["build", "inspect", "check", "onnx", "generate", "bench", "doctor"] = "inspect"
+    command: Literal[
+        "build", "inspect", "check", "onnx", "generate", "bench", "verify", "doctor", "trial"
+    ] = "inspect"
     output: str | None = None
     """Where to save the engine or the ONNX file."""
     quantize: str | None = None
@@ -55,6 +57,8 @@ class Job:
     bench: dict[str, Any] = field(default_factory=dict)
     simulate: bool = False
     self_check: bool = True
+    sample: bool = True
+    weight_streaming: bool = False
     generation: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -71,8 +75,8 @@ class Job:
 
     @property
     def _is_engine_alone(self) -> bool:
-        """Whether this is ``bench`` without ``--source``."""
-        return self.command == "bench" and self.source == self.engine
+        """Whether this is ``verify``, or ``bench`` without ``--source``."""
+        return self.command in ("bench", "verify") and self.source == self.engine
 
     @property
     def kind(self) -> SourceKind:
@@ -149,6 +153,7 @@ class Job:
             given |= dict.fromkeys(names, True)
         if kind == "engine":
             given |= {"target": options.target, "prefer": options.prefer == "speed"}
+            given |= {"weight_streaming": self.weight_streaming}
         if flags := [name.replace("_", "-") for name, value in given.items() if value]:
             raise InputError(f"--{flags[0]} cannot change {self.path}, which already fixes it. Leave it out.")
 
@@ -171,7 +176,7 @@ class Job:
         if self.command == "onnx":
             atomic_write.destination(self.output)
         elif self.output is not None:
-            names = [PLAN, SAMPLE, *[TOKENIZER] * self.options.kv_cache]
+            names = [PLAN, *[SAMPLE] * self.sample, *[TOKENIZER] * self.options.kv_cache]
             storage.check_destination(expanded(self.output), names)
 
 

@@ -61,7 +61,12 @@ def doctor_lines(data: Mapping[str, Any]) -> list[str]:
     tensorrt = data["tensorrt"] and f"{data['tensorrt']['version']} ({data['tensorrt']['flavour']})"
     gpus = [f"{gpu['name']} ({gpu['target']}, {size(gpu['memory_bytes'])})" for gpu in data["gpus"]]
     facts = {name: version for name, version in data["versions"].items() if version}
-    facts |= {"TensorRT": tensorrt, "CUDA driver": data["cuda_driver"], "GPU": ", ".join(gpus)}
+    facts |= {
+        "System": data["system"],
+        "TensorRT": tensorrt,
+        "CUDA driver": data["cuda_driver"],
+        "GPU": ", ".join(gpus),
+    }
     lines = aligned([(name, value or "none") for name, value in facts.items()])
     if data["targets"]:
         abilities = ("simulate", "build", "run")
@@ -76,4 +81,4 @@ def doctor_lines(data: Mapping[str, Any]) -> list[str]:
     for kind in ("limits", "problems"):
         for finding in data[kind]:
             lines += ["", f"{kind[:-1].capitalize()}: {finding['what']}.", f"  {finding['cure']}"]
-    return lines if data["problems"] else [*lines, "", "No problem found."]
+    return lines if data["problems"] or "trials" in data else [*lines, "", "No problem found."]

@@ -35,6 +35,8 @@ def job_of(args: argparse.Namespace) -> Job:
         "arguments": spelled_out(args) if args.command in ("build", "generate") else None,
         "limits": limits.checked(dict(vars(args).get("limit", ()))),
     }
+    if given.get("weight_streaming"):
+        given["arguments"].append("--weight-streaming")
     if args.command == "bench":
         given |= _bench(args)
     if given.get("output") == "" and args.command == "build":

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import tempfile
-from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from trtquant.backend import builder, definition
 from trtquant.backend.builder_log import BuilderLog, capture_log
 from trtquant.backend.torch_trt import FLAVOUR, VERSION, trt
 from trtquant.compiler import resources
+from trtquant.compiler import sample as samples
 from trtquant.compiler.dense_guard import DenseGuard
 from trtquant.compiler.self_check import Budget, Subject, run_self_check
 from trtquant.core.errors import BuildError
@@ -22,17 +22,19 @@ from trtquant.core.logs import progress
 from trtquant.core.mapped_files import MappedFile
 from trtquant.core.target import Target
 from trtquant.manifest.engine_json import Manifest, TensorRT
-from trtquant.manifest.ownership import CHECKSUM_KEYS, PLAN, TOKENIZER
+from trtquant.manifest.ownership import CHECKSUM_KEYS, PLAN, SAMPLE, TOKENIZER
 from trtquant.manifest.report import LayerReport, Report, SelfCheck
+from trtquant.manifest.sample import to_bytes
 from trtquant.manifest.signature import Signature
 from trtquant.network import onnx
+from trtquant.network.context import SimulatedContext
 from trtquant.network.from_tensorrt import read_network
 from trtquant.network.layers import Network
-from trtquant.network.simulator import Values, simulate
 from trtquant.ops.planning import layer_tag
 from trtquant.ops.weight_traffic import decoded_each_run, read_once
 from trtquant.runtime.base import Runnable
 from trtquant.runtime.engine import Engine
+from trtquant.runtime.executor import Executor
 
 
 class Lowered(Runnable):
@@ -50,7 +52,6 @@ class Lowered(Runnable):
         super().__init__(_signature, _tokenizer)
         self._definition, self._report, self._subject = _definition, _report, _subject
         self._target = _target
-        self._kept: Values | None = None
 
     @property
     def network(self) -> Any:
@@ -66,27 +67,35 @@ class Lowered(Runnable):
         """Runs the TensorRT network on the CPU simulator, and returns what the model's forward returns."""
         return self._run(*inputs, **kwargs)
 
-    @property
-    def _device(self) -> torch.device:
-        return torch.device("cpu")
+    @cached_property
+    def _executor(self) -> Executor:
+        context = SimulatedContext(self._layers, builder.profiles(self._definition))
+        return Executor(context, self._signature, torch.device("cpu"))
 
-    def _execute(self, tensors: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
-        """Dequantized weights are cached from the second call on, since most networks are run once."""
-        outputs = simulate(self._layers, tensors, self._kept)
-        self._kept = self._kept or {}
-        return outputs
-
-    def build(self, *, self_check: bool = True) -> Engine:
+    def build(
+        self, *, self_check: bool = True, sample: bool = True, weight_streaming: bool = False
+    ) -> Engine:
         """Runs TensorRT's builder in this process, and returns the engine.
 
-        The plan is written to a temporary file and mapped from there. ``self_check=False`` skips the op-by-op
-        comparison with PyTorch that comes first.
+        The plan is written to a temporary file and mapped from there.
+
+        Args:
+            self_check: Whether to compare the network with PyTorch first, op by op.
+            sample: Whether to store a made-up call and the simulator's result, for ``Engine.verify``.
+            weight_streaming: Whether weights that do not fit on the GPU may stay in host memory.
         """
-        return self._build(resources.temporary_directory(), self_check=self_check)
+        options = {"self_check": self_check, "sample": sample, "weight_streaming": weight_streaming}
+        return self._build(resources.temporary_directory(), None, **options)
 
     @one_at_a_time()
     def _build(
-        self, directory: Path, arguments: list[str] | None = None, *, self_check: bool = True
+        self,
+        directory: Path,
+        arguments: list[str] | None,
+        *,
+        self_check: bool,
+        sample: bool,
+        weight_streaming: bool,
     ) -> Engine:
         builder.check_can_build(self._target)
         self._needs.require(directory)
@@ -94,15 +103,22 @@ class Lowered(Runnable):
         progress.info("Building the engine")
         try:
             with tempfile.TemporaryFile(dir=directory) as file:
-                log = builder.build_plan(self._definition, self._target, file)
+                log = builder.build_plan(
+                    self._definition, self._target, file, weight_streaming=weight_streaming
+                )
                 files = {PLAN: MappedFile(file)}
         except OSError as error:
             raise BuildError(
                 f"{directory}: could not write the plan ({error.strerror}). {resources.MORE_DISK}"
             ) from error
         report = self._measured(len(files[PLAN].view()), log)
+        notes = report.notes + DenseGuard(self._definition).check(log)
+        try:
+            files |= {SAMPLE: MappedFile.holding(self._sample())} if sample else {}
+        except samples.NoSample as reason:
+            notes += (f"The engine has no sample for trtquant verify, since {reason}.",)
         report = dataclasses.replace(
-            report, notes=report.notes + DenseGuard(self._definition).check(log), self_check=checked
+            report, notes=notes, self_check=checked, weight_streaming=bool(weight_streaming)
         )
         if self._tokenizer_bundle is not None:
             files[TOKENIZER] = MappedFile.holding(self._tokenizer_bundle)
@@ -118,6 +134,11 @@ class Lowered(Runnable):
         engine = Engine(manifest, files)
         engine._adapters = self._adapters
         return engine
+
+    def _sample(self) -> bytes:
+        progress.info("Simulating a sample call")
+        memory = resources.free_memory()
+        return to_bytes(samples.make(self._layers, self._signature, self._needs.weights, memory))
 
     def _self_check(self) -> SelfCheck:
         progress.info("Comparing the network with PyTorch")

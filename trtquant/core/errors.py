@@ -21,6 +21,10 @@ class BuildError(TrtQuantError):
     """The input was acceptable, but no engine came of it. The command line exits with 1."""
 
 
+class RunError(TrtQuantError):
+    """TensorRT could not load or run a plan. The command line exits with 1."""
+
+
 class SimulationError(TrtQuantError):
     """The simulator does not know a layer, or the network breaks one of TensorRT's rules."""
 

@@ -71,6 +71,7 @@ class Report:
     self_check: SelfCheck | None = None
     against_float: FloatComparison | None = None
     """Set only if the command line quantized the model (``--quantize``)."""
+    weight_streaming: bool = False
 
     @property
     def code_bytes(self) -> int | None:
@@ -125,6 +126,8 @@ class Report:
             lines.append(f"A build will need about {needs}.")
         if self.plan_bytes is not None:
             lines += self.self_check.lines() if self.self_check else ["This build had no self-check."]
+        if self.weight_streaming:
+            lines.append("Weights that do not fit on the GPU are streamed from host memory.")
         return lines
 
     def _remarks(self) -> list[str]:

@@ -191,16 +191,20 @@ class Signature:
             raise InputError(f"input {missing[0]} is missing; the engine takes {', '.join(self.paths)}.")
         values = {name: leaves[path] for path, name in self.paths.items()}
         tensors = {b.name: b.check(values[b.name], self.rules.get(b.name, ())) for b in self.arguments}
+        self.check_sizes({name: x.shape for name, x in tensors.items()})
+        return tensors
+
+    def check_sizes(self, shapes: shape_guards.Shapes) -> None:
+        """Checks the conditions between sizes, each of which is within its own range."""
         for (name, axis), *others in self.ties:
             for other, other_axis in others:
-                size, other_size = tensors[name].shape[axis], tensors[other].shape[other_axis]
+                size, other_size = shapes[name][axis], shapes[other][other_axis]
                 if size != other_size:
                     raise InputError(
                         f"axis {other_axis} of input {other} is {other_size} long, but must be as long as "
                         f"axis {axis} of {name}, which is {size}. Change one of them."
                     )
-        shape_guards.require(self.guards, {name: x.shape for name, x in tensors.items()})
-        return tensors
+        shape_guards.require(self.guards, shapes)
 
     def _check_constants(self, given: Collection[str], leaves: Mapping[str, Any]) -> None:
         fixed = self.defaults | self.constants

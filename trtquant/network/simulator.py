@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -71,22 +71,31 @@ def simulate(
     layers = network.layers
     if kept:
         layers = in_order((layer for layer in layers if layer.outputs[0] not in kept), network.outputs)
-    last_use = {value: layer for layer in layers for value in layer.inputs}
-    worth_keeping = set() if kept is None or kept else _constant_operands(network)
-    room, outputs = KEPT_LIMIT, set(network.outputs)
+    worth_keeping, room = set() if kept is None or kept else _constant_operands(network), KEPT_LIMIT
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        for layer in layers:
-            with about(f"{layer.kind} layer {layer.name}"):
-                for output, data in zip(layer.outputs, _call(layer, values), strict=True):
-                    _store(values, output, data)
+        for layer, finished in last_uses(layers, network.outputs):
+            run_layer(layer, values)
+            data = values[layer.outputs[0]]
             if kept is not None and layer.outputs[0] in worth_keeping and isinstance(data, Tensor):
                 room -= data.nbytes
                 kept.update({layer.outputs[0]: data} if room >= 0 else {})
-            for read in set(layer.inputs) - outputs:
-                if read is not None and last_use[read] is layer:
-                    del values[read]
+            for value in finished:
+                del values[value]
     in_place = {layer.outputs[0] for layer in layers if layer.kind == "KV_CACHE_UPDATE"}
     return {v.name: _result(values[v], is_input=v in in_place) for v in network.outputs}
+
+
+def last_uses(layers: Sequence[Layer], outputs: Iterable[Value]) -> Iterator[tuple[Layer, list[Value]]]:
+    """Yields each layer with the values that nothing needs after it."""
+    last = {value: layer for layer in layers for value in layer.inputs} | dict.fromkeys(outputs)
+    for layer in layers:
+        yield layer, [value for value in set(layer.inputs) if value is not None and last[value] is layer]
+
+
+def run_layer(layer: Layer, values: Values) -> None:
+    with about(f"{layer.kind} layer {layer.name}"):
+        for output, data in zip(layer.outputs, _call(layer, values), strict=True):
+            _store(values, output, data)
 
 
 def _constant_operands(network: Network) -> set[Value]:

@@ -15,6 +15,7 @@ from trtquant.manifest.signature import Signature
 if TYPE_CHECKING:
     import torch
 
+    from trtquant.runtime.executor import Executor
     from trtquant.runtime.generation.text import Completion, Prompt
     from trtquant.runtime.lora.reading import Adapter
 
@@ -22,7 +23,7 @@ NO_CACHE = f"it was built without a KV cache. Build it with {spelled('kv_cache')
 
 
 class Runnable(ABC):
-    """A subclass supplies ``_device`` and ``_execute``: the GPU for an engine, or else the CPU simulator."""
+    """A subclass supplies ``_executor``, which runs on the GPU or on the simulator."""
 
     def __init__(self, signature: Signature, tokenizer: bytes | None) -> None:
         self._signature, self._tokenizer_bundle = signature, tokenizer
@@ -69,7 +70,7 @@ class Runnable(ABC):
         """
         from trtquant.runtime.as_module import module_for
 
-        return module_for(self._run, self._signature, self._device)
+        return module_for(self._run, self._signature, self._executor.device)
 
     def generate(
         self,
@@ -129,7 +130,8 @@ class Runnable(ABC):
 
     def _run(self, /, *inputs: Any, **kwargs: Any) -> Any:
         signature = self._signature
-        results = self._execute(signature.to_engine(signature.bind(inputs, kwargs)) | self._adapter_inputs())
+        tensors = signature.to_engine(signature.bind(inputs, kwargs))
+        results = self._executor(tensors | self._adapter_inputs())
         return result_structure.restore(signature.returns, signature.from_engine(results))
 
     def _adapter_inputs(self) -> "dict[str, torch.Tensor]":
@@ -137,14 +139,13 @@ class Runnable(ABC):
         if self._adapters is None and self._signature.lora is not None:
             self.set_lora(None)
         if self._adapters is not None and not self._are_on_device:
-            self._adapters = {name: matrix.to(self._device) for name, matrix in self._adapters.items()}
+            from trtquant.runtime.buffers import bindable
+
+            device = self._executor.device
+            self._adapters = {name: bindable(matrix, device) for name, matrix in self._adapters.items()}
             self._are_on_device = True
         return self._adapters or {}
 
     @property
     @abstractmethod
-    def _device(self) -> "torch.device": ...
-
-    @abstractmethod
-    def _execute(self, tensors: "Mapping[str, torch.Tensor]") -> "Mapping[str, torch.Tensor]":
-        """Computes the network's output tensors from its input tensors, both by name."""
+    def _executor(self) -> "Executor": ...

@@ -1,8 +1,10 @@
 """``Engine``, the public class that saves, loads and runs a TensorRT plan."""
 
+import numbers
 import os
-from collections.abc import Mapping
-from functools import cached_property
+import threading
+import weakref
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,23 +12,29 @@ from trtquant.core import atomic_write
 from trtquant.core.errors import InputError
 from trtquant.core.mapped_files import MappedFile
 from trtquant.core.paths import expanded
+from trtquant.core.wording import spelled
 from trtquant.manifest import storage
 from trtquant.manifest.engine_json import Manifest
-from trtquant.manifest.ownership import PLAN, TOKENIZER
+from trtquant.manifest.ownership import PLAN, SAMPLE, TOKENIZER
 from trtquant.manifest.report import Report
 from trtquant.runtime.base import Runnable
+from trtquant.runtime.verification import Verification, verify
 
 if TYPE_CHECKING:
-    import torch
+    from trtquant.runtime.executor import Executor
 
-    from trtquant.backend.runtime import Runtime
+NO_SAMPLE = (
+    "it has no sample to verify. Build it again, or compare it with its model: trtquant check --engine. "
+    "If a build stores no sample, its report says why."
+)
+_LOADING = threading.Lock()
 
 
 class Engine(Runnable):
     """A TensorRT plan, with the report of its build and a description of its inputs and outputs.
 
     Get one from ``trtquant.build``, ``Lowered.build`` or ``Engine.load``, and call it as you would the model.
-    Only running it needs a GPU. An engine is for one thread at a time. See docs/deployment.md.
+    Only running it needs a GPU. Calls from several threads take turns. See docs/deployment.md.
     """
 
     def __init__(self, _manifest: Manifest, _files: Mapping[str, MappedFile]) -> None:
@@ -36,6 +44,12 @@ class Engine(Runnable):
         self._manifest, self._files = _manifest, _files
         self._cuda_graphs = False
         self._runtime_cache: str | bool = True
+        self._weight_budget: int | None = None
+        self._loaded: tuple[Executor, Callable[[], object]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, as ``copy.deepcopy`` makes of a pipeline, loads the plan for itself."""
+        return vars(self) | {"_loaded": None, "_are_on_device": False}
 
     @property
     def plan(self) -> memoryview:
@@ -51,7 +65,7 @@ class Engine(Runnable):
         return self._manifest.report
 
     def save(self, directory: str | os.PathLike[str]) -> None:
-        """Writes ``model.plan``, ``engine.json`` and any ``model.tokenizer`` into a directory.
+        """Writes ``model.plan``, ``engine.json``, and any ``model.sample`` and ``model.tokenizer``.
 
         The directory is created if needed. An engine that is already there is replaced, and stays intact if
         saving fails. A file of one of those names that trtquant did not write is never replaced: that raises
@@ -64,22 +78,29 @@ class Engine(Runnable):
         """Reads an engine that ``save`` or ``trtquant build`` wrote, and verifies the plan's checksum.
 
         It needs neither a GPU nor TensorRT, and unpickles nothing. The GPU and TensorRT's version are checked
-        at the first call. A plan is code for your GPU, so load only engines that you trust.
+        at the first call. The plan is mapped and not copied. It is code for your GPU, so load only engines
+        that you trust.
         """
         return cls(*storage.load(_path(directory)))
 
     def configure(
-        self, *, cuda_graphs: bool = False, runtime_cache: str | os.PathLike[str] | bool = True
+        self,
+        *,
+        cuda_graphs: bool = False,
+        runtime_cache: str | os.PathLike[str] | bool = True,
+        weight_budget: int | None = None,
     ) -> None:
         """Sets how the engine runs, and unloads the plan from the GPU until the next call.
 
-        Each call sets both options, so an option that is left out returns to its default.
+        Each call sets all the options, so an option that is left out returns to its default.
 
         Args:
             cuda_graphs: Whether to replay the kernels as one CUDA graph while the shapes stay the same.
                 It is refused for an engine with a KV cache or data-dependent sizes.
             runtime_cache: The file in which TensorRT-RTX keeps the kernels that it compiles at run time.
-                True is Torch-TensorRT's default file, and False is no cache. Standard TensorRT has none.
+                True is a file in the user's cache directory, and False is none. Standard TensorRT has none.
+            weight_budget: For an engine built with ``weight_streaming=True``, the bytes of weights to
+                keep on the GPU. The rest is copied there at each call. The default is as many as fit.
         """
         if cuda_graphs and (self._signature.caches or self._signature.data_dependent):
             raise InputError(
@@ -90,35 +111,72 @@ class Engine(Runnable):
             if self._manifest.tensorrt.flavour != "rtx":
                 raise InputError("only TensorRT-RTX has a runtime cache. Leave out runtime_cache.")
             runtime_cache = str(atomic_write.destination(runtime_cache).absolute())
+        if weight_budget is not None:
+            if not self.report.weight_streaming:
+                raise InputError(f"weight_budget needs an engine built with {spelled('weight_streaming')}.")
+            is_number = isinstance(weight_budget, numbers.Real) and not isinstance(weight_budget, bool)
+            if not (is_number and 0 <= weight_budget < 2**63):
+                raise InputError(
+                    f"weight_budget is {weight_budget!r:.40}. Give a number of bytes, 0 or more."
+                )
+            weight_budget = int(weight_budget)
+        self.unload()
         self._cuda_graphs, self._runtime_cache = bool(cuda_graphs), runtime_cache
-        vars(self).pop("_runtime", None)
+        self._weight_budget = weight_budget
+
+    def unload(self) -> None:
+        """Waits for the engine's work, and frees all its GPU memory. The next call loads the plan again."""
+        with _LOADING:
+            loaded, self._loaded = self._loaded, None
+        if loaded is not None:
+            import torch
+
+            self._adapters = self._adapters and {name: x.cpu() for name, x in self._adapters.items()}
+            self._are_on_device = False
+            loaded[1]()
+            del loaded
+            torch.cuda.empty_cache()  # The scratch memory has gone back to PyTorch's allocator.
+
+    def verify(self) -> Verification:
+        """Runs the made-up calls that the build stored, and compares the results with the simulator's.
+
+        It needs the GPU, but not the source model. A mismatch raises no error, so read ``passed`` or print
+        the result. It raises ``TrtQuantError`` if the engine has no sample, or cannot run here.
+        """
+        if SAMPLE not in self._files:
+            raise InputError(f"this engine cannot be verified: {NO_SAMPLE}")
+        from trtquant.manifest import sample
+
+        calls, executor = sample.from_bytes(bytes(self._files[SAMPLE].view())), self._executor
+        return verify(calls, self._signature, executor.device, executor)
 
     def __call__(self, /, *inputs: Any, **kwargs: Any) -> Any:
         """Runs on the GPU. It takes the model's arguments, and returns a result of the same structure.
 
-        The first call loads the plan onto the current CUDA device. The work is ordered with the current CUDA
-        stream. It raises ``TrtQuantError`` if the GPU or TensorRT differs from the build's, or if an argument
-        has a shape, dtype or constant value that the engine was not built for.
+        The first call loads the plan onto the current CUDA device. Inputs on the CPU are copied there, and
+        the work is ordered with the current CUDA stream. It raises ``TrtQuantError`` if the GPU or TensorRT
+        differs from the build's, if TensorRT reports a failure, or if an argument has a shape, dtype or
+        constant value that the engine was not built for.
         """
         return self._run(*inputs, **kwargs)
 
     @property
-    def _device(self) -> "torch.device":
-        return self._runtime.device
+    def _executor(self) -> "Executor":
+        if (current := self._loaded) is not None:
+            return current[0]
+        with _LOADING:
+            if self._loaded is None:
+                self._check_can_run()
+                from trtquant.runtime.loading import load
 
-    def _execute(self, tensors: "Mapping[str, torch.Tensor]") -> "Mapping[str, torch.Tensor]":
-        return self._runtime(tensors)
-
-    @cached_property
-    def _runtime(self) -> "Runtime":
-        from trtquant.backend.runtime import Runtime
-
-        self._check_can_run()
-        plan, signature = bytes(self.plan), self._signature
-        return Runtime(plan, signature, cuda_graphs=self._cuda_graphs, runtime_cache=self._runtime_cache)
+                settings = self._cuda_graphs, self._runtime_cache, self._weight_budget
+                loaded = load(self._manifest, self.plan, *settings)
+                # This also runs when the engine is freed, and when Python exits.
+                self._loaded = loaded.executor, weakref.finalize(self, loaded.close)
+            return self._loaded[0]
 
     def _check_can_run(self) -> None:
-        from trtquant.backend.runtime import check_can_run
+        from trtquant.backend.installed import check_can_run
 
         built = self._manifest
         check_can_run(built.target, built.tensorrt.flavour, built.tensorrt.version, built.arguments)

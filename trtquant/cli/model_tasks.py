@@ -1,0 +1,139 @@
+"""The child process's side of each command that takes a model: loads the model, and compiles it."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from trtquant import families
+from trtquant.accuracy.check import check, target_of
+from trtquant.backend.builder import check_can_build
+from trtquant.cli import check_inputs, example_call, quantizing, sources
+from trtquant.cli.generate import generate
+from trtquant.cli.job import Job
+from trtquant.compiler import checkpoint_report, pipeline, resources
+from trtquant.compiler.lowered import Lowered
+from trtquant.core import atomic_write
+from trtquant.core.errors import BuildError
+from trtquant.core.logs import progress
+from trtquant.core.options import Options
+from trtquant.core.paths import expanded
+from trtquant.core.target import Target
+from trtquant.core.tensor_files import open_checkpoint
+from trtquant.manifest import storage
+from trtquant.manifest.report import Report
+from trtquant.recipes.quantize import library_of
+from trtquant.runtime.engine import Engine
+
+_ASSUMED = "sm120"
+_NO_TARGET = f"No target was given and this machine has no GPU, so {_ASSUMED} is assumed. Set --target."
+
+
+def do(job: Job, send_text: Callable[[str], object]) -> dict[str, Any]:
+    """Returns the job's result as JSON data. ``send_text`` receives generated text as it is produced."""
+    engine = None if job.engine is None else Engine.load(job.engine)
+    assumed = [_NO_TARGET] if job.options.target is None and Target.present() is None else []
+    job = dataclasses.replace(job, options=_with_target(job, engine))
+    if job.quantize is not None:
+        library_of(job.quantize)
+    if job.command == "inspect":
+        report = _inspect(job)
+        return dataclasses.replace(report, notes=(*report.notes, *assumed)).to_dict()
+    if job.command == "check":
+        return _check(job, engine)
+    # The builder writes the plan to the output's own disk, because a temporary directory may be in RAM.
+    disk = storage.nearest_existing(expanded(job.output)) if job.output else resources.temporary_directory()
+    lowered, how = _lower(job, disk), {"self_check": job.self_check, "weight_streaming": job.weight_streaming}
+    if job.command == "generate":
+        model = lowered if job.simulate else lowered._build(disk, None, sample=False, **how)
+        return generate(model, job, send_text)
+    assert job.output is not None
+    if job.command == "onnx":
+        lowered._write_onnx(atomic_write.destination(job.output))
+        return lowered.report.to_dict() | {"inputs": list(map(vars, lowered._signature.inputs))}
+    built = lowered._build(disk, job.arguments, sample=job.sample, **how)
+    progress.info("Saving")
+    built.save(job.output)
+    return built.report.to_dict()
+
+
+def to_time(job: Job, engine: Engine) -> Any:
+    """The PyTorch model that ``bench --source`` times."""
+    # Here --input gives shapes for the engine, so it must not affect how the model is loaded.
+    origin, is_inferred = engine._signature.origin, bool(engine._signature.sizes)
+    plain = dataclasses.replace(job, inputs=(), dtype=job.dtype or (origin.dtype if origin else None))
+    source = _loaded(plain)
+    quantizing.quantize(source, plain)
+    model: Any = source.model
+    family = families.of(model) if is_inferred else None
+    return model if family is None else family.part(model)
+
+
+def _builds(job: Job) -> bool:
+    return job.command in ("build", "generate") and not job.simulate
+
+
+def _with_target(job: Job, engine: Engine | None) -> Options:
+    """The job's options with the target filled in. A wrong target is refused before the model loads."""
+    target = job.options.target if engine is None else target_of(engine, job.options.target)
+    needs_none = (job.simulate or job.command == "inspect") and Target.present() is None
+    options = job.options.but(target=target or (_ASSUMED if needs_none else None))
+    gpu = options.gpu  # Raises if there is no target, or if it lacks a format that was asked for.
+    if _builds(job):
+        check_can_build(gpu, job.arguments)
+    return options
+
+
+def _inspect(job: Job) -> Report:
+    others = job.options.given(*Options.model_fields.keys() - {"target", "prefer"})
+    needs_model = bool(job.quantize or job.prefix or job.inputs or others)
+    if job.kind == "weights" and job.options.prefer == "speed":  # The lowerings then depend on the inputs.
+        needs_model |= families.of_original_keys(open_checkpoint(job.path).tensors) is not None
+    if job.kind == "weights" and not needs_model:
+        progress.info("Loading the model")
+        return checkpoint_report.report_of(job.path, job.options.gpu, sources.dtype_of(job), job.ignore or ())
+    source = _loaded(job)
+    call = example_call.call_for(source, job.specs)
+    options = quantizing.quantize(source, job).options
+    example = _example(source, call, options) if call.args or call.kwargs else None
+    return pipeline.inspect(source.model, options, example)
+
+
+def _check(job: Job, engine: Engine | None) -> dict[str, Any]:
+    given, source = check_inputs.read(job), _loaded(job)
+    specs = job.specs or check_inputs.implied_specs(job, source, engine, given)
+    call = example_call.call_for(source, specs, check_inputs.filler(job, source) if given is None else None)
+    options: dict[str, Any] = {"kwargs": call.kwargs, "dynamic_shapes": call.dynamic_shapes}
+    options |= {"limits": job.limits, "reference": job.reference, "logits": job.logits}
+    text = None if given or call.args or call.kwargs else check_inputs.text(job, source)
+    quantized = quantizing.quantize(source, job)
+    options |= dict(quantized.options)
+    result = check(source.model, call.args, samples=given, engine=engine, _text=text, **options)
+    failures = (*quantized.failures, *result.failures)
+    return dataclasses.replace(result, against_float=quantized.comparison, failures=failures).to_dict()
+
+
+def _lower(job: Job, disk: Path) -> Lowered:
+    def before_export(needs: resources.Needs) -> None:
+        if _builds(job):
+            needs.require(disk, saves=job.command == "build")
+
+    source = _loaded(job)
+    call = example_call.call_for(source, job.specs)
+    _example(source, call, job.options)  # Wrong sizes are refused before the model is quantized.
+    quantized = quantizing.quantize(source, job)
+    if quantized.failures:
+        raise BuildError(" ".join(quantized.failures))
+    lowered, _ = pipeline.lower(_example(source, call, job.options), quantized.options, before_export)
+    lowered._report = dataclasses.replace(lowered.report, against_float=quantized.comparison)
+    example_call.check_ranges(call, lowered._signature)
+    return lowered
+
+
+def _example(source: sources.Source, call: example_call.ExampleCall, options: Options) -> pipeline.Example:
+    return pipeline.Example.of(source.model, call.args, call.kwargs, call.dynamic_shapes, options)
+
+
+def _loaded(job: Job) -> sources.Source:
+    progress.info("Loading the model")
+    return sources.load(job)

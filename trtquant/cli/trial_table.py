@@ -1,0 +1,58 @@
+"""``trtquant doctor --gpu``: runs each trial in a process of its own, so that a crash ends only that one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trtquant.cli import child, streams
+from trtquant.cli.job import Job
+from trtquant.core.errors import TrtQuantError
+from trtquant.core.wording import aligned
+
+
+@dataclass(frozen=True)
+class Trial:
+    recipe: str
+    cuda_graphs: bool = False
+    weight_streaming: bool = False
+
+
+TRIALS = {
+    **{recipe: Trial(recipe) for recipe in ("nvfp4", "fp8", "int8", "int4", "nf4")},
+    "int8, CUDA graph": Trial("int8", cuda_graphs=True),
+    "int8, streamed weights": Trial("int8", weight_streaming=True),
+}
+FIGURES = ("fused", "verify_error", "check_error", "first_call_seconds", "engine_ms", "pytorch_ms")
+_HEADINGS = (
+    "Fused",
+    "Against the simulator",
+    "Against eager",
+    "First call, s",
+    "Engine, ms",
+    "PyTorch fp16, ms",
+)
+
+
+def run_all(*, verbose: bool) -> list[dict[str, Any]]:
+    rows = []
+    for place, name in enumerate(TRIALS, start=1):
+        streams.remark(f"Trial {place} of {len(TRIALS)}: {name}\n")
+        try:
+            found = child.run(Job(name, "trial", verbose=verbose))
+        except TrtQuantError as error:
+            found = {"result": "FAILED", "reason": str(error)}
+        rows.append({"name": name, "reason": None, **dict.fromkeys(FIGURES), **found})
+    return rows
+
+
+def lines(data: Mapping[str, Any]) -> list[str]:
+    """A Markdown table, which reads as well in a terminal as in a bug report."""
+    rows = [("Trial", "Result", *_HEADINGS), ("---",) * (2 + len(_HEADINGS))]
+    rows += [(row["name"], row["result"], *(_cell(row[key]) for key in FIGURES)) for row in data["trials"]]
+    table = aligned([[*(f"| {cell}" for cell in row), "|"] for row in rows])
+    reasons = [f"- {row['name']}: {row['reason']}" for row in data["trials"] if row["reason"]]
+    return ["", *table, *(["", *reasons] if reasons else []), "", "To report a failure, paste all of this."]
+
+
+def _cell(value: object) -> str:
+    return "-" if value is None else f"{value:.3g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,69 @@
+"""The file of TensorRT-RTX's runtime cache, which holds the kernels that it has compiled for a plan."""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+import platformdirs
+
+from trtquant.core import atomic_write
+from trtquant.core.errors import TrtQuantError
+from trtquant.core.logs import progress
+
+SIZE_LIMIT = 1 << 30
+"""For all the files in the default directory together."""
+
+
+class Compiler(Protocol):
+    def use_kernel_cache(self, saved: bytes) -> bool: ...
+
+    def compiled_kernels(self) -> bytes: ...
+
+
+def default_directory() -> Path:
+    return platformdirs.user_cache_path("trtquant", appauthor=False) / "kernels"
+
+
+class KernelCache:
+    """A cache only saves time, so a failure to read or write it is a warning."""
+
+    def __init__(self, context: Compiler, file: str | None, name: str) -> None:
+        """Without a ``file``, the cache is kept in the default directory, in a file for this ``name``."""
+        default = f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.kernels"
+        self._context, self._is_default = context, file is None
+        self._path, saved = default_directory() / default if file is None else Path(file), b""
+        try:
+            saved = self._path.read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError as error:
+            progress.warning(
+                f"{self._path} cannot be read ({error.strerror}), so the kernels are compiled again."
+            )
+        if not context.use_kernel_cache(saved):
+            progress.warning(f"{self._path} is damaged, or for another GPU or driver. It will be replaced.")
+        self._saved = hashlib.sha256(saved).digest()
+
+    def save(self) -> None:
+        try:
+            data = self._context.compiled_kernels()
+            if self._is_default:  # The kernels are code, so no other user may write here.
+                self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if (digest := hashlib.sha256(data).digest()) != self._saved:
+                with atomic_write.replacing(self._path) as file:
+                    file.write(data)
+                self._saved = digest
+            if self._is_default:
+                self._path.touch()
+                self._drop_oldest()
+        except (OSError, TrtQuantError) as error:
+            progress.warning(f"The compiled kernels were not saved to {self._path} ({error}).")
+
+    def _drop_oldest(self) -> None:
+        with suppress(OSError):  # Another process may be doing the same.
+            files = [(path.stat(), path) for path in self._path.parent.glob("*.kernels")]
+            total = 0
+            for status, path in sorted(files, key=lambda pair: -pair[0].st_mtime_ns):
+                if (total := total + status.st_size) > SIZE_LIMIT and path != self._path:
+                    path.unlink()
