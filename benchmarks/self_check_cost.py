@@ -18,7 +18,7 @@ def cost(name):
     result, checking = timed(lowered._self_check)
     peak = memory.peak
     Memory()  # The mark starts again, above the same size.
-    building = timed(lowered.build, self_check=False)[1]
+    building = timed(lowered.build, self_check=False, sample=False)[1]
     return result, checking, lowering + building, peak, memory.peak
 
 

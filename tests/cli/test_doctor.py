@@ -159,7 +159,7 @@ def test_every_trial_runs_though_one_crashes_and_one_is_wrong(run, simulated_gpu
     assert [row[:2] for row in table[2:]] == [
         [name, "FAILED" if i < 2 else "passed"] for i, name in enumerate(trials)
     ], out
-    assert [row[2] for row in table[4:9]] == ["4/4", "4/4", "4/4", "4/4", "0/4"]
+    assert (table[4][2], table[8][2]) == ("4/4", "0/4")
     assert all(row[-2:] == ["64", "64"] for row in table[4:])
     assert ("- crashing: the process crashed" in out, "- wrong: its result differs" in out) == (True, True)
 

@@ -8,12 +8,14 @@ from adapters import adapted
 from all_formats import FORMATS, made
 from faults import FAULTS, SUSPECT
 from models import eager, error, mlp, quantize, tiny_llama
+from torch import nn
 from torch.export import Dim
 from zoo import WEIGHT_ONLY, reference
 
 import trtquant
 from trtquant.backend.torch_trt import FLAVOUR, VERSION, torch_tensorrt
 from trtquant.ops.planning import PlannedLayer
+from trtquant.runtime import timing
 
 pytestmark = [
     pytest.mark.gpu,
@@ -39,7 +41,9 @@ def through_compile(model, x, directory):
 
 def through_a_saved_engine(model, x, directory):
     trtquant.build(model, (x,), dynamic_shapes=TOKENS).save(directory)
-    return trtquant.Engine.load(directory)
+    engine = trtquant.Engine.load(directory)
+    assert engine.verify().passed, engine.verify()
+    return engine
 
 
 @pytest.mark.parametrize("way", [through_compile, through_a_saved_engine], ids=["compile", "engine"])
@@ -92,6 +96,24 @@ def test_on_another_stream_and_as_a_cuda_graph(cuda_graphs):
             assert error(result.cpu(), eager(model, factor * x)) < WEIGHT_ONLY
 
 
+def test_streamed_weights_stay_off_the_gpu_and_unloading_frees_it():
+    x, model = torch.randn(2, 8, 2048).half(), quantize(nn.Sequential(*(mlp(2048) for _ in range(16))), "nf4")
+    engine, used = trtquant.build(model, (x,), weight_streaming=True), {}
+    for budget in (None, None, 0):  # The first load also starts TensorRT itself.
+        engine.configure(weight_budget=budget)
+        before = timing.free_gpu_memory()
+        assert error(engine(x).cpu(), eager(model, x)) < WEIGHT_ONLY
+        used[budget] = before - timing.free_gpu_memory()
+    engine.unload()
+    assert used[0] < used[None] - engine.report.weight_bytes / 2
+    assert before - timing.free_gpu_memory() < engine.report.weight_bytes / 10
+
+
+def test_doctor(run):
+    status, out, _ = run("doctor --gpu")
+    assert (status, out.count("| passed")) == (0, 7), out
+
+
 def test_what_compile_returns_can_be_saved(tmp_path):
     x, model = torch.randn(2, 8, 64).half(), quantize(mlp(), "nf4")
     expected = eager(model, x)
@@ -114,6 +136,7 @@ def test_generation_with_a_cache_and_an_adapter(tmp_path, record_property):
     tuned, engine = adapted(model), trtquant.Engine.load(tmp_path / "engine")
     tuned.save_pretrained(tmp_path / "adapter")
     engine.set_lora(tmp_path / "adapter")
+    assert engine.verify().passed, engine.verify()
 
     mask = (torch.arange(9) >= torch.tensor([[0], [4]])).long()
     options = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}

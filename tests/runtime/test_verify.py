@@ -55,6 +55,8 @@ def test_the_source_library_passes_and_a_wrong_result_fails(format, dtype):
         lambda y: y[:, 1:],
         lambda y: y + one_nan,
         lambda y: 2 * y,
+        lambda y: y + 5,
+        lambda y: y / 100,
     ):
         assert not result(change)
     model.model.layers[1].mlp.register_forward_hook(lambda module, args, y: 0 * y)
@@ -179,12 +181,12 @@ def test_what_cannot_be_verified_exits_with_2(run, directory, message):
 
 
 def test_a_saved_sample_still_describes_its_model():
-    """The engine in that directory computes ``x @ W.T``, where every weight is 0.5."""
+    """The engine in that directory has a lower triangle of ones as its weight."""
     engine = trtquant.Engine.load(SAMPLES / "format-2")
     calls = sample.from_bytes((SAMPLES / "format-2" / "model.sample").read_bytes())
 
     def product(inputs):
-        return {"output0": inputs["input"].float() @ torch.full((64, 64), 0.5)}
+        return {"output0": inputs["input"].float().cumsum(1)}
 
     assert verify(calls, engine._signature, torch.device("cpu"), product)
     with pytest.raises(trtquant.TrtQuantError, match="not a sample that trtquant can read"):

@@ -24,6 +24,8 @@ _FEW_VALUES, _DRAWS, _MORE_DRAWS = 256, 2, 6
 _MARGIN = 1.5
 _FLOOR, _QUANTIZED_FLOOR, _INTEGER_FLOOR = 0.01, 0.05, 0.125
 """Added to a limit. The last two allow for a value that takes the next code or rank, though no draw did."""
+_USEFUL = {True: 1.2, False: 0.5}
+"""For floats and for integers, the largest limit that an unrelated result would still fail."""
 _BASE_FLOPS, _FLOPS_PER_BYTE = 5e11, 2000
 _ATTEMPTS = 4
 
@@ -92,7 +94,7 @@ def _simulated(
         if len(places):
             expected = Expected(tuple(y.shape), places, y.flatten()[places])
             outputs[name] = dataclasses.replace(expected, limit=_limit(expected, name, noisy, quantizes))
-    if not any(y.error(torch.zeros_like(exact[name])) > y.limit for name, y in outputs.items()):
+    if not any(y.values.any() and y.limit < _USEFUL[y.values.is_floating_point()] for y in outputs.values()):
         raise NoSample("on made-up inputs, its result cannot be told from zeros or from rounding noise")
     return SampleCall(patterns, {name: y for name, y in outputs.items() if math.isfinite(y.limit)})
 

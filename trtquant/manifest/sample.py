@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import safetensors.torch
+import torch
 from pydantic import Field, TypeAdapter
 from torch import Tensor
 
@@ -18,6 +19,8 @@ from trtquant.core.errors import blaming_input
 from trtquant.manifest.engine_json import COPY_AGAIN
 
 _KEY = "trtquant"
+_ROW_VALUES = 32
+"""With fewer stored values than this in a row of the last axis, the whole output counts as one row."""
 
 
 @dataclass(frozen=True)
@@ -34,27 +37,50 @@ class Pattern:
 class Expected:
     shape: tuple[int, ...]
     places: Tensor
-    """Indices into the flattened output."""
+    """Ascending indices into the flattened output."""
     values: Tensor
     limit: float = 0.0
 
     def error(self, output: Tensor) -> float:
-        """For floats, the RMS of each value's error over that value's size. Otherwise, the share that differ.
+        """For integers, the share that differ. For floats, about 1.4 if the two are unrelated.
 
-        A size is measured from the median, and is at least the typical one. So neither a common offset, as
-        logits have, nor a few huge values can hide an error in the rest.
+        It is infinite for NaN, and for an output that is constant where it should vary.
         """
         actual = output.flatten()[self.places.to(output.device)].cpu()
         if not self.values.is_floating_point():
             return (actual != self.values).double().mean().item()
-        actual, expected = actual.double(), self.values.double()
-        centre = expected.nan_to_num(0, 0, 0).median()
-        sizes = (expected - centre).abs()
-        typical = sizes[sizes > 0].median() if sizes.any() else centre.abs()
-        errors = (actual - expected) / sizes.clamp(min=typical.item() or 1.0)
-        return (
-            errors.where(actual != expected, 0).square().mean().sqrt().nan_to_num(math.inf, math.inf).item()
+        is_finite = self.values.isfinite()
+        if not torch.equal(actual[~is_finite], self.values[~is_finite]):
+            return math.inf
+        rows = (self.places[is_finite] // (self.shape or (1,))[-1]).unique_consecutive(return_counts=True)[1]
+        counts = rows.tolist() if rows.sum() >= _ROW_VALUES * len(rows) else [int(rows.sum())]
+        error = (
+            _distance(actual[is_finite].double(), self.values[is_finite].double(), counts) if counts else 0
         )
+        return math.inf if math.isnan(error) else error
+
+
+def _distance(actual: Tensor, expected: Tensor, counts: list[int]) -> float:
+    """Compares each row's median, and apart from that the values' deviations from it.
+
+    A deviation's error counts relative to its own size, or to the typical size if that is larger. So neither
+    an offset, as logits have, nor a few huge values can hide an error in the rest.
+    """
+    centres = [
+        torch.cat([row.median().expand(len(row)) for row in x.split(counts)]) for x in (actual, expected)
+    ]
+    ours, theirs = actual - centres[0], expected - centres[1]
+    offset, sizes = _rms(centres[1]), theirs.abs()
+    typical = sizes[sizes > 0].median().item() if sizes.any() else offset or 1.0
+    ours, theirs = (x / sizes.clamp(min=typical) for x in (ours, theirs))
+    error = math.hypot(_rms(ours - theirs), _rms(centres[0] - centres[1]) / max(offset, typical))
+    # The rounding noise of a deep 4-bit model is nearly as large as the error of an output of zeros. So an
+    # output that varies less than it should has its error raised by that factor.
+    return error * max(1.0, _rms(theirs) / _rms(ours)) if ours.any() else math.inf if theirs.any() else error
+
+
+def _rms(x: Tensor) -> float:
+    return x.square().mean().sqrt().item()
 
 
 @dataclass(frozen=True)

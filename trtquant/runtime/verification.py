@@ -23,7 +23,7 @@ class OutputResult:
     """The first input's name and shape."""
     name: str
     error: float | None
-    """None if the output has the wrong shape, or values that are not finite."""
+    """None if it cannot be measured, and ``problem`` then says why."""
     limit: float
     problem: str | None = None
 
@@ -91,6 +91,8 @@ def _compared(call: str, name: str, expected: "Expected", actual: "torch.Tensor"
             call, name, None, expected.limit, f"{dims(actual.shape)}, not {dims(expected.shape)}"
         )
     # A stored result holds no NaN anywhere, so the values that were not selected can be judged that far.
-    if actual.isnan().any() or math.isinf(error := expected.error(actual)):
-        return OutputResult(call, name, None, expected.limit, "NaN or infinite")
+    if actual.isnan().any():
+        return OutputResult(call, name, None, expected.limit, "NaN")
+    if math.isinf(error := expected.error(actual)):
+        return OutputResult(call, name, None, expected.limit, "constant or infinite")
     return OutputResult(call, name, error, expected.limit)
