@@ -1,5 +1,5 @@
-# TensorRT-RTX. The target `build` builds engines with no GPU, and `run` runs them on one.
-# `build` adds the quantization libraries to `run`, so both have the same TensorRT-RTX, as a plan requires.
+# TensorRT-RTX. The target `serve` only runs engines, `run` adds the compiler and transformers to it, and
+# `build` adds the quantization libraries to that. So all have the same TensorRT-RTX, as a plan requires.
 # CUDA's libraries come as wheels with torch, and the driver from the host, so the base needs no CUDA.
 
 FROM debian:bookworm-20261104-slim AS python
@@ -19,18 +19,24 @@ FROM python AS wheel
 COPY . /source
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /dist /source
 
-FROM python AS run
+FROM python AS serve
 # These several GB are installed first, so that a change to trtquant's code leaves them in Docker's cache.
 COPY constraints.txt /opt/trtquant/
-RUN pip install --no-cache-dir --constraint /opt/trtquant/constraints.txt torch-tensorrt-rtx
+RUN pip install --no-cache-dir --constraint /opt/trtquant/constraints.txt torch tensorrt-rtx
 COPY --from=wheel /dist /opt/trtquant
 RUN pip install --no-cache-dir --constraint /opt/trtquant/constraints.txt \
-    "$(echo /opt/trtquant/*.whl)[rtx,huggingface]"
+    "$(echo /opt/trtquant/*.whl)[rtx-runtime]"
 ENV HOME=/cache HF_HOME=/cache/huggingface NVIDIA_DRIVER_CAPABILITIES=compute,utility
 WORKDIR /work
 USER 10001
 ENTRYPOINT ["trtquant"]
 CMD ["--help"]
+
+FROM serve AS run
+USER 0
+RUN HOME=/root pip install --no-cache-dir --constraint /opt/trtquant/constraints.txt \
+    "$(echo /opt/trtquant/*.whl)[rtx,huggingface]"
+USER 10001
 
 FROM run AS build
 ARG EXTRAS=diffusers,bitsandbytes,quanto,comfy,torchao

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Installs the last commit as a user would, from a wheel and from git, and builds an engine with each.
+# Another installation, with only what serving takes, opens the first one's engine.
 # Each gets a new environment under TMPDIR (about 7 GB, deleted afterwards), and no constraints file.
 set -euo pipefail
 
@@ -10,20 +11,16 @@ cd "$scratch"
 unset PYTHONPATH
 
 new_environment() {
-    rm -rf venv engine
+    rm -rf venv
     "${PYTHON:-python3}" -m venv venv
 }
 
-# Fails if the environment can import any of the named modules.
 lacks() {
-    venv/bin/python - "$@" <<'END'
-import importlib.util, sys
-found = [name for name in sys.argv[1:] if importlib.util.find_spec(name)]
-sys.exit(f"These should not be installed: {found}" if found else 0)
-END
+    venv/bin/python "$checkout/scripts/lacks.py" "$@"
 }
 
 builds() {
+    rm -rf engine
     venv/bin/pip check
     venv/bin/trtquant --version
     venv/bin/trtquant build "$@" --target rtx5090 -o engine
@@ -42,6 +39,18 @@ cp "$checkout/scripts/mlp.py" .
 builds mlp.py:model --quantize nvfp4
 venv/bin/trtquant check mlp.py:model --quantize nvfp4 --target rtx5090
 
+echo "==> From that wheel, with no extra but rtx-runtime"
+new_environment
+venv/bin/pip install --quiet "$(echo dist/*.whl)[rtx-runtime]"
+venv/bin/pip check
+lacks torch_tensorrt modelopt onnx ml_dtypes
+venv/bin/trtquant inspect engine
+status=0
+CUDA_VISIBLE_DEVICES='' venv/bin/trtquant verify engine > verify.log 2>&1 || status=$?
+cat verify.log
+test $status = 2
+grep --quiet "needs a GPU" verify.log
+
 echo "==> From git, with transformers and bitsandbytes"
 new_environment
 # The pip that comes with Python 3.11 refuses a file URL with no host here.
@@ -49,4 +58,4 @@ venv/bin/pip install --quiet "trtquant[rtx,huggingface,bitsandbytes] @ git+file:
 lacks converters diffusers optimum comfy_kitchen torchao
 builds HuggingFaceTB/SmolLM2-135M-Instruct --quantize nf4
 
-echo "==> Both installations built an engine."
+echo "==> Two installations built an engine, and the one for serving opened it."
