@@ -31,7 +31,7 @@ needs_a_gpu() {
     local output status=0
     output=$("$@" 2>&1) || status=$?
     echo "$output"
-    [[ $status == 2 && $output == *"needs a GPU"* ]] && return
+    [[ $status == 2 && $output =~ needs\ (a|its)\ GPU ]] && return
     echo "That should have exited with 2 and said that it needs a GPU. It exited with $status." >&2
     return 1
 }

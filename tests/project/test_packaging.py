@@ -129,6 +129,6 @@ def test_serving_needs_no_compiler(unpacked, run):
     status, out, err = results["inspect"]
     assert (status, "fp8" in out) == (0, True), err
     for status, _, err in (results["verify"], results["bench"]):
-        assert (status, "needs a GPU" in err) == (2, True), err
+        assert (status, bool(re.search("needs (a|its) GPU", err))) == (2, True), err
     status, out, err = results["doctor"]
     assert (status, json.loads(out)["problems"]) == (0, []), err
