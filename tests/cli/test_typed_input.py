@@ -158,7 +158,9 @@ def test_a_name_that_is_too_long(line, run):
     assert (status, LONG in err, "too long" in err) == (2, True, True)
 
 
-@pytest.mark.parametrize("name", [LONG, f"new/{LONG}/a", "loop", "loop/a", "a\0b", None])
+@pytest.mark.parametrize(
+    "name", [LONG, f"new/{LONG}/a", "new/" + "\xe9" * 200, "loop", "loop/a", "a\0b", None]
+)
 def test_python_calls_raise_our_error_for_a_path_that_cannot_be(name):
     Path("loop").symlink_to("loop")
     for call in (trtquant.Engine.load, trtquant.Engine.load(SAMPLE).save):

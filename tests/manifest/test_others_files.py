@@ -1,12 +1,14 @@
 """What a save may replace, and what it leaves when it is stopped."""
 
 import dataclasses
+import errno
 import hashlib
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -96,8 +98,10 @@ def test_a_failed_save_puts_the_old_tokenizer_back(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
-def test_a_signal_during_a_first_save_leaves_no_hidden_plan(sent):
+@pytest.mark.skipif(sys.platform == "win32", reason="os.kill cannot send a signal there")
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGKILL"])
+def test_a_signal_during_a_first_save_leaves_no_hidden_plan(name):
+    sent = signal.Signals[name]
     script = (
         "import os, signal, sys, trtquant\n"
         "signal.signal(signal.SIGHUP, signal.SIG_DFL)\n"
@@ -109,6 +113,49 @@ def test_a_signal_during_a_first_save_leaves_no_hidden_plan(sent):
         ENGINE.save(OUT)
         shutil.rmtree(OUT)
     assert [path.name for path in Path().iterdir()] == ["sources.py"]
+
+
+def test_a_load_writes_nothing():
+    ENGINE.save(OUT)
+    os.utime(OUT, ns=(0, 0))
+    trtquant.Engine.load(OUT)
+    assert OUT.stat().st_mtime_ns == 0
+
+
+def test_a_load_that_a_save_overtakes_starts_again(monkeypatch):
+    WITH_TOKENIZER.save(OUT)
+    mapped = storage._mapped
+
+    def after_a_save(*args):
+        monkeypatch.setattr(storage, "_mapped", mapped)
+        ENGINE.save(OUT)
+        return mapped(*args)
+
+    monkeypatch.setattr(storage, "_mapped", after_a_save)
+    assert list(trtquant.Engine.load(OUT)._files) == ["model.plan"]
+
+
+def test_a_first_save_leaves_another_that_is_running(monkeypatch):
+    fsync = os.fsync
+
+    def save_beside(descriptor):
+        monkeypatch.setattr(os, "fsync", fsync)
+        with ThreadPoolExecutor() as pool:
+            pool.submit(ENGINE.save, "other").result()
+
+    monkeypatch.setattr(os, "fsync", save_beside)
+    ENGINE.save(OUT)
+    assert sorted(path.name for path in Path().iterdir()) == ["other", "out", "sources.py"]
+
+
+def test_a_file_system_without_locks(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(storage.FileLock, "acquire", refuse)
+    WITH_TOKENIZER.save(OUT)
+    ENGINE.save(OUT)
+    assert sorted(path.name for path in OUT.iterdir()) == ["engine.json", "model.plan"]
 
 
 def test_the_side_file_of_onnx(monkeypatch):

@@ -42,13 +42,17 @@ def names(directory):
     return sorted(path.name for path in directory.iterdir())
 
 
+def names_of(engine):
+    return sorted({"engine.json", "model.plan", *engine._files})
+
+
 def test_round_trip(old, tmp_path):
     directory = tmp_path / "new" / "a [b]* é"
     old.save(str(directory))
     loaded, data = trtquant.Engine.load(directory), json.loads((directory / "engine.json").read_text())
 
     assert (loaded.plan, loaded.report) == (old.plan, old.report)
-    assert (names(directory.parent), names(directory)) == ([directory.name], ["engine.json", "model.plan"])
+    assert (names(directory.parent), names(directory)) == ([directory.name], names_of(old))
     assert (data["format_version"], data["target"]) == (2, "sm120")
     assert data["tensorrt"] == {"flavour": "rtx", "version": VERSION}
     assert data["plan_sha256"] == hashlib.sha256((directory / "model.plan").read_bytes()).hexdigest()
@@ -87,7 +91,7 @@ def test_saving_again_replaces_the_engine_and_keeps_other_files(old, new, tmp_pa
     old.save(tmp_path)
     new.save(tmp_path)
     assert trtquant.Engine.load(tmp_path).plan == new.plan
-    assert names(tmp_path) == ["engine.json", "model.plan", "notes.txt"]
+    assert names(tmp_path) == [*names_of(new), "notes.txt"]
 
 
 @pytest.mark.parametrize("had_engine", [False, True])
@@ -118,7 +122,7 @@ def test_a_kill_at_any_step_leaves_a_whole_engine_or_none(old, new, tmp_path, mo
     for state, plan in zip(states, before, strict=True):
         storage.tidy(state / "engine", os.getpid())
         files = [path for path in state.rglob("*") if path.is_file()]
-        assert (len(files), held(state)) == (2 if plan else 0, plan)
+        assert (len(files), held(state)) == (len(names_of(new)) if plan else 0, plan)
 
 
 def test_a_full_disk_leaves_the_old_engine(old, new, tmp_path, monkeypatch):
@@ -132,7 +136,7 @@ def test_a_full_disk_leaves_the_old_engine(old, new, tmp_path, monkeypatch):
         with pytest.raises(trtquant.TrtQuantError, match="No space left"):
             new.save(tmp_path / name)
     assert trtquant.Engine.load(tmp_path / "engine").plan == old.plan
-    assert (names(tmp_path), names(tmp_path / "engine")) == (["engine"], ["engine.json", "model.plan"])
+    assert (names(tmp_path), names(tmp_path / "engine")) == (["engine"], names_of(old))
 
 
 def test_saves_into_one_directory_do_not_mix(old, new, tmp_path):
@@ -207,7 +211,7 @@ def test_two_processes_that_save_into_one_directory_do_not_mix(old, new, tmp_pat
         seen.add((loaded.plan, loaded.report.layers[0].format))
     assert [process.wait() for process in processes] == [0, 0]
     assert seen <= {(old.plan, "nf4"), (new.plan, "fp8")}
-    assert names(tmp_path / "both") == ["engine.json", "model.plan"]
+    assert names(tmp_path / "both") == names_of(old)
 
 
 def test_loading_unpickles_nothing_and_imports_no_class(old, tmp_path):

@@ -4,8 +4,9 @@ import os
 import secrets
 import signal
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -13,6 +14,10 @@ from trtquant.core.errors import InputError
 from trtquant.core.paths import expanded
 
 _TEMPORARY = ".trtquant"
+_ENDING_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP", "SIGBREAK")]
+_NAME_LIMIT = 255
+_RETRY_SECONDS = (0.01, 0.05, 0.2, 0.5, 1.0)
+CLOSE_IT = "Close the program, or delete the Engine object, that has it open"
 
 
 def destination(path: object) -> Path:
@@ -21,30 +26,81 @@ def destination(path: object) -> Path:
         raise InputError(f"{path!r} is not the name of a file. Give one.")
     with _blaming(path):
         file = expanded(name)
-        if name.endswith("/") or (file.exists() and not file.is_file()):
+        if name.endswith(("/", os.sep)) or (file.exists() and not file.is_file()):
             raise InputError(f"{path} is a directory or a device. Give the name of a file.")
         parent = next(parent for parent in file.absolute().parents if parent.exists())
-        if not parent.is_dir() or not os.access(parent, os.W_OK):
+        if not parent.is_dir() or not is_writable(parent):
             raise InputError(f"{path} cannot be made in {parent}. Choose another place.")
         refuse_long_names(file, parent)
-        return Path(os.path.realpath(file)) if file.is_symlink() else file
+        file = Path(os.path.realpath(file)) if file.is_symlink() else file
+        refuse_if_in_use(file)
+        return file
+
+
+def is_writable(directory: Path) -> bool:
+    """Tries to make a file, since on Windows ``os.access`` says yes for every directory."""
+    if not os.access(directory, os.W_OK | os.X_OK):
+        return False
+    probe = directory / _temporary_name(_TEMPORARY)
+    try:
+        probe.touch(exist_ok=False)
+    except OSError as error:  # Any other failure, such as a full disk, gets its own message later.
+        return not isinstance(error, PermissionError)
+    finally:
+        with suppress(OSError):
+            probe.unlink()
+    return True
 
 
 def refuse_long_names(path: Path, existing: Path) -> None:
-    """The system would report a name that is too long only after its parent directories were made."""
-    limit = os.pathconf(existing, "PC_NAME_MAX")
-    if 0 < limit < max(map(len, os.fsencode(path).split(b"/"))):
-        raise InputError(f"{path} has a name that is too long, at over {limit} bytes. Choose another.")
+    """Looks each new name up in ``existing``, where the system says if it is too long or otherwise invalid.
+
+    Writing would find that out only after the parent directories were made.
+    """
+    for name in path.absolute().relative_to(existing.absolute()).parts:
+        if len(name) > _NAME_LIMIT:  # Windows may only say that it is not found.
+            raise InputError(f"{path} has a name that is too long. Choose another.")
+        try:
+            with suppress(FileNotFoundError):
+                (existing / name).lstat()
+        except OSError as error:
+            raise InputError(f"{path} cannot be made ({error.strerror}). Choose another name.") from error
+
+
+def refuse_if_in_use(path: Path) -> None:
+    """Windows cannot replace a file that is open or mapped. Renaming it to itself tests that harmlessly."""
+    try:
+        with suppress(FileNotFoundError):
+            move(path, path)
+    except PermissionError as error:
+        raise InputError(
+            f"{path} is in use, so it cannot be replaced ({error.strerror}). {CLOSE_IT}, or choose another "
+            "place."
+        ) from error
+
+
+def move(source: Path, target: Path) -> None:
+    """Renames, replacing the target. On Windows it may have to wait for a reader or a virus scanner."""
+    for seconds in _RETRY_SECONDS:
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(seconds)
+    source.replace(target)
+
+
+def _temporary_name(prefix: str) -> str:
+    return f"{prefix}.{os.getpid()}.{secrets.token_hex(4)}"
 
 
 @contextmanager
 def unwinding_on_signals() -> Iterator[None]:
-    """Lets SIGTERM and SIGHUP end the process only after the ``finally`` blocks inside have run.
+    """Lets SIGTERM, SIGHUP and SIGBREAK end the process only after the ``finally`` blocks inside have run.
 
     It does nothing if the program has its own handler, or outside the main thread, where none can be set.
     """
     is_main = threading.current_thread() is threading.main_thread()
-    fatal = [s for s in (signal.SIGTERM, signal.SIGHUP) if is_main and signal.getsignal(s) == signal.SIG_DFL]
+    fatal = [s for s in _ENDING_SIGNALS if is_main and signal.getsignal(s) == signal.SIG_DFL]
     received: list[int] = []
 
     def unwind(number: int, frame: object) -> None:
@@ -66,7 +122,7 @@ def unwinding_on_signals() -> Iterator[None]:
 @contextmanager
 def replacing(path: Path, prefix: str = _TEMPORARY) -> Iterator[IO[bytes]]:
     """Writes a hidden file beside ``path``, and renames it only once it is complete and on the disk."""
-    temporary = path.with_name(f"{prefix}.{os.getpid()}.{secrets.token_hex(4)}")
+    temporary = path.with_name(_temporary_name(prefix))
     with unwinding_on_signals():
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -74,7 +130,7 @@ def replacing(path: Path, prefix: str = _TEMPORARY) -> Iterator[IO[bytes]]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            temporary.replace(path)
+            move(temporary, path)
         finally:
             temporary.unlink(missing_ok=True)
 

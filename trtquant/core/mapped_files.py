@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import mmap
 import os
+import sys
 import tempfile
 import weakref
 from typing import IO, Any
@@ -12,12 +13,17 @@ from trtquant.core.errors import InputError
 
 _MADV_PAGEOUT = 21
 _WORTH_RELEASING = 1 << 16
+_LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
+"""Both calls that give memory back are Linux's. Other systems are left to reclaim it themselves."""
 
 Buffer = memoryview | bytes
 
 
 class MappedFile:
-    """A read-only mapping of a file, with its checksum. It outlives the file's descriptor and name."""
+    """A read-only mapping of a file, with its checksum. It outlives the file's descriptor and name.
+
+    On Windows, the file can be neither replaced nor renamed until this object and its views are gone.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         self._name, self._file = file.name, os.fdopen(os.dup(file.fileno()), "rb")
@@ -61,17 +67,18 @@ def checksum(file: Any) -> str:
 def release(tensor: Any) -> None:
     """Lets the kernel drop the pages of a mapped tensor that has been copied. Reading it brings them back."""
     if (
-        tensor.device.type != "cpu"
+        _LIBC is None
+        or tensor.device.type != "cpu"
         or tensor.nbytes < _WORTH_RELEASING
         or tensor.untyped_storage().resizable()
     ):
         return
     start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
     length = tensor.data_ptr() + tensor.nbytes - start
-    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_PAGEOUT)
+    _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_PAGEOUT)
 
 
 def trim_heap() -> None:
     """Gives freed memory back to the system, which glibc does not do for small pieces."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if trim := getattr(_LIBC, "malloc_trim", None):
         trim(0)
