@@ -257,8 +257,9 @@ def test_a_crash_or_a_kill_gives_a_message_and_changes_nothing(source, output, m
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
-def test_the_child_ends_with_its_parent(sent, status):
+@pytest.mark.skipif(sys.platform != "linux", reason="it sends signals and reads /proc")
+@pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGKILL", -9)])
+def test_the_child_ends_with_its_parent(name, status):
     def wait_for(condition):
         deadline = time.monotonic() + 100
         while not condition():
@@ -276,7 +277,7 @@ def test_the_child_ends_with_its_parent(sent, status):
     process = spawn("build sources.py:waiting --target sm120 -o out")
     signal.signal(signal.SIGINT, previous)
     wait_for(lambda: Path("pid").exists() and Path("pid").read_text().endswith("\n"))
-    process.send_signal(sent)
+    process.send_signal(signal.Signals[name])
     process.communicate()
     wait_for(lambda: not is_running(int(Path("pid").read_text())))
     assert (process.returncode, Path("out").exists()) == (status, False)

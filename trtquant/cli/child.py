@@ -1,45 +1,65 @@
 """Runs a job in a child process, because TensorRT's builder can crash the process that calls it.
 
-The two processes share a socket. The parent sends the job, and the child (``worker.py``) answers with events.
-Those are JSON and not pickles, so reading one never imports torch. The child exits when the socket closes, so
-it never outlives the parent.
+The parent pickles the job to the child's standard input, and the child (``worker.py``) answers with events on
+its standard output, one on each line. Those are JSON and not pickles, so reading one never imports torch. The
+child exits when its input closes, so it never outlives the parent.
 """
 
 import json
+import locale
+import pickle
 import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
-from subprocess import DEVNULL, Popen
+from queue import Empty, SimpleQueue
+from subprocess import PIPE, Popen
 from typing import IO, Any
+
+import psutil
 
 from trtquant.cli.job import Job
 from trtquant.cli.progress import Progress
+from trtquant.cli.worker import GREETING
 from trtquant.core import atomic_write
 from trtquant.core.errors import BuildError, InputError
 from trtquant.core.paths import expanded
 from trtquant.manifest import storage
 
-_TICK_SECONDS = 0.5
+_TICK_SECONDS, _EXIT_SECONDS = 0.5, 5
+# With -P, a torch.py in the current directory is not imported in place of torch.
+_COMMAND = [sys.executable, "-P", "-X", "faulthandler", "-m", "trtquant.cli.worker"]
+_LOG_TAIL = 1 << 16
+_SIGKILL = 9
+_WINDOWS_ERRORS = 0xC0000000
+"""Windows gives a crashed process the exception's code as its exit status. Those codes start here."""
+_WINDOWS_CAUSES = {
+    0xC0000005: "Access violation",
+    0xC0000006: "A mapped file could not be read",
+    0xC0000017: "Out of memory",
+    0xC000001D: "Illegal instruction",
+    0xC00000FD: "Stack overflow",
+    0xC000012D: "Out of memory",
+    0xC0000135: "A DLL was not found",
+    0xC0000374: "Heap corruption",
+    0xC0000409: "Aborted",
+}
 
 
 def run(job: Job, on_text: Callable[[str], object] = print) -> dict[str, Any]:
     """Returns the job's result as JSON data, or raises its error. ``on_text`` receives generated text."""
-    parent_end, child_end = Pipe()
     progress, step, outcome = Progress(verbose=job.verbose), "Starting", {}
-    with atomic_write.unwinding_on_signals(), parent_end, tempfile.TemporaryFile() as log:
-        with child_end:
-            descriptor = child_end.fileno()
-            # With -P, a torch.py in the current directory is not imported in place of torch.
-            python = [sys.executable, "-P", "-X", "faulthandler"]
-            command = [*python, "-m", "trtquant.cli.worker", str(descriptor)]
-            output = sys.stderr if job.verbose else log
-            process = Popen(command, stdin=DEVNULL, stdout=output, stderr=output, pass_fds=[descriptor])
+    with atomic_write.unwinding_on_signals(), tempfile.TemporaryFile() as log:
+        output = sys.stderr if job.verbose and sys.stderr else log
+        process = Popen(_COMMAND, stdin=PIPE, stdout=PIPE, stderr=output)
+        pid = process.pid
         try:
-            for event in _events(parent_end, job, process, progress):
-                if "step" in event:
+            for event in _events(job, process, progress):
+                if "pid" in event:  # On Windows, a virtual environment's Python starts the real one.
+                    pid = event["pid"]
+                elif "step" in event:
                     progress.start(step := event["step"])
                 elif "warning" in event:
                     progress.warn(event["warning"])
@@ -51,11 +71,10 @@ def run(job: Job, on_text: Callable[[str], object] = print) -> dict[str, Any]:
             status = process.wait()
         finally:
             progress.finish()
-            process.kill()
-            process.wait()
+            _stop(process, pid)
             if job.output is not None:
                 tidy = atomic_write.tidy if job.command == "onnx" else storage.tidy
-                tidy(expanded(job.output), process.pid)
+                tidy(expanded(job.output), pid)
         if "result" in outcome:
             return dict(outcome["result"])
         if "error" in outcome:
@@ -63,27 +82,66 @@ def run(job: Job, on_text: Callable[[str], object] = print) -> dict[str, Any]:
         raise BuildError(_exit_message(status, step, log, builds=job.command == "build"))
 
 
-def _events(channel: Connection, job: Job, child: Popen[bytes], progress: Progress) -> Iterator[Any]:
+def _stop(child: Popen[bytes], pid: int) -> None:
+    assert child.stdin
+    child.kill()
+    child.wait()
+    with suppress(OSError):
+        child.stdin.close()
+    if pid != child.pid:  # The real Python ends a moment later, and holds its files until then.
+        with suppress(psutil.Error):
+            psutil.Process(pid).wait(_EXIT_SECONDS)
+
+
+def _events(job: Job, child: Popen[bytes], progress: Progress) -> Iterator[Any]:
     """Sends the job, and yields the child's events until it ends. The progress line is updated meanwhile."""
-    with suppress(EOFError, OSError):  # The child has ended, perhaps in the middle of a message.
-        channel.send(job)
-        while True:
-            has_ended = child.poll() is not None
-            if channel.poll(_TICK_SECONDS):
-                yield json.loads(channel.recv_bytes())
-            elif has_ended:  # The socket is open only because the model's code forked another process.
+    assert child.stdin
+    lines: SimpleQueue[bytes] = SimpleQueue()
+    # Only a thread can wait for a pipe with a timeout on every system.
+    threading.Thread(target=_read, args=(child.stdout, lines), daemon=True).start()
+    with suppress(OSError):  # The child has ended already.
+        pickle.dump(job, child.stdin)
+        child.stdin.flush()
+    while True:
+        has_ended = child.poll() is not None
+        try:
+            line = lines.get(timeout=_TICK_SECONDS)
+        except Empty:
+            if has_ended:  # The pipe is open only because the model's code forked another process.
                 return
-            else:
-                progress.tick()
+            progress.tick()
+            continue
+        if not line.endswith(b"\n"):  # The child has ended, perhaps in the middle of an event.
+            return
+        yield json.loads(line)
+
+
+def _read(pipe: IO[bytes], lines: SimpleQueue[bytes]) -> None:
+    """Queues the lines that follow the greeting, and then an empty one."""
+    with suppress(OSError), pipe:
+        if any(line.endswith(GREETING) for line in pipe):  # A .pth file may print as Python starts.
+            for line in pipe:
+                lines.put(line)
+    lines.put(b"")
 
 
 def _exit_message(status: int, step: str, log: IO[bytes], *, builds: bool) -> str:
     """Explains why the child ended without sending a result or an error."""
     during = f'during the step "{step}". {"No engine" if builds else "Nothing"} was written'
-    if status == -signal.SIGKILL:
+    if status == -_SIGKILL:
         return f"the builder's process was killed {during}. The usual cause is a lack of memory."
-    if status < 0:
-        return f"the builder's process crashed ({signal.strsignal(-status)}) {during}. Add -v to see its log."
-    log.seek(max(0, log.seek(0, 2) - 400))
-    last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+    log.seek(max(0, log.seek(0, 2) - _LOG_TAIL))
+    text = log.read().decode(locale.getpreferredencoding(False), "replace").strip()
+    if cause := _crash(status, text):
+        return f"the builder's process crashed ({cause}) {during}. Add -v to see its log."
+    last = text.rpartition("\n")[2][-400:]
     return f"the builder's process exited with status {status} {during}. {last or 'Add -v to see its log.'}"
+
+
+def _crash(status: int, log: str) -> str | None:
+    if status < 0:
+        return signal.strsignal(-status)
+    if status >= _WINDOWS_ERRORS:
+        return _WINDOWS_CAUSES.get(status, f"0x{status:X}")
+    # On Windows, abort() may end a process with an ordinary status.
+    return "Aborted" if "Fatal Python error: Aborted" in log else None

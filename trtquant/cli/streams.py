@@ -1,5 +1,6 @@
 """Writes to standard output and standard error, which may be a terminal, closed or on a full disk."""
 
+import errno
 import os
 import re
 import sys
@@ -21,9 +22,9 @@ def write(text: str) -> None:
     text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: printable(found[0]), text)
     try:
         _put(sys.stdout, text)
-    except BrokenPipeError:
-        raise
     except OSError as error:
+        if error.errno in (errno.EPIPE, errno.EINVAL):  # Windows gives the second for a closed pipe.
+            raise BrokenPipeError from error
         message = f"standard output cannot be written ({error.strerror}). Send it elsewhere."
         raise BuildError(message) from error
 

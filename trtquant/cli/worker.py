@@ -1,51 +1,61 @@
 """The child process: runs one job, and reports progress and the result to the parent. See ``child.py``."""
 
-import gc
+import io
 import json
 import logging
 import os
+import pickle
 import signal
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from trtquant.cli.job import Job
 from trtquant.core.errors import InputError, TrtQuantError, blaming_paths, summary
 from trtquant.core.logs import progress
 
+GREETING = b"trtquant events\n"
 _GRACE_SECONDS = 10
 
 
 class _Parent(logging.Handler):
     """The connection to the parent process. As a logging handler, it forwards progress and warnings."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        os.set_inheritable(descriptor, False)
-        self._channel = Connection(descriptor)
-        self.job: Job = self._channel.recv()
+        # The pipes move to descriptors of their own, so that nothing that the job reads or prints meets them.
+        self._input, self._output = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+        with Path(os.devnull).open("rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
+        os.dup2(2, 1)
+        assert isinstance(sys.stdout, io.TextIOWrapper)
+        sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
+        self._output.write(GREETING)
+        self.send(pid=os.getpid())
+        self.job: Job = pickle.load(self._input)
         threading.Thread(target=self._exit_with_parent, daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
         self.send(**{"warning" if record.levelno > logging.INFO else "step": record.getMessage()})
 
     def send(self, **event: Any) -> None:
-        self._channel.send_bytes(json.dumps(event).encode())
+        self._output.write(f"{json.dumps(event)}\n".encode())
+        self._output.flush()
 
     def _exit_with_parent(self) -> None:
-        self._channel.poll(None)  # The parent sends nothing more, so this returns when the socket closes.
+        os.read(self._input.fileno(), 1)  # The parent sends nothing more, so this returns when it has ended.
         # During a save, SIGTERM first removes the partial files. At any other time it just ends the process.
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)
         time.sleep(_GRACE_SECONDS)
         os._exit(1)
 
 
 def main() -> None:
-    parent = _Parent(int(sys.argv[1]))
+    parent = _Parent()
     progress.addHandler(parent)
     progress.setLevel(logging.INFO)
     progress.propagate = False
@@ -78,7 +88,5 @@ def _work(job: Job, send_text: Callable[[str], object]) -> dict[str, Any]:
 
 if __name__ == "__main__":
     main()
-    if "trtquant.backend.runtime" in sys.modules:
-        gc.collect()  # An engine writes its runtime cache when it is freed.
     sys.stdout.flush()
     os._exit(0)  # Unloading PyTorch and TensorRT takes seconds, and there is nothing left to save.
