@@ -185,7 +185,10 @@ def test_a_damaged_file(change, message, tmp_path):
 @pytest.mark.parametrize(
     ("shards", "message"),
     [
-        ({"0.bias": "../model.safetensors"}, "outside its directory"),
+        *(
+            ({"0.bias": f"{start}model.safetensors"}, "outside its directory")
+            for start in ("../", "/", "..\\", "a\\..\\..\\", ".. \\", "C:\\", "C:", "\\")
+        ),
         ({"0.bias": "other.safetensors"}, "other.safetensors: no such file"),
         ({"3.bias": WEIGHTS}, "lacks 3.bias"),
         ({"0.bias": 1}, "weight_map.0.bias is 1"),

@@ -1,28 +1,40 @@
 """Imports Torch-TensorRT and TensorRT, with or without a driver, and registers converters and passes."""
 
 import functools
-import os
-import pwd
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 
 from trtquant.backend.driverless import answering_device_queries
-from trtquant.core.errors import InputError, require
+from trtquant.core.errors import InputError, require, summary
 from trtquant.core.target import Target
 
-try:
-    pwd.getpwuid(os.getuid())
-except KeyError:  # Importing Torch-TensorRT would raise this KeyError.
-    raise InputError(
-        f"Torch-TensorRT needs an account for user {os.getuid()}, who has none here. In a container, mount "
-        "/etc/passwd read-only, or install libnss-unknown."
-    ) from None
+
+def _imported() -> Any:
+    try:
+        return require("torch_tensorrt", "Compiling", "rtx")
+    except KeyError as error:
+        if "getpwuid" not in str(error):
+            raise
+        raise InputError(
+            f"Torch-TensorRT needs an account for this user, who has none here ({error.args[0]}). In a "
+            "container, mount /etc/passwd read-only, or install libnss-unknown."
+        ) from None
+    except OSError as error:  # Its library links to PyTorch's CUDA libraries, even where there is no GPU.
+        if torch.version.cuda is not None:
+            raise
+        raise InputError(
+            f"Torch-TensorRT does not load ({summary(error)}). It needs a CUDA build of PyTorch, and "
+            f"{torch.__version__} is not one. PyPI has none for Windows, so uninstall torch and install it "
+            "as https://pytorch.org/get-started/locally says for CUDA 13."
+        ) from error
+
 
 # The import only asks whether the GPU is a Jetson, so any desktop target will do.
 with answering_device_queries(Target(120)):
-    torch_tensorrt = require("torch_tensorrt", "Compiling", "rtx")
+    torch_tensorrt = _imported()
 
     # Torch-TensorRT has aliased this name to the TensorRT that it was built for, standard or RTX.
     import tensorrt as trt

@@ -27,6 +27,7 @@ from trtquant.families.causal import position_limit
 from trtquant.runtime.generation import tokenizers
 
 _WINDOW = 512
+_INDEX = "model.safetensors.index.json"
 
 
 def load_model(job: Job, dtype: torch.dtype | None) -> nn.Module:
@@ -120,12 +121,24 @@ def _with_standard_names(
         return nullcontext(job.source)
     homes = checkpoint.homes if checkpoint else {}
     names = {file: f"shard-{i}.safetensors" for i, file in enumerate(dict.fromkeys(homes.values()))}
-    if list(names) in ([], [directory / "model.safetensors"]):
+    if list(names) in ([], [directory / "model.safetensors"]) or _has_standard_index(directory, homes):
         return json_metadata.for_transformers(directory)
     index = {"metadata": {}, "weight_map": {key: names[file] for key, file in homes.items()}}
     files: dict[str, Path | bytes] = {name: file for file, name in names.items()}
-    files["model.safetensors.index.json"] = json.dumps(index).encode()
+    files[_INDEX] = json.dumps(index).encode()
     return json_metadata.for_transformers(directory, files)
+
+
+def _has_standard_index(directory: Path, homes: dict[str, Path]) -> bool:
+    """Whether transformers would find just these shards by itself, so that no links need to be made."""
+    if not (directory / _INDEX).is_file() or (directory / "model.safetensors").exists():
+        return False
+    index = json_metadata.read(directory / _INDEX)
+    return (
+        isinstance(index.get("metadata"), dict)
+        and index.get("weight_map") == {key: file.name for key, file in homes.items()}
+        and all(file.suffix == ".safetensors" for file in homes.values())
+    )
 
 
 def _extra_tensors(

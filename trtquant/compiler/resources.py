@@ -77,7 +77,9 @@ def temporary_directory() -> Path:
 
 def free_memory() -> int:
     """Free memory and swap, each within any limit of the container. The page cache counts as free."""
-    memory, swap = psutil.virtual_memory().available, psutil.swap_memory().free
+    memory, swap = psutil.virtual_memory().available, 0
+    with suppress(RuntimeError):  # Windows reports swap through performance counters, which can be disabled.
+        swap = psutil.swap_memory().free
     v1, v2 = _CGROUPS / "memory", _CGROUPS
     if (room := _room(v2, "memory.max", "memory.current")) is not None:
         swap_room = _room(v2, "memory.swap.max", "memory.swap.current")
@@ -97,12 +99,12 @@ def free_memory() -> int:
 
 def _room(root: Path, limit: str, usage: str) -> int | None:
     with suppress(OSError, ValueError):  # No such hierarchy, or no limit.
-        return int((root / limit).read_text()) - int((root / usage).read_text())
+        return int((root / limit).read_bytes()) - int((root / usage).read_bytes())
     return None
 
 
 def _cached(root: Path, prefix: str) -> int:
     with suppress(OSError, ValueError, KeyError):
-        counts = dict(line.split() for line in (root / "memory.stat").read_text().splitlines())
+        counts = dict(line.split() for line in (root / "memory.stat").read_text("ascii").splitlines())
         return int(counts[f"{prefix}active_file"]) + int(counts[f"{prefix}inactive_file"])
     return 0

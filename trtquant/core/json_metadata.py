@@ -6,9 +6,10 @@ Sizes are limited, and every failure becomes an ``InputError`` that names the so
 import json
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ import regex
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from trtquant.core.errors import InputError
+from trtquant.core.logs import progress
 
 SIZE_LIMIT = 64 << 20
 _PATTERN_LIMIT = 10_000
@@ -75,13 +77,31 @@ def for_transformers(directory: Path, others: Mapping[str, Path | bytes] | None 
     if not changed:
         yield directory
         return
-    with tempfile.TemporaryDirectory() as name:
+    # Windows cannot remove a file that the loaded model still maps.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         for entry, content in ({path.name: path for path in directory.iterdir()} | changed).items():
             if isinstance(content, bytes):
                 Path(name, entry).write_bytes(content)
             else:
-                Path(name, entry).symlink_to(content.absolute())
+                _link(content, Path(name, entry))
         yield Path(name)
+
+
+def _link(source: Path, link: Path) -> None:
+    """Windows lets few users make a symbolic link. A hard link works within a drive, and a copy anywhere."""
+    with suppress(OSError):
+        return link.symlink_to(source.absolute(), source.is_dir())
+    if source.is_dir() and not source.name.startswith("."):  # .git may hold all the weights again.
+        link.mkdir()
+        for entry in source.iterdir():
+            _link(entry, link / entry.name)
+    elif source.is_file():
+        with suppress(OSError):
+            return link.hardlink_to(source.resolve())
+        if source.stat().st_size > SIZE_LIMIT:
+            progress.warning(f"{source} is copied to {link}, since no link can be made there.")
+        shutil.copyfile(source, link)
+    return None
 
 
 def without_paths(data: Any) -> Any:
@@ -97,9 +117,13 @@ def _is_path(key: str, value: object) -> bool:
     """A label or a token can look like a path, as AudioSet's /m/09x0r does, so the key counts too."""
     if not isinstance(value, str) or key.isdigit():
         return False
-    if not re.match(r"~?/[^/]+/|[A-Za-z]:[\\/]", value):
+    if not re.match(r"~?/[^/]+/|~\\|[A-Za-z]:[\\/]|\\\\[^\\]+\\", value):
         return key.endswith("name_or_path")
-    return re.search("path|file|dir|folder|checkpoint", key) is not None or os.path.lexists(value)
+    if re.search("path|file|dir|folder|checkpoint", key):
+        return True
+    return not value.startswith("\\") and os.path.lexists(
+        value
+    )  # Looking for a share would contact its host.
 
 
 def from_tensor(tensor: Any, what: str) -> dict[str, Any]:

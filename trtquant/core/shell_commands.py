@@ -1,14 +1,20 @@
-"""Builds the shell commands that error messages suggest, to install an extra or to build again."""
+"""Builds the shell commands that error messages suggest, to install an extra or to build again.
+
+They are for PowerShell on Windows, and for a shell such as bash elsewhere.
+"""
 
 import importlib.metadata
 import importlib.util
 import json
 import os
+import re
 import shlex
+import sys
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass
+from pathlib import Path, PurePath
 
 from trtquant.core.libraries import EXTRAS
 
@@ -23,16 +29,11 @@ def shows_as_itself(character: str) -> bool:
     return character.isprintable() or unicodedata.category(character) == "Zs"
 
 
-def command(words: Iterable[str]) -> str:
-    """Quotes the words for a shell such as bash, using only characters that are safe to print."""
-
-    def quoted(word: str) -> str:
-        if all(map(shows_as_itself, word)):
-            return shlex.quote(word)
-        spelled = (c if c.isprintable() and c not in "\\'" else _octal(c) for c in word)
-        return f"$'{''.join(spelled)}'"
-
-    return " ".join(map(quoted, words))
+def _for_bash(word: str) -> str:
+    if all(map(shows_as_itself, word)):
+        return shlex.quote(word)
+    spelled = (c if c.isprintable() and c not in "\\'" else _octal(c) for c in word)
+    return f"$'{''.join(spelled)}'"
 
 
 def _octal(character: str) -> str:
@@ -43,10 +44,57 @@ def _octal(character: str) -> str:
     return "".join(f"\\{byte:03o}" for byte in character.encode(errors=errors))
 
 
+def _for_powershell(word: str) -> str:
+    """Uses double quotes, and spells by its number each character that PowerShell or cmd would act on.
+
+    cmd has no single quotes, so with those a word could run as a command if it were pasted there.
+    """
+    if re.fullmatch(r"-\w+|(--\w|[\w./\\])[\w./\\:=+-]*", word):
+        return word
+
+    def spelled(character: str) -> str:
+        if shows_as_itself(character) and character not in '$`"%!\u201c\u201d\u201e':
+            return character
+        number = ord(character)
+        return f"$([char]{number})" if number < 1 << 16 else f"$([char]::ConvertFromUtf32({number}))"
+
+    return f'"{"".join(map(spelled, word))}"'
+
+
+@dataclass(frozen=True)
+class Shell:
+    quoted: Callable[[str], str]
+    then: str
+    """The format of a command that runs only if the one before it succeeded."""
+    python: str
+    programs: str
+    """The folder of a virtual environment's programs, between its separators."""
+
+
+BASH = Shell(_for_bash, " && {}", "python3", "/bin/")
+# The PowerShell that comes with Windows has no &&.
+POWERSHELL = Shell(_for_powershell, "; if ($?) {{ {} }}", "python", "\\Scripts\\")
+SHELL = POWERSHELL if sys.platform == "win32" else BASH
+
+
+def command(words: Iterable[str]) -> str:
+    """Quotes the words for the shell, using only characters that are safe to print."""
+    return " ".join(map(SHELL.quoted, words))
+
+
+def in_turn(first: str, *others: str) -> str:
+    """One line that runs these commands, and stops at the first that fails."""
+    return first + "".join(map(SHELL.then.format, others))
+
+
 def absolute_places(arguments: Sequence[str]) -> list[int]:
     """The positions of the absolute paths in ``arguments``, which are SOURCE and its options."""
-    starts = tuple(f"{option}=/" for option in PATH_OPTIONS)
-    return [place for place, word in enumerate(arguments) if word.startswith(starts if place else "/")]
+
+    def is_absolute(place: int, word: str) -> bool:
+        flag, _, path = word.partition("=") if place else ("", "", word)
+        return (not place or flag in PATH_OPTIONS) and PurePath(path).is_absolute()
+
+    return [place for place, word in enumerate(arguments) if is_absolute(place, word)]
 
 
 def with_paths(arguments: Sequence[str], places: Collection[int], change: Callable[[str], str]) -> list[str]:
@@ -81,7 +129,7 @@ def build(arguments: Sequence[str] | None, target: str | None, program: str = "t
 
 
 def program_in(flavour: str, name: str = "trtquant") -> str:
-    return f".venv-{FLAVOUR_EXTRAS[flavour]}/bin/{name}"
+    return f".venv-{FLAVOUR_EXTRAS[flavour]}{SHELL.programs}{name}"
 
 
 def in_new_environment(flavour: str, arguments: Sequence[str] | None, target: str | None) -> str:
@@ -91,12 +139,11 @@ def in_new_environment(flavour: str, arguments: Sequence[str] | None, target: st
     """
     extra = FLAVOUR_EXTRAS[flavour]
     libraries = [name for name, package in EXTRAS.items() if importlib.util.find_spec(package)]
-    steps = [
-        f"python3 -m venv .venv-{extra}",
+    return in_turn(
+        f"{SHELL.python} -m venv .venv-{extra}",
         install([extra, *libraries], program_in(flavour, "pip")),
         build(arguments, target, program_in(flavour)),
-    ]
-    return " && ".join(steps)
+    )
 
 
 def _location() -> str:

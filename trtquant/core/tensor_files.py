@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PureWindowsPath
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -72,7 +72,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
     if len(names) > SHARD_LIMIT:
         raise InputError(f"{file} lists over {SHARD_LIMIT} shards, which is the limit. Save fewer.")
     for name in names:
-        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\0" in name:
+        if not _stays_inside(name):
             raise InputError(f"{file} names the shard {name!r}, outside its directory. Fix that entry.")
         _add(checkpoint, file.parent / name)
     if missing := [key for key in shards if key not in checkpoint.tensors]:
@@ -81,6 +81,15 @@ def open_checkpoint(path: Path) -> Checkpoint:
             "Fetch all the files from the same revision."
         )
     return checkpoint
+
+
+def _stays_inside(name: str) -> bool:
+    """Judges by Windows' rules, which cover POSIX's: either slash separates, and a drive is a root too.
+
+    Windows also drops the dots and spaces at the end of a name, so ".. " is refused like "..".
+    """
+    path = PureWindowsPath(name)
+    return not path.anchor and "\0" not in name and all(part.strip(". ") for part in path.parts)
 
 
 def skimmed(checkpoint: Checkpoint) -> Checkpoint:

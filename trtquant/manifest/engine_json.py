@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
@@ -48,25 +48,37 @@ class Manifest:
     """Only in the file: the indexes of the paths that are relative to the engine's directory or ``~``."""
 
     def stored_in(self, directory: Path) -> "Manifest":
-        """Makes the arguments' paths relative, because users share the file and a path may be private."""
-        base, home = (Path(os.path.realpath(place)) for place in (directory, expanded("~")))
+        """Makes the arguments' paths relative, because users share the file and a path may be private.
 
-        def relative(path: str) -> str:
+        They get forward slashes, which every system reads. A path on another drive has to stay absolute.
+        """
+        base, home = (PurePath(os.path.realpath(place)) for place in (directory, expanded("~")))
+
+        def relative(name: str) -> str:
+            path = PurePath(name)
             # A relative path into the home directory from outside it would contain the user's name.
-            if Path(path).is_relative_to(home) and not base.is_relative_to(home):
-                return str("~" / Path(path).relative_to(home))
-            return f"./{name}" if (name := os.path.relpath(path, base)).startswith("~") else name
+            if path.is_relative_to(home) and not base.is_relative_to(home):
+                return ("~" / path.relative_to(home)).as_posix()
+            if not path.is_relative_to(base.drive + path.root):
+                return path.as_posix()
+            name = PurePath(os.path.relpath(path, base)).as_posix()
+            return f"./{name}" if name.startswith("~") else name
 
         places = shell_commands.absolute_places(self.arguments or ())
         words = self.arguments and shell_commands.with_paths(self.arguments, places, relative)
+        still_absolute = shell_commands.absolute_places(words or ())
+        places = [place for place in places if place not in still_absolute]
         return dataclasses.replace(self, arguments=words, relative_arguments=places)
 
     def found_in(self, directory: Path) -> "Manifest":
         """The reverse of ``stored_in``."""
         base = os.path.realpath(directory)
-        words = self.arguments and shell_commands.with_paths(
-            self.arguments, self.relative_arguments, lambda path: os.path.normpath(Path(base, _at_home(path)))
-        )
+
+        def absolute(path: str) -> str:
+            return os.path.normpath(PurePath(base, _at_home(path)))
+
+        places = self.relative_arguments
+        words = self.arguments and shell_commands.with_paths(self.arguments, places, absolute)
         return dataclasses.replace(self, arguments=words, relative_arguments=[])
 
     def to_json(self) -> str:
