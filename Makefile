@@ -8,7 +8,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 HADOLINT ?= .tools/hadolint/bin/hadolint
 COMPOSE ?= .tools/compose/bin/docker-compose
 
-.PHONY: install demo test test-quick sweep test-gpu test-install replay accuracy bench lint lint-docker lint-compose
+.PHONY: install demo test test-quick sweep test-gpu test-install test-image accuracy bench lint lint-quick lint-docker lint-compose
 
 install: $(READY)
 
@@ -39,8 +39,8 @@ test-gpu: $(READY)
 test-install:
 	PYTHON=$(PYTHON) scripts/test_install.sh
 
-replay:
-	$(PYTHON) docker/replay.py
+test-image:
+	scripts/test_image.sh
 
 accuracy: $(READY)
 	$(BIN)/python benchmarks/pretrained.py
@@ -48,7 +48,10 @@ accuracy: $(READY)
 bench: $(READY)
 	for name in engines build_time self_check_cost memory startup; do $(BIN)/python benchmarks/$$name.py || exit; done
 
-lint: $(READY) lint-docker
+lint: lint-quick
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
+
+lint-quick: $(READY) lint-docker
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
