@@ -14,9 +14,9 @@ from stock_compile import only_partition
 
 import trtquant
 from trtquant.compiler import pipeline
+from trtquant.core import mapped_files
 from trtquant.core.errors import InputError
 from trtquant.core.options import Options
-from trtquant.manifest import storage
 from trtquant.recipes.quantize import Quantization
 
 X = torch.randn(4, 256).half()
@@ -155,11 +155,13 @@ def test_check_lowers_a_hooked_layer_as_the_whole_network_has_it(monkeypatch, ro
 @pytest.mark.usefixtures("workplace")
 @pytest.mark.parametrize("line", ["inspect out", "bench out", "check sources.py:dense --engine out"])
 def test_a_command_checksums_the_plan_once(nf4, run, monkeypatch, line):
-    trtquant.build(nf4, (X,), target="sm120").save("out")
-    files, checksum = [], storage.checksum
-    monkeypatch.setattr(storage, "checksum", lambda file: files.append(file.name) or checksum(file))
+    (engine := trtquant.build(nf4, (X,), target="sm120")).save("out")
+    sizes, checksum = [], mapped_files.checksum
+    monkeypatch.setattr(
+        mapped_files, "checksum", lambda file: sizes.append(file.seek(0, 2)) or checksum(file)
+    )
     run(line)
-    assert len(files) == 1
+    assert sizes.count(len(engine.plan)) == 1
 
 
 @pytest.mark.slow

@@ -32,6 +32,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _doctor(args: argparse.Namespace) -> int:
+    # With --gpu the trials replace the self-test, whose crash would end the whole command.
     data = child.run(Job("", "doctor", verbose=args.verbose, self_check=not args.gpu))
     if args.gpu and data["gpus"]:
         data["trials"] = trial_table.run_all(verbose=args.verbose)

@@ -28,7 +28,7 @@ Finding = tuple[str, str]
 _Facts = dict[str, Any]
 
 
-def examine() -> dict[str, Any]:
+def examine(*, self_test: bool) -> dict[str, Any]:
     """The result as JSON data. A "problem" stops trtquant from working, and a "limit" only restricts it."""
     requirements = list(_requirements())
     versions = {requirement.name: _version(requirement.name) for requirement, _ in requirements}
@@ -38,7 +38,7 @@ def examine() -> dict[str, Any]:
         limits.append((f"Some extras are missing: {', '.join(extras)}", shell_commands.install(extras)))
     found: _Facts = {"tensorrt": None, "cuda_driver": _driver(), "gpus": [], "targets": [], "self_test": None}
     try:
-        _probe(found, problems, limits, compiles=any(map(versions.get, _FLAVOURS)))
+        _probe(found, problems, limits, compiles=any(map(versions.get, _FLAVOURS)), self_test=self_test)
     except Exception as error:  # A broken installation can raise anything.
         traceback.print_exc()
         cure = f"Add -v to see where. If the GPU is not just busy, run this in a new venv: {_install()}"
@@ -109,7 +109,7 @@ def _packages(requirements: list[tuple[Requirement, str]], versions: _Facts) -> 
         cures = (shell_commands.install([extra]) for extra in shell_commands.FLAVOUR_EXTRAS.values())
         yield "TensorRT is not installed", "For RTX GPUs: {}. For other GPUs: {}".format(*cures)
     elif len(flavours) > 1:
-        cure = f"pip uninstall -y {' '.join(flavours)} && {_install()}"
+        cure = shell_commands.in_turn(f"pip uninstall -y {' '.join(flavours)}", _install())
         yield f"{' and '.join(flavours)} are both installed, and overwrite each other's files", cure
 
 
@@ -137,7 +137,9 @@ def gpu_finding(driver: str | None, torch_cuda: str | None) -> Finding:
     return "The driver shows no GPU", "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
 
 
-def _probe(found: _Facts, problems: list[Finding], limits: list[Finding], *, compiles: bool) -> None:
+def _probe(
+    found: _Facts, problems: list[Finding], limits: list[Finding], *, compiles: bool, self_test: bool
+) -> None:
     """Imports PyTorch and TensorRT and adds to the arguments, so that an error loses no earlier finding."""
     import torch
 
@@ -173,7 +175,7 @@ def _probe(found: _Facts, problems: list[Finding], limits: list[Finding], *, com
             "run": can_run and target == present,
         }
         found["targets"].append({"target": str(target), **abilities, "formats": formats_of(target)})
-    if buildable:
+    if buildable and self_test:
         found["self_test"] = _self_test(present if present in buildable else buildable[-1], present)
 
 

@@ -79,7 +79,7 @@ def _work(job: Job, send_text: Callable[[str], object]) -> dict[str, Any]:
     if job.command == "doctor":
         from trtquant.cli import doctor
 
-        return doctor.examine()
+        return doctor.examine(self_test=job.self_check)
     from trtquant.cli import tasks
 
     with blaming_paths():

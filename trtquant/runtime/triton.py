@@ -64,10 +64,11 @@ def _check_servable(manifest: Manifest, flags: list[str]) -> None:
     if manifest.tensorrt.flavour != "standard":
         program = shell_commands.program_in("standard")
         again = shell_commands.command([program, "triton", shell_commands.NEW_ENGINE, *flags])
+        rebuild = shell_commands.in_new_environment("standard", manifest.arguments, None)
         raise InputError(
             "this plan was built by TensorRT-RTX, and Triton loads only plans of standard TensorRT. Copy the "
             "model and trtquant's source to the machine that will serve it, and run: "
-            f"{shell_commands.in_new_environment('standard', manifest.arguments, None)} && {again}"
+            f"{shell_commands.in_turn(rebuild, again)}"
         )
 
 
