@@ -84,6 +84,7 @@ def test_a_plan_larger_than_the_gpu_streams_the_rest_and_says_so(gpu, caplog):
     gpu.streaming.configure(cuda_graphs=True, weight_budget=4e9)
     with pytest.raises(trtquant.TrtQuantError, match="which a CUDA graph cannot do"):
         gpu.streaming(X)
+    assert gpu.log[-2:] == [("budget", 0), ("close",)]
 
 
 @pytest.mark.parametrize("budget", [-1, "4GB", True, float("nan")])

@@ -131,10 +131,10 @@ class Engine(Runnable):
         if loaded is not None:
             import torch
 
-            self._adapters = self._adapters and {name: x.cpu() for name, x in self._adapters.items()}
-            self._are_on_device = False
             loaded[1]()
             del loaded
+            self._adapters = self._adapters and {name: x.cpu() for name, x in self._adapters.items()}
+            self._are_on_device = False
             torch.cuda.empty_cache()  # The scratch memory has gone back to PyTorch's allocator.
 
     def verify(self) -> Verification:
@@ -170,9 +170,9 @@ class Engine(Runnable):
                 from trtquant.runtime.loading import load
 
                 settings = self._cuda_graphs, self._runtime_cache, self._weight_budget
-                loaded = load(self._manifest, self.plan, *settings)
+                executor, close = load(self._manifest, self.plan, *settings)
                 # This also runs when the engine is freed, and when Python exits.
-                self._loaded = loaded.executor, weakref.finalize(self, loaded.close)
+                self._loaded = executor, weakref.finalize(self, close)
             return self._loaded[0]
 
     def _check_can_run(self) -> None:

@@ -118,11 +118,15 @@ class Executor:
                     given[name].copy_(staged[name])
         return outputs
 
-    def close(self) -> None:
+    def close(self, last: Callable[[], object] = lambda: None) -> None:
+        """``last`` may use the context, and is called on its device once all the work is done."""
         with self._lock, self._streams.stream(self._stream):
-            self._streams.synchronize(self.device)
-            self._graph = None
-            self._context.close()
+            try:
+                self._streams.synchronize(self.device)
+                last()
+            finally:
+                self._graph = None
+                self._context.close()
 
     def _check_devices(self, inputs: Tensors) -> None:
         for name, x in inputs.items():
@@ -172,7 +176,7 @@ class Executor:
         self._bind(tensors, scratch)
         self._stream.wait_stream(caller)
         shapes = self._context.enqueue(self._stream, allocate)
-        wanted = layout.outputs.keys() - tensors.keys()
+        wanted = (layout.outputs.keys() - tensors.keys()) | late.keys()
         if missing := wanted - (shapes.keys() & late.keys()):
             raise RunError(f"TensorRT did not produce the output {min(missing)}. Run trtquant doctor --gpu.")
         return {name: buffers.viewed(late[name], shapes[name], self._dtypes[name]) for name in wanted}

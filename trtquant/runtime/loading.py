@@ -1,7 +1,8 @@
 """Puts a plan on the GPU, with its budget for weights, its runtime cache and its CUDA graphs."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -18,26 +19,15 @@ from trtquant.runtime.kernel_cache import KernelCache
 _LEAST_RESERVE = 512 << 20
 
 
-@dataclass(frozen=True)
-class Loaded:
-    executor: Executor
-    cache: KernelCache | None = None
-
-    def close(self) -> None:
-        try:
-            if self.cache is not None:
-                self.cache.save()
-        finally:
-            self.executor.close()
-
-
 def load(
     manifest: Manifest, plan: Buffer, cuda_graphs: bool, runtime_cache: str | bool, weight_budget: int | None
-) -> Loaded:
+) -> tuple[Executor, Callable[[], None]]:
+    """Returns the executor, and the function that saves the runtime cache and frees the GPU."""
     (device, gpu_name, free), cache = _current_gpu(), None
     is_rtx = manifest.tensorrt.flavour == "rtx"
-    try:
+    with _explaining(manifest, free), ExitStack() as on_failure:
         context = PlanContext(installed.tensorrt(manifest.tensorrt.flavour), plan)
+        on_failure.callback(context.close)  # A traceback would otherwise keep the weights on the GPU.
         if streamable := context.streamable_bytes():
             budget = budget_for(streamable, context.set_weight_budget(0), free, weight_budget)
             if budget < streamable:
@@ -51,13 +41,13 @@ def load(
         if is_rtx and cuda_graphs:
             context.capture_cuda_graphs()
         context.start()
-    except RunError as error:
-        raise RunError(f"{error} {way_out(manifest, free)}") from None
-    capture: Capture = (lambda enqueue: enqueue) if is_rtx else _captured
-    executor = Executor(context, manifest.signature, device, capture if cuda_graphs else None)
-    if cache is not None:
-        cache.save()  # Most kernels have been compiled by now, and the process may later be killed.
-    return Loaded(executor, cache)
+        capture: Capture = (lambda enqueue: enqueue) if is_rtx else _captured
+        executor = Executor(context, manifest.signature, device, capture if cuda_graphs else None)
+        on_failure.pop_all()
+    if cache is None:
+        return executor, executor.close
+    cache.save()  # Most kernels have been compiled by now, and the process may later be killed.
+    return executor, functools.partial(executor.close, cache.save)
 
 
 def _current_gpu() -> tuple[torch.device, str, int]:
@@ -83,14 +73,18 @@ def _announce_streaming(nbytes: int, *, cuda_graphs: bool, is_asked: bool) -> No
         progress.warning(f"{size(nbytes)} of the weights do not fit on the GPU, and are copied at each call.")
 
 
-def way_out(manifest: Manifest, free: int) -> str:
-    report = manifest.report
-    if report.weight_streaming or (report.plan_bytes or 0) + _LEAST_RESERVE < free:
-        return f"The GPU had {size(free)} free. To test the installation, run trtquant doctor --gpu."
-    return (
-        f"The plan takes {size(report.plan_bytes or 0)}, and the GPU had {size(free)} free. Free some "
-        f"memory, or build the engine with {spelled('weight_streaming')}."
-    )
+@contextmanager
+def _explaining(manifest: Manifest, free: int) -> Iterator[None]:
+    """Adds the way out to TensorRT's own message."""
+    plan_bytes = manifest.report.plan_bytes or 0
+    try:
+        yield
+    except RunError as error:
+        advice = "To test the installation, run trtquant doctor --gpu."
+        if not manifest.report.weight_streaming and plan_bytes + _LEAST_RESERVE > free:
+            advice = f"Free some memory, or build the engine with {spelled('weight_streaming')}."
+        sizes = f"The plan takes {size(plan_bytes)}, and the GPU had {size(free)} free."
+        raise RunError(f"{error} {sizes} {advice}") from None
 
 
 def _captured(enqueue: Callable[[], object]) -> Callable[[], object]:
