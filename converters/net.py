@@ -7,9 +7,10 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from trtquant.backend.context import current_node, keep_alive, shared
+from trtquant.backend.context import current_node, device_target, keep_alive, shared
 from trtquant.backend.torch_trt import get_trt_tensor, trt
 from trtquant.core.errors import InputError
+from trtquant.ops.forms import Forms
 
 ITensor: TypeAlias = Any
 """A ``tensorrt.ITensor``."""
@@ -45,6 +46,11 @@ class Net:
         """The layer that was added last."""
         self.metadata = ""
         """A tag for every layer that is added from now on. The builder's log shows it on their kernels."""
+
+    @property
+    def forms(self) -> Forms:
+        """The forms that this network may hold."""
+        return self.once(None, "forms", lambda: Forms.of(device_target(self.settings), self.node.graph))
 
     def add(
         self, kind: str, *arguments: Any, inputs: dict[int, ITensor | None] | None = None, **attributes: Any
@@ -87,10 +93,10 @@ class Net:
     def floats_as(self, values: Tensor, dtype: DataType, *shape: int) -> ITensor:
         """A constant of the float type ``dtype``. A single value gets a shape of ones, so it broadcasts.
 
-        A tensor of int8 values stays one byte a value in the plan, and is converted at run time.
+        A tensor of int8 values stays one byte a value in the plan, if the network may dequantize INT8.
         """
         shape = (1,) * len(shape) if values.numel() == 1 else shape
-        if values.dtype == torch.int8 and values.numel() > 1:
+        if values.dtype == torch.int8 and values.numel() > 1 and self.forms.has_int8:
             return self.dequantize(self.constant(values, trt.int8, shape), self.floats(1.0), dtype)
         return self.constant(values.to(TORCH_FLOATS[dtype]), dtype, shape)
 

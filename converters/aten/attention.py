@@ -31,8 +31,9 @@ def _attention(
     if (step := softmax_scale(net.node)) is not None:
         options["normalization_quantize_to_type"] = trt.DataType.FP8
         options["normalization_quantize_scale"] = net.tensor(torch.tensor(step, dtype=dtype))
-    # An FP8 softmax needs a fused kernel. Without one, the builder may split attention into plain layers.
-    options["decomposable"] = step is None
+    # TensorRT-RTX has a fused kernel for each FP8 attention that reaches this point. Anything else may lack
+    # one, and must then be split into plain layers, or the build would fail.
+    options["decomposable"] = step is None or net.forms.is_standard
     kind = trt.CausalMaskKind.UPPER_LEFT if causal else trt.CausalMaskKind.NONE
     return net.add("attention_v2", query, key, value, trt.AttentionNormalizationOp.SOFTMAX, kind, **options)
 

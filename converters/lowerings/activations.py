@@ -3,12 +3,17 @@
 Where a matmul can run in the quantized type, the builder fuses the dequantize layer into that matmul.
 """
 
+import math
+
+import torch
+
 from trtquant.backend.torch_trt import HAS_INT8_CONVOLUTION, trt
 from trtquant.converters.lowerings.base import has_row_scales
 from trtquant.converters.net import ITensor, Net
 from trtquant.converters.workarounds import kernel_sharing
 from trtquant.formats import ActivationQuant
 from trtquant.formats.activation import INT8_RANGE, LEAST_SCALE
+from trtquant.formats.elements import FP4_MAX, FP8_MAX
 
 
 def for_narrow_matmul(
@@ -38,7 +43,7 @@ def standalone(
     a convolution or attention. ``scale`` is a scale that the graph supplies.
     """
     is_8bit = has_row_scales(activation, "fp8") or (
-        has_row_scales(activation, "int8") and HAS_INT8_CONVOLUTION
+        has_row_scales(activation, "int8") and HAS_INT8_CONVOLUTION and net.forms.has_int8
     )
     if is_8bit and scale is None and activation.scale is not None:
         return _q_dq(net, x, activation, activation.scale, 0)
@@ -85,6 +90,8 @@ def blocks(net: Net, x: ITensor, activation: ActivationQuant, global_scale: floa
     """Rounds to NVFP4 or MX. ``x`` has rank 2 or 3, and a static last axis of two or more whole blocks."""
     axis, element = len(x.shape) - 1, trt.fp8 if activation.format == "mxfp8" else trt.fp4
     if activation.format != "nvfp4":
+        if not net.forms.has_mx(activation.format.removeprefix("mx")):
+            return _mx_in_floats(net, x, activation)
         # Without the no-op layer, TensorRT-RTX 1.6 stores one more kernel when the length is dynamic.
         codes = net.add("dynamic_quantize", net.no_op(x), axis, activation.block, element, trt.e8m0)
         return net.dequantize(codes, net.last.get_output(1), x.dtype, axis=axis)
@@ -93,6 +100,37 @@ def blocks(net: Net, x: ITensor, activation: ActivationQuant, global_scale: floa
     codes = net.add("dynamic_quantize", values, axis, activation.block, element, trt.fp8, inputs={1: divisor})
     scales = net.dequantize(net.last.get_output(1), outer)
     return net.cast(net.dequantize(codes, scales, axis=axis), x.dtype)
+
+
+def _mx_in_floats(net: Net, x: ITensor, activation: ActivationQuant) -> ITensor:
+    """Rounds a matrix to MXFP8 or MXFP4 with no E8M0 tensor."""
+    assert activation.block is not None
+    values, is_fp8 = net.reshape(net.cast(x, trt.float32), -1, activation.block), activation.format == "mxfp8"
+    largest = net.reduce("MAX", net.unary("ABS", values), [1])
+    scales = _power_of_two_above(net, net.binary("DIV", largest, FP8_MAX if is_fp8 else FP4_MAX))
+    codes = net.binary("DIV", values, scales)
+    codes = _q_dq(net, codes, ActivationQuant("fp8"), 1.0, 0) if is_fp8 else _to_fp4(net, codes)
+    return net.cast(net.reshape(net.multiply(codes, scales), -1, x.shape[-1]), x.dtype)
+
+
+def _power_of_two_above(net: Net, x: ITensor) -> ITensor:
+    """A GPU's logarithm is not exact, so it only picks the nearest power. A comparison rounds that up."""
+    least, most = math.floor(math.log2(LEAST_SCALE)), 127
+    # The selection also replaces NaN, which would give an index outside the table.
+    top = net.floats(2.0**most, 1, 1)
+    x = net.binary("MAX", net.add("select", net.binary("LESS", x, top), x, top), LEAST_SCALE)
+    exponents = net.unary("ROUND", net.multiply(net.unary("LOG", x), 1 / math.log(2)))
+    powers = net.literal(torch.tensor([2.0**n for n in range(least, most + 1)], dtype=torch.float32))
+    nearest = net.add("gather", powers, net.cast(net.binary("SUB", exponents, least), trt.int32), 0)
+    return net.add("select", net.binary("LESS", nearest, x), net.multiply(nearest, 2), nearest)
+
+
+def _to_fp4(net: Net, x: ITensor) -> ITensor:
+    """Rounds values of at most 6. FP4's step is 0.5 up to 2, then 1 up to 4, and then 2."""
+    sizes, step = net.unary("ABS", x), net.floats(2.0, 1, 1)
+    for limit, finer in ((4, 1.0), (2, 0.5)):
+        step = net.add("select", net.binary("LESS", sizes, limit), net.floats(finer, 1, 1), step)
+    return net.multiply(net.unary("ROUND", net.binary("DIV", x, step)), step)
 
 
 def _q_dq(net: Net, x: ITensor, activation: ActivationQuant, scale: float, columns: int) -> ITensor:

@@ -7,7 +7,10 @@ from torch import Tensor
 
 from trtquant.converters.net import DataType, ITensor, Net
 from trtquant.formats import ActivationQuant, QuantizedWeight
+from trtquant.ops.forms import Forms
 from trtquant.ops.planning import Cost, Use
+
+_UNCONFIRMED = "Whether standard TensorRT keeps this weight packed is unconfirmed. A build checks its size."
 
 
 class Lowering(ABC):
@@ -44,6 +47,18 @@ class Lowering(ABC):
 
     def takes_codes_as_they_are(self, weight: QuantizedWeight) -> bool:
         return weight.has_tensorrt_codes
+
+
+def forms_of(use: Use) -> Forms:
+    return Forms(use.target, use.beside_fp8)
+
+
+def unconfirmed(use: Use) -> str:
+    """The note for a weight that standard TensorRT may store as floats.
+
+    Its documentation promises otherwise only for INT4 blocks, and for a matmul in a quantized type.
+    """
+    return _UNCONFIRMED if forms_of(use).is_standard else ""
 
 
 def has_row_scales(inputs: ActivationQuant | None, format: str) -> bool:

@@ -8,7 +8,7 @@ would be rounded, or would underflow for small weights. The cast does not preven
 from torch import Tensor
 
 from trtquant.backend.torch_trt import trt
-from trtquant.converters.lowerings.base import Lowering
+from trtquant.converters.lowerings.base import Lowering, forms_of
 from trtquant.converters.net import DataType, ITensor, Net
 from trtquant.core.target import Target
 from trtquant.formats import Element, QuantizedWeight
@@ -48,6 +48,8 @@ class Fp4Dequantize(Lowering):
     def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
         if reason := _refusal(weight, use.target):
             return reason
+        if forms_of(use).is_standard:
+            return "needs FP8 in blocks with float scales, which standard TensorRT does not document"
         return "needs more than one row" if weight.count == weight.stored_shape[-1] else None
 
     def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:

@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from trtquant.backend.torch_trt import trt
-from trtquant.converters.lowerings.base import Lowering, has_row_scales
+from trtquant.converters.lowerings.base import Lowering, forms_of, has_row_scales
 from trtquant.converters.net import DataType, ITensor, Net
 from trtquant.core.target import Target
 from trtquant.formats import Element, QuantizedWeight
@@ -45,6 +45,8 @@ class Fp8Dequantize(Lowering):
     def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
         if reason := _refusal(weight, use.target):
             return reason
+        if forms_of(use).is_standard:
+            return "needs FP8 in blocks with float scales, which standard TensorRT does not document"
         if weight.skip or weight.count % weight.block:
             return "needs whole blocks"
         if (1, 1) in _blocks(weight):

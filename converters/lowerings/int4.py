@@ -1,14 +1,17 @@
 """The lowering for INT4 weights: a float matmul whose kernel dequantizes the weight as it reads it."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from trtquant.backend.torch_trt import trt
 from trtquant.converters.lowerings import offsets
-from trtquant.converters.lowerings.base import Lowering
+from trtquant.converters.lowerings.base import Lowering, forms_of
 from trtquant.converters.net import TORCH_FLOATS, DataType, ITensor, Net
 from trtquant.formats import Element, QuantizedWeight
 from trtquant.formats.zero_scales import with_positive_scales
+from trtquant.ops.forms import INT4_BLOCKS, Forms
 from trtquant.ops.planning import Cost, Use
 
 
@@ -25,8 +28,11 @@ class Int4Matmul(Lowering):
         if use.consumer != "linear" or use.rounded:
             return "needs a linear layer whose weight is not quantized again"
         in_rows = weight.blocks == 1 or not weight.row % weight.block
-        if not in_rows or weight.skip or weight.tile[0] > 1 or weight.shape[0] % 2 or _block(weight) % 16:
-            return "needs an even number of rows, each of whole blocks of a multiple of 16"
+        forms = forms_of(use)
+        step = min(INT4_BLOCKS) if forms.is_standard else 16
+        is_regular = in_rows and not weight.skip and weight.tile[0] == 1
+        if not is_regular or weight.shape[0] % 2 or _block(weight, forms) % step:
+            return f"needs an even number of rows, each of whole blocks of a multiple of {step}"
         if (weight.decoded_scales() < 0).any():
             return "needs scales that are not negative"
         # Rounding the scales must not change the weight more than storing the weight in that type would.
@@ -37,7 +43,7 @@ class Int4Matmul(Lowering):
 
     def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
         weight = with_positive_scales(weight, TORCH_FLOATS[dtype])
-        grid = _scales(weight).to(TORCH_FLOATS[dtype])
+        grid = _scales(weight, net.forms).to(TORCH_FLOATS[dtype])
         codes = net.constant(weight.codes, trt.int4, weight.stored_shape)
         return net.dequantize(codes, net.constant(grid, dtype, grid.shape), dtype, axis=1)
 
@@ -45,18 +51,24 @@ class Int4Matmul(Lowering):
         return offsets.leftover(weight)
 
     def cost(self, weight: QuantizedWeight, use: Use) -> Cost:
-        nbytes = weight.codes.nbytes + _scales(weight).numel() * use.dtype.itemsize
+        nbytes = weight.codes.nbytes + _scales(weight, forms_of(use)).numel() * use.dtype.itemsize
         return Cost(nbytes + offsets.nbytes(weight, use), scale_error(weight, use.dtype))
 
 
-def _block(weight: QuantizedWeight) -> int:
-    """The block size for TensorRT. It fuses only rows of several blocks, so a row-wide block is halved."""
+def _block(weight: QuantizedWeight, forms: Forms) -> int:
+    """The block size for TensorRT. It fuses only rows of several blocks, so a row-wide block is split."""
+    if forms.is_standard:
+        large, small = INT4_BLOCKS
+        block = min(weight.block, weight.row)
+        return math.gcd(block, large if weight.row > large else small)
     return weight.block if weight.block < weight.row else weight.row // 2 if weight.row % 2 == 0 else 1
 
 
-def _scales(weight: QuantizedWeight) -> Tensor:
-    rows, across = weight.shape[0], weight.row // _block(weight)
-    return weight.decoded_scales().view(min(rows, weight.blocks), -1).expand(rows, across).clone()
+def _scales(weight: QuantizedWeight, forms: Forms) -> Tensor:
+    """A scale for each of TensorRT's blocks. Where the weight's own blocks are larger, its scales repeat."""
+    rows, across = weight.shape[0], weight.row // _block(weight, forms)
+    scales = weight.decoded_scales().view(min(rows, weight.blocks), -1).expand(rows, -1)
+    return scales.repeat_interleave(across // scales.shape[1], 1)
 
 
 def scale_error(weight: QuantizedWeight, dtype: torch.dtype) -> float:

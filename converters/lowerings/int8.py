@@ -4,7 +4,7 @@ from torch import Tensor
 
 from trtquant.backend.torch_trt import HAS_INT8_CONVOLUTION, trt
 from trtquant.converters.lowerings import offsets
-from trtquant.converters.lowerings.base import Lowering, has_row_scales
+from trtquant.converters.lowerings.base import Lowering, forms_of, has_row_scales, unconfirmed
 from trtquant.converters.lowerings.fp8 import by_row
 from trtquant.converters.net import DataType, ITensor, Net
 from trtquant.formats import Element, QuantizedWeight
@@ -49,12 +49,16 @@ class Int8WeightMatmul(Lowering):
         return offsets.leftover(weight)
 
     def cost(self, weight: QuantizedWeight, use: Use) -> Cost:
-        return Cost(weight.codes.nbytes + 4 * weight.blocks + offsets.nbytes(weight, use))
+        return Cost(
+            weight.codes.nbytes + 4 * weight.blocks + offsets.nbytes(weight, use), note=unconfirmed(use)
+        )
 
 
 def _refusal(weight: QuantizedWeight, use: Use) -> str | None:
     if weight.element is not Element.INT8:
         return f"needs int8 codes, got {weight.element}"
+    if not forms_of(use).has_int8:
+        return f"needs INT8 beside FP8, which standard TensorRT refuses on {use.target}"
     if not weight.is_per_row or weight.padding or (weight.decoded_scales() < 0).any():
         return "needs one scale or one per row, and no negative scale"
     return "needs a weight that is not quantized again" if use.rounded else None

@@ -108,8 +108,9 @@ def _left_operand(
     layer, activation = planned.layer, planned.activation
     features, stored, shape = layer.weight.shape[-1], layer.weight.stored_shape[-1], tuple(x.shape)
     is_plain_fp4 = planned.lowering == Fp4Matmul.name and not layer.transforms_input and features == stored
-    if is_plain_fp4 and activation and activation.scale and shape[2:] == (stored,) and -1 in shape:
-        # Keep this input at rank 3, because flattening it would cost a kernel.
+    keeps_rank = is_plain_fp4 and shape[2:] == (stored,) and -1 in shape and not net.forms.is_standard
+    if keeps_rank and activation and activation.scale:
+        # Flattening this input would cost a kernel. Standard TensorRT documents scales only up to rank 2.
         return activations.blocks(net, net.cast(x, dtype), activation, activation.scale), []
     rows = _multiplied(net, net.reshape(x, -1, features), layer)
     rows = _rotated(net, rows if layer.order is None else _reordered(net, rows, layer.order), layer)

@@ -4,6 +4,7 @@ The codes become floats, through a table if need be, and elementwise layers appl
 result is exact and the weight stays packed in the plan, but a kernel dequantizes it on every run.
 """
 
+import dataclasses
 import math
 
 import torch
@@ -11,13 +12,18 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from trtquant.backend.torch_trt import trt
-from trtquant.converters.lowerings.base import Lowering
+from trtquant.converters.lowerings.base import Lowering, forms_of, unconfirmed
 from trtquant.converters.net import TORCH_FLOATS, DataType, ITensor, Net
 from trtquant.formats import Element, QuantizedWeight
 from trtquant.formats.packing import unpack
+from trtquant.ops.forms import INT4_BLOCKS, Forms
 from trtquant.ops.planning import Cost, Use
 
 _VECTOR = 16
+_ONES_BLOCK = max(INT4_BLOCKS)
+_NO_INT8 = (
+    "Standard TensorRT refuses INT8 beside FP8 on this GPU, so the INT8 values are multiplied as floats."
+)
 
 
 class Lookup(Lowering):
@@ -38,10 +44,25 @@ class Lookup(Lowering):
     def cost(self, weight: QuantizedWeight, use: Use) -> Cost:
         floats = [part for part in (weight.scales, weight.offset) if isinstance(part, Tensor)]
         widening = sum(4 * part.numel() - part.nbytes for part in floats)
-        return Cost(weight.nbytes + (0 if _stays_in_dtype(weight, use.dtype) else widening))
+        forms, widening = forms_of(use), 0 if _stays_in_dtype(weight, use.dtype) else widening
+        if not forms.has_int8 and weight.zero_points is not None:
+            size = use.dtype.itemsize if _stays_in_dtype(weight, use.dtype) else 4
+            widening += (size - 1) * weight.zero_points.numel()
+        nbytes = weight.nbytes + widening + self._bytes_of_ones(weight, forms)
+        return Cost(nbytes, note=unconfirmed(use), fuses_as_int8=forms.has_int8)
 
     def takes_codes_as_they_are(self, weight: QuantizedWeight) -> bool:
         return weight.element is not Element.INT4 or weight.has_tensorrt_codes
+
+    def _bits(self, weight: QuantizedWeight) -> int:
+        """The width of the signed integers that the codes are read as."""
+        return weight.element.bits
+
+    def _bytes_of_ones(self, weight: QuantizedWeight | Tensor, forms: Forms) -> int:
+        if isinstance(weight, Tensor):
+            return 0
+        own = weight.codes.nbytes * 4 // _ONES_BLOCK if _as_int4_blocks(forms, self._bits(weight)) else 0
+        return own + self._bytes_of_ones(weight.scales, forms)
 
     def _decode(self, net: Net, weight: QuantizedWeight, shape: tuple[int, ...], dtype: DataType) -> ITensor:
         grid, per_block = weight.grid, weight.scale_grid
@@ -97,10 +118,12 @@ class IntDequantize(Lookup):
         return super().refusal(weight, use)
 
     def cost(self, weight: QuantizedWeight, use: Use) -> Cost:
-        if use.consumer == "convolution" and use.inputs is not None and use.inputs.is_integer:
+        cost, note = super().cost(weight, use), ""
+        if weight.element is Element.INT8 and not forms_of(use).has_int8:
+            note = _NO_INT8
+        elif use.consumer == "convolution" and use.inputs is not None and use.inputs.is_integer:
             note = "TensorRT has no integer convolution for it, so it convolves the rounded values as floats."
-            return Cost(super().cost(weight, use).nbytes, note=note)
-        return super().cost(weight, use)
+        return dataclasses.replace(cost, note=f"{note} {cost.note}".strip())
 
     def _values(self, net: Net, weight: QuantizedWeight) -> ITensor:
         if weight.element not in (Element.INT4, Element.INT8):  # Quantized scales may need a table.
@@ -115,6 +138,9 @@ class ByteLookup(Lookup):
 
     def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
         return None
+
+    def _bits(self, weight: QuantizedWeight) -> int:
+        return 8
 
     def _values(self, net: Net, weight: QuantizedWeight) -> ITensor:
         codes = unpack(torch.arange(256).view(256, 1), weight.element.bits, high_first=weight.high_first)
@@ -140,10 +166,38 @@ def _signed(net: Net, weight: QuantizedWeight, data: Tensor, bits: int) -> ITens
     """
     block_bits = weight.block * weight.element.bits
     nbytes = -(-weight.blocks * block_bits // 8)
-    data = pad(data, (0, nbytes - data.numel())) if nbytes > data.numel() else data
+    if _as_int4_blocks(net.forms, bits):
+        nibbles = _nibbles(net, data, nbytes)
+        return nibbles if bits == 4 else _joined(net, nibbles)
+    data = _padded(data, nbytes)
     rows = 1 if block_bits % 8 else weight.blocks
     codes = net.constant(data, trt.int4 if bits == 4 else trt.int8, (rows, nbytes * 8 // bits // rows))
     return net.dequantize(codes, net.floats(1.0))
+
+
+def _padded(data: Tensor, nbytes: int) -> Tensor:
+    return pad(data, (0, nbytes - data.numel())) if nbytes > data.numel() else data
+
+
+def _as_int4_blocks(forms: Forms, bits: int) -> bool:
+    """Standard TensorRT documents INT4 only in blocks. Those carry bytes too, where INT8 is ruled out."""
+    return forms.is_standard if bits == 4 else not forms.has_int8
+
+
+def _nibbles(net: Net, data: Tensor, nbytes: int) -> ITensor:
+    """At least ``nbytes`` as INT4, in blocks with a scale of 1. The builder refuses a lone block."""
+    blocks = max(2, -(-2 * nbytes // _ONES_BLOCK))
+    codes = net.constant(_padded(data, blocks * _ONES_BLOCK // 2), trt.int4, (blocks, _ONES_BLOCK))
+    return net.dequantize(codes, net.literal(torch.ones(blocks, 1, dtype=torch.float16)), trt.float16, axis=1)
+
+
+def _joined(net: Net, nibbles: ITensor) -> ITensor:
+    """The signed byte that each pair of signed nibbles makes. The low nibble's sign bit is worth +8."""
+    rows, columns = nibbles.shape
+    values = net.cast(nibbles, trt.float32)
+    low, high = (net.add("slice", values, (0, start), (rows, columns // 2), (1, 2)) for start in (0, 1))
+    borrow = net.unary("FLOOR", net.multiply(low, 1 / 16))
+    return net.plus(net.multiply(net.binary("SUB", high, borrow), 16), low)
 
 
 def _look_up(net: Net, signed: ITensor, table: Tensor) -> ITensor:

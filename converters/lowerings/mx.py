@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from trtquant.backend.torch_trt import trt
-from trtquant.converters.lowerings.base import Lowering
+from trtquant.converters.lowerings.base import Lowering, forms_of, unconfirmed
 from trtquant.converters.net import DataType, ITensor, Net
 from trtquant.formats import Element, QuantizedWeight
 from trtquant.formats.activation import MX_BLOCK
-from trtquant.ops.planning import Use
+from trtquant.ops.planning import Cost, Use
 
 
 class MxDequantize(Lowering):
@@ -23,6 +23,10 @@ class MxDequantize(Lowering):
             return "needs E8M0 scales"
         if not (use.target.has_fp4 if is_fp4 else use.target.has_fp8):
             return f"needs {weight.element.upper()}, which {use.target} lacks"
+        if not forms_of(use).has_mx(weight.element):
+            return (
+                f"needs MX{weight.element.upper()}, which standard TensorRT is not known to take on this GPU"
+            )
         if weight.block != MX_BLOCK or weight.stored_shape[-1] % MX_BLOCK or weight.blocks == 1:
             return f"needs two or more blocks of {MX_BLOCK} that divide the rows"
         return None
@@ -35,3 +39,6 @@ class MxDequantize(Lowering):
         scales = net.constant(weight.scales.codes, trt.e8m0, (rows, columns // MX_BLOCK))
         values = net.dequantize(codes, scales, dtype, block_shape=(1, MX_BLOCK))
         return net.reshape(values, *weight.stored_shape)
+
+    def cost(self, weight: QuantizedWeight, use: Use) -> Cost:
+        return Cost(weight.nbytes, note=unconfirmed(use))

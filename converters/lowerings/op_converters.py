@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from trtquant.backend.context import device_target, marks
+from trtquant.backend.context import marks
 from trtquant.backend.torch_trt import claim, exclude_from_folding, trt
 from trtquant.converters.lowerings import BY_NAME, LOWERINGS, activations
 from trtquant.converters.lowerings.linear import emit_linear, emit_weight
@@ -74,7 +74,7 @@ def _convert_quantize(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
     planned = PlannedActivation.assemble(spec)
     with about(planned.name):
         net = Net(ctx, name)
-        activation, x = kept(planned.activation, planned.target or device_target(net.settings)), net.tensor(x)
+        activation, x = kept(planned.activation, planned.target or net.forms.target), net.tensor(x)
         return net.add("identity", x) if activation is None else emit_activation(net, x, activation, scale)
 
 
@@ -90,6 +90,6 @@ def _planned(
     with about(planned.layer.name):
         net = Net(ctx, name)
     if not planned.lowering:  # The graph did not go through our lowering pass, which would have chosen one.
-        target = planned.target or device_target(net.settings)
-        planned, _ = choose_lowering(planned.layer, target, consumer, dtype, LOWERINGS)
+        target, beside_fp8 = planned.target or net.forms.target, net.forms.beside_fp8
+        planned, _ = choose_lowering(planned.layer, target, consumer, dtype, LOWERINGS, beside_fp8=beside_fp8)
     return net, planned

@@ -16,6 +16,7 @@ from trtquant.backend.ranges import size_range
 from trtquant.converters.graph import ATTENTION, MOVES, Editor, arguments, aten, skipping
 from trtquant.converters.passes import modelopt_nodes
 from trtquant.ops import library as ops
+from trtquant.ops.forms import Forms
 
 NOTE = "trtquant_note"
 """The key in a quantizer node's metadata that holds its note for the report."""
@@ -23,7 +24,7 @@ _LEAST_KEYS, _WIDEST_HEAD = 32, 256
 _IN_FP8 = "Attention reads this tensor in FP8, and rounds its softmax to FP8 too."
 
 
-def rewrite(editor: Editor) -> None:
+def rewrite(editor: Editor, forms: Forms) -> None:
     masks: dict[Node, Node] = {}
     for node in editor.nodes(ATTENTION):
         operands: list[Any] = list(node.args[:3])
@@ -31,7 +32,7 @@ def rewrite(editor: Editor) -> None:
         planned = {quantizer: modelopt_nodes.calibrated_fp8(editor, quantizer) for quantizer in quantizers}
         if len(operands) < 3 or not all(planned.values()):
             continue
-        if reason := _refusal(node):
+        if reason := _refusal(node, forms):
             _keep_in_floats(editor, planned, reason)
             continue
         values = [_unquantized(editor, node, operand) for operand in operands]
@@ -43,13 +44,13 @@ def rewrite(editor: Editor) -> None:
             quantizer.meta[NOTE] = copy.meta[NOTE] = _IN_FP8
 
 
-def _refusal(node: Node) -> str | None:
+def _refusal(node: Node, forms: Forms) -> str | None:
     query, _, value = (operand.meta["val"] for operand in node.args[:3])  # type: ignore[union-attr]
-    width = query.shape[-1]
+    width, step = query.shape[-1], 16 if forms.is_standard else 8
     if query.dtype == torch.float32 or query.ndim != 4:
         return "needs 16-bit inputs with four axes"
-    if not isinstance(width, int) or width % 8 or width > _WIDEST_HEAD or value.shape[-1] != width:
-        return f"needs heads of one size, a multiple of 8 up to {_WIDEST_HEAD}"
+    if not isinstance(width, int) or width % step or width > _WIDEST_HEAD or value.shape[-1] != width:
+        return f"needs heads of one size, a multiple of {step} up to {_WIDEST_HEAD}"
     if _lacks_keys(node) and arguments(node)["is_causal"]:
         return f"needs {_LEAST_KEYS} keys or more at the smallest input shape"
     return None

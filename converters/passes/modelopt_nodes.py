@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from trtquant.backend.context import device_target, module_path
+from trtquant.backend.context import module_path
 from trtquant.backend.torch_trt import claim
 from trtquant.converters.graph import COPIES, Editor, aten, skipping
 from trtquant.converters.lowerings import LOWERINGS
@@ -126,7 +126,9 @@ def _convert(ctx: Any, args: Sequence[Any], name: str) -> ITensor:
             raise InputError(_UNCALIBRATED)
         if isinstance(x, Tensor):
             layer = QuantizedLayer(name, SOURCE, quantizer.pack(x))
-            planned, _ = choose_lowering(layer, device_target(net.settings), "other", x.dtype, LOWERINGS)
+            planned, _ = choose_lowering(
+                layer, net.forms.target, "other", x.dtype, LOWERINGS, beside_fp8=net.forms.beside_fp8
+            )
             return emit_weight(net, planned, FLOAT_TYPES[x.dtype])
         scale = quantizer.scale() if quantizer.has_many_scales else None
         return emit_activation(net, x, quantizer.activation(), scale)

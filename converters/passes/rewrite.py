@@ -47,6 +47,7 @@ from trtquant.core.wording import some
 from trtquant.formats import ActivationQuant
 from trtquant.manifest.report import LayerReport
 from trtquant.ops import library as ops
+from trtquant.ops.forms import Forms
 from trtquant.ops.planning import Consumer, PlannedActivation, PlannedLayer, choose_lowering
 from trtquant.ops.spec import read_spec
 
@@ -127,7 +128,7 @@ def _pack(module: GraphModule, settings: Any, record: Record) -> None:
     if settings.enable_autocast:
         raise InputError("enable_autocast would round the quantization scales. Use model.half() instead.")
     with torch.no_grad(), torch.utils._python_dispatch._disable_current_modes():
-        editor = _normalized(module)
+        editor = _normalized(module, record.target)
         _Planner(editor, record).run()
         turing.rewrite(editor, record.target, settings)
         module.graph.eliminate_dead_code()
@@ -146,7 +147,7 @@ def _is_varying_double(editor: Editor, node: Node) -> bool:
     return is_double and node.op != "placeholder" and not editor.is_constant(node)
 
 
-def _normalized(module: GraphModule) -> Editor:
+def _normalized(module: GraphModule, target: Target) -> Editor:
     """Brings the graph into the form in which lowerings are chosen, whichever library quantized it."""
     module.graph.eliminate_dead_code()
     editor = Editor(module)
@@ -154,7 +155,7 @@ def _normalized(module: GraphModule) -> Editor:
     modelopt_graph.rewrite(editor)
     attention_spellings.rewrite(editor)
     attention_sums.separate(editor)
-    fp8_attention.rewrite(editor)
+    fp8_attention.rewrite(editor, Forms(target))
     kv_cache.read_directly(editor)
     interleaving.rewrite(editor)
     for node in editor.nodes(ops.QUANTIZE):
@@ -189,6 +190,7 @@ class _Planner:
         self.editor, self.record = editor, record
         self.codes: dict[str, int] = {}
         self.prefers_size = True
+        self.forms = Forms.of(record.target, editor.graph)
 
     def run(self) -> None:
         for node in self.editor.nodes(ops.LINEAR, ops.DEQUANTIZE):
@@ -196,6 +198,8 @@ class _Planner:
                 self._weight(node, planned)
         for node in self.editor.nodes(ops.QUANTIZE, *modelopt_nodes.OPS):
             self._activation(node)
+        if self.forms.is_standard:
+            return
         tied_embedding.mark(self.editor)
         if self.prefers_size:
             kernel_sharing.mark(self.editor, sum(row.nbytes for row in self.record.layers.values()))
@@ -211,7 +215,8 @@ class _Planner:
 
         A use that differs, or reads another part of the weight, gets a row named ``name#2``.
         """
-        layer, consumer = planned.layer, "linear"
+        layer = planned.layer
+        consumer: Consumer = "linear"
         if node.target is ops.DEQUANTIZE:
             consumer, inputs = self._consumer(node)
             layer = dataclasses.replace(layer, activation=inputs)
@@ -224,7 +229,9 @@ class _Planner:
             self.prefers_size = False
             rows = self.record.least_rows or (_least_rows(node) if node.target is ops.LINEAR else 1)
         while True:
-            chosen, row = choose_lowering(layer, target, consumer, dtype, LOWERINGS, rows)  # type: ignore[arg-type]
+            chosen, row = choose_lowering(
+                layer, target, consumer, dtype, LOWERINGS, rows, beside_fp8=self.forms.beside_fp8
+            )
             is_same = self.codes.setdefault(layer.name, codes) == codes
             if self.record.layers.setdefault(layer.name, row) == row and is_same:
                 node.update_arg(len(node.args) - 1, chosen.spec())
@@ -240,10 +247,13 @@ class _Planner:
         if others or user.target is not aten.convolution.default or user.args[1] is not weight:
             return "other", None
         inputs = fusion.activation_of(self.editor, user.args[0])
-        _, channels, *kernel = weight.meta["val"].shape
+        outputs, channels, *kernel = weight.meta["val"].shape
         # TensorRT-RTX 1.6 may not fuse a convolution that is transposed, has few input channels or has a
         # large kernel. Given the fusable form, it would then store an FP8 weight in 16 bits.
         fuses = not user.args[6] and channels >= 8 and max(kernel) <= 5
+        if self.forms.is_standard and inputs is not None and inputs.format == "fp8":
+            # Standard TensorRT has FP8 kernels only for one group, with channels in multiples of 16.
+            fuses &= user.args[8] == 1 and not (channels % 16 or outputs % 16)
         is_calibrated = inputs is not None and inputs.scale is not None and inputs.block is None
         return ("convolution", inputs) if fuses and is_calibrated else ("other", None)
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from trtquant.backend.torch_trt import IS_RTX, claim, trt
+from trtquant.backend.torch_trt import claim, trt
 from trtquant.converters.graph import COPIES, RESHAPES, Editor, aten, skipping
 from trtquant.converters.net import ITensor, Net
 from trtquant.ops import library as ops
@@ -31,7 +31,7 @@ def register() -> None:
 def mark(editor: Editor, packed_bytes: float) -> None:
     """If the model has many small layers, marks them and inserts the copies of the residual stream."""
     layers = editor.nodes(ops.LINEAR)
-    if not IS_RTX or len(layers) < _LEAST_LAYERS or packed_bytes > _SMALL_LAYER_BYTES * len(layers):
+    if len(layers) < _LEAST_LAYERS or packed_bytes > _SMALL_LAYER_BYTES * len(layers):
         return
     for node in layers:
         node.meta[_MARK] = True

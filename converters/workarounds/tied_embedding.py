@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trtquant.backend.context import current_node
-from trtquant.backend.torch_trt import IS_RTX, claim, trt
+from trtquant.backend.torch_trt import claim, trt
 from trtquant.converters.graph import Editor, aten
 from trtquant.converters.net import ITensor, Net
 from trtquant.formats import QuantizedLayer
@@ -24,7 +24,7 @@ def register() -> None:
 
 
 def mark(editor: Editor) -> None:
-    for node in editor.nodes(aten.embedding.default) if IS_RTX else ():
+    for node in editor.nodes(aten.embedding.default):
         planned = editor.planned(node.args[0])
         if planned is None or not _is_plain(planned.layer):
             continue

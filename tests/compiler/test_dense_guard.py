@@ -116,7 +116,10 @@ def test_a_log_like_standard_tensorrts_is_judged_by_its_total(rewording, monkeyp
     monkeypatch.setattr(dense_guard, "IS_RTX", False)
     model = beside_a_dense_table(weight_only(nn.Linear(256, 8192), nn.Linear(8192, 256), nn.Linear(256, 256)))
     model.body.extend(weight_only(nn.Linear(256, 8192), nn.Linear(8192, 256)))
-    assert "only the weights' total size" in trtquant.build(model, (X,), target="sm120").report.notes[-1]
+    report = trtquant.build(model, (X,), target="sm120").report
+    assert "only the weights' total size" in report.notes[-1]
+    assert report.kernels
+    assert not any(layer.fused for layer in report.layers)
     monkeypatch.setattr(fp8.Fp8Dequantize, "emit", fp8.Fp8Matmul.emit)
     with pytest.raises(trtquant.TrtQuantError, match=r"TensorRT grew .* some of body.0"):
         trtquant.build(model, (X,), target="sm120")

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from all_formats import FORMATS, made
+from documented_forms import built_for_the_nearest_rtx_gpu, undocumented
 from models import error, exported, mlp
 from torch.export import Dim
 from zoo import WEIGHT_ONLY, ZOO, reference
@@ -45,6 +46,33 @@ def cell(report):
     return text
 
 
+def layers_of(lowered):
+    """All that the builder gets, but for the constants' values."""
+    return [
+        (
+            layer.kind,
+            [value and (value.dtype, value.shape) for value in (*layer.inputs, *layer.outputs)],
+            {name: value for name, value in layer.attributes.items() if name != "weights"},
+        )
+        for layer in lowered._layers.layers
+    ]
+
+
+def check_for_standard_tensorrt(lowered, for_rtx, built_report):
+    """A network that equals the RTX GPU's has been built already."""
+    assert undocumented(lowered._layers, lowered._target.sm) == set()
+    rows = built_report.layers
+    if layers_of(lowered) != layers_of(for_rtx):
+        log, rows = built_for_the_nearest_rtx_gpu(lowered)
+        assert log.totals["Weights"] < 1.05 * built_report.weight_bytes
+    for row, built, rtx in zip(lowered.report.layers, rows, built_report.layers, strict=True):
+        assert (row.exact, built.fused) == (rtx.exact, rtx.fused)
+        assert row.lowering == rtx.lowering or (row.lowering == "lookup" and not rtx.fused)
+        is_promised = row.lowering in ("fp4_matmul", "fp8_matmul", "int8_matmul", "int4_matmul")
+        assert ("unconfirmed" in row.note) == bool(row.weights and not is_promised)
+        assert "unconfirmed" not in rtx.note
+
+
 def test_the_table_has_every_format():
     assert documented().keys() == FORMATS.keys()
 
@@ -61,8 +89,8 @@ def test_an_mlp_stays_packed_and_matches_its_source(name, tmp_path):
         report = lowered.build().report
         is_exact = all(row.exact for row in report.layers)
         expected = reference(source, x, quantized_inputs=is_exact)
-        other = trtquant.lower(model, (x,), target=sibling)
-        assert [row.lowering for row in other.report.layers] == [row.lowering for row in report.layers]
+        other = trtquant.lower(model, (x,), dynamic_shapes=dynamic, target=sibling)
+        check_for_standard_tensorrt(other, lowered, report)
         for result in (lowered.simulate(x), other.simulate(x), trtquant.prepare(model, target=built)(x)):
             assert error(result.detach(), expected) < (format.limit if is_exact else WEIGHT_ONLY)
         is_within = report.plan_bytes <= 1.05 * 2**18 * format.bits + KERNEL_CODE

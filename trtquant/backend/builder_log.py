@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest.mock import patch
@@ -12,13 +12,15 @@ from trtquant.core.mapped_files import trim_heap
 
 # TensorRT keeps the first logger that it is given, which is Torch-TensorRT's. That one writes to this logger.
 _LOGGER = logging.getLogger("torch_tensorrt [TensorRT Conversion Context]")
-_NOT_KERNELS = ("signal", "wait", "shape_call", "allocate", "deallocate")
+_NOT_KERNELS = ("signal", "wait", "shape_call", "allocate", "deallocate", "NoOp", "Constant")
 _SUM_OF_PRODUCTS = "sum_of_products"
-_GEMMS = ("gemm", "runtime_fusion", "correlation")
-_MATMULS = (*_GEMMS, _SUM_OF_PRODUCTS)
+_GEMMS = ("gemm", "runtime_fusion", "correlation", "fusion", "CaskConvolution", "CaskGemmConvolution")
 _PACKED_BITS = {"FP4E2M1": 4, "Int4": 4, "FP8": 8, "Int8": 8}
 _WIDE_BITS = {"Half": 16, "BFloat16": 16, "Float": 32, "Int32": 32, "Int64": 64}
 _NARROWEST_CODE = 2
+_LINE = re.compile(r"(.*?), LayerType: (\w+), (.*?)(?:, Constants: \[(.*?)\])?, Outputs: (.*)", re.DOTALL)
+_CONSTANT_INPUT = re.compile(r"\{ Name: [^{}]*?_(?:dconst|constant[A-Z]\w*), [^{}]*\}")
+"""A line with no list of constants may have them among its inputs, where their names mark them."""
 
 Tensors = tuple[tuple[str, int], ...]
 """The dtype and element count of each tensor. A tensor with a dynamic shape has a count of 0."""
@@ -31,6 +33,8 @@ class Kernel:
     inputs: Tensors
     constants: Tensors
     metadata: str
+    lists_constants: bool
+    """If False, ``constants`` has only those that the line happens to show, as in standard TensorRT 10."""
 
     @property
     def is_float32_matmul(self) -> bool:
@@ -68,18 +72,28 @@ class BuilderLog(logging.Handler):
 
         ``weights`` is the number of values in the layer's weight.
         """
-        if not any(tag in kernel.metadata for kernel in self.kernels or ()):
-            return None
-        packed = self._matmuls_read(tag, _PACKED_BITS, weights)
-        return bool(packed) and all(packed)
+        kernels = self.tagged(tag)
+        verdicts = [_reads_packed(kernel, weights) for kernel in kernels if _is_matmul(kernel, weights)]
+        if verdicts and None not in verdicts:
+            return all(verdicts)
+        readers = {kernel.kind for kernel in kernels if _reads_packed(kernel, weights)}
+        if False in verdicts or "kgen" in readers:  # A generated kernel only dequantizes the weight.
+            return False
+        # Another kind of kernel that reads the packed weight may or may not be a matmul.
+        return False if kernels and not readers and all(k.lists_constants for k in kernels) else None
+
+    def tagged(self, tag: str) -> list[Kernel]:
+        return [kernel for kernel in self.kernels or () if tag in kernel.metadata]
 
     def dense_bytes(self, tag: str, weights: int) -> int:
-        """How many bytes of the tagged layer's weight the plan holds unpacked. 0 if it stayed packed.
+        """How many bytes of the tagged layer's weight the plan holds unpacked. 0 if none is seen.
 
         The builder renames, joins and splits constants, so they are recognized by their size and by the
         kernels that read them.
         """
-        kernels = [kernel for kernel in self.kernels or () if tag in kernel.metadata]
+        kernels = self.tagged(tag)
+        if not all(kernel.lists_constants for kernel in kernels):
+            return 0
         if _bits(kernels, _PACKED_BITS) >= _NARROWEST_CODE * weights:
             # The weight is packed, but another call of the layer may still hold a dense copy. Its matmul
             # would neither read the packed weight nor receive the dequantized weight as an input.
@@ -93,18 +107,18 @@ class BuilderLog(logging.Handler):
         count = _bits(kernels, dict.fromkeys(_WIDE_BITS, 1))
         return _bits(kernels, _WIDE_BITS) * weights // count // 8 if count >= weights else 0
 
-    def _matmuls_read(self, tag: str, types: Collection[str], weights: int) -> list[bool]:
-        """For each matmul kernel of the layer, whether it reads a weight of one of these dtypes.
 
-        A multiply-and-sum kernel that reads no constant of the weight's size is skipped. It belongs to a
-        neighbouring op, such as a LoRA adapter.
-        """
-        reads = (
-            (kernel.kind, {dtype for dtype, count in kernel.constants if count >= weights})
-            for kernel in self.kernels or ()
-            if tag in kernel.metadata and kernel.kind in _MATMULS
-        )
-        return [not found.isdisjoint(types) for kind, found in reads if found or kind != _SUM_OF_PRODUCTS]
+def _is_matmul(kernel: Kernel, weights: int) -> bool:
+    """A multiply-and-sum kernel with no constant of the weight's size is another op's, such as LoRA's."""
+    if kernel.kind == _SUM_OF_PRODUCTS:
+        return not kernel.lists_constants or any(count >= weights for _, count in kernel.constants)
+    return kernel.kind in _GEMMS
+
+
+def _reads_packed(kernel: Kernel, weights: int) -> bool | None:
+    if any(dtype in _PACKED_BITS and count >= weights for dtype, count in kernel.constants):
+        return True
+    return False if kernel.lists_constants else None
 
 
 def _bits(kernels: list[Kernel], widths: dict[str, int]) -> int:
@@ -127,16 +141,19 @@ def capture_log(*, quiet: bool = False) -> Iterator[BuilderLog]:
 
 
 def _kernel(line: str) -> Kernel | None:
-    match = re.search(
-        r", LayerType: (\w+), (.*), Constants: \[(.*?)\], Outputs: .*?, Metadata: (.*)", line, re.DOTALL
-    )
-    if match is None or match[1] in _NOT_KERNELS:
+    match = _LINE.match(line)
+    if match is None or match[2] in _NOT_KERNELS:
         return None
-    name = line[: match.start()]
+    name, kind, inputs, listed, rest = match.groups()
     # For an input of one row, the builder may generate a kernel that multiplies and sums in place of a
     # matmul.
-    kind = _SUM_OF_PRODUCTS if match[1] == "kgen" and re.search(r"Mul\w*Sum", name) else match[1]
-    return Kernel(name, kind, _tensors(match[2]), _tensors(match[3]), match[4])
+    kind = _SUM_OF_PRODUCTS if kind == "kgen" and re.search(r"Mul\w*Sum", name) else kind
+    constants = _tensors("".join(_CONSTANT_INPUT.findall(inputs)) if listed is None else listed)
+    if weights := re.search(r', Weights: \{"Type": "(\w+)", "Count": (\d+)', rest):  # A convolution's own.
+        constants += ((weights[1], int(weights[2])),)
+    return Kernel(
+        name, kind, _tensors(inputs), constants, rest.partition(", Metadata: ")[2], listed is not None
+    )
 
 
 def _tensors(text: str) -> Tensors:

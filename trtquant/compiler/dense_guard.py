@@ -23,7 +23,7 @@ _SLACK = 2 << 20
 """Bytes allowed for the builder's padding."""
 _WAY_OUT = "Leave those layers unquantized, and report this as a bug in trtquant."
 _BY_TOTAL = (
-    "Standard TensorRT does not list a kernel's constants, so only the weights' total size was checked."
+    "TensorRT's log does not list the constants of {}, so for those only the weights' total size was checked."
 )
 
 
@@ -54,18 +54,16 @@ class DenseGuard:
                 "stayed packed. Install the version that trtquant doctor asks for, and create no TensorRT "
                 "logger ahead of Torch-TensorRT's."
             )
-        if log.kernels is not None:
-            self._check_layers(log)
-        self._check_total(log.totals["Weights"], is_only_check=log.kernels is None)
-        return (_BY_TOTAL,) if log.kernels is None else ()
+        self._check_layers(log)
+        unseen = [] if IS_RTX else [name for name in self._weights if not _lists_constants(log, name)]
+        self._check_total(log.totals["Weights"], is_only_check=bool(unseen))
+        return (_BY_TOTAL.format(some(unseen)),) if unseen else ()
 
     def _missing(self, log: BuilderLog) -> str | None:
         if "Weights" not in log.totals:
             return "size of the weights"
-        tagged = (
-            k for k in log.kernels or () if any(layer_tag(name) in k.metadata for name in self._weights)
-        )
-        if IS_RTX and not any(kernel.constants for kernel in tagged):
+        tagged = (kernel for name in self._weights for kernel in log.tagged(layer_tag(name)))
+        if IS_RTX and not any(kernel.lists_constants and kernel.constants for kernel in tagged):
             return "list of each layer's kernels and their constants"
         return None
 
@@ -104,6 +102,11 @@ def guarding_stock_builds() -> AbstractContextManager[None]:
             warnings.warn(note, stacklevel=1)
 
     return builder.watching_stock_builds(lambda definition: functools.partial(warn, DenseGuard(definition)))
+
+
+def _lists_constants(log: BuilderLog, name: str) -> bool:
+    kernels = log.tagged(layer_tag(name))
+    return any(k.constants for k in kernels) and all(k.lists_constants for k in kernels)
 
 
 def _nbytes(parts: Any) -> int:

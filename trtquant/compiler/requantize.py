@@ -15,9 +15,10 @@ from trtquant.core.options import Options, matches
 from trtquant.core.target import Target
 from trtquant.core.wording import some
 from trtquant.formats import ActivationQuant, QuantizedLayer
-from trtquant.formats.rounding import Matrix, requantized
+from trtquant.formats.rounding import INT4_BLOCK, Matrix, requantized
 from trtquant.manifest.report import LayerReport
 from trtquant.manifest.signature import dtype_name
+from trtquant.ops.forms import INT4_BLOCKS, Forms
 from trtquant.ops.planning import choose_lowering
 from trtquant.ops.weight_traffic import without_advice
 from trtquant.readers.results import Linear, Packed, Tensors
@@ -33,6 +34,7 @@ class Requantizer:
     def __init__(self, model: nn.Module, options: Options) -> None:
         # Whether a layer is requantized must not depend on its input's rows, which prefer="speed" looks at.
         self._target, self._options = Target(options.gpu.sm), options
+        self._int4_block = min(INT4_BLOCKS) if Forms(self._target).is_standard else INT4_BLOCK
         self._embeddings = embeddings_and_heads(model) if options.quantize_embeddings else set()
         self._seen: list[str] = []
         self._candidates: dict[str, list[bool]] = {"requantize": [], "quantize_embeddings": []}
@@ -149,9 +151,9 @@ class Requantizer:
 
     def _rounded(self, matrix: Matrix, format: str, dtype: torch.dtype) -> Any:
         if not isinstance(matrix, torch.Tensor):
-            return requantized(matrix, format, dtype)
+            return requantized(matrix, format, dtype, self._int4_block)
         if (key := (id(matrix), format)) not in self._done:
-            weight, error = requantized(matrix, format, dtype)
+            weight, error = requantized(matrix, format, dtype, self._int4_block)
             self._done[key] = weight.checked(), error
         return self._done[key]
 

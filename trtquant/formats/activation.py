@@ -13,6 +13,7 @@ from trtquant.formats.elements import FP4_MAX, FP8_MAX, power_of_two_above, roun
 
 NVFP4_BLOCK, MX_BLOCK = 16, 32
 INT8_RANGE = (-128, 127)
+FP8_FORMATS = ("fp8", "mxfp8")
 LEAST_SCALE = 1e-30
 """Replaces a run-time scale of 0, to avoid dividing by it. Only an all-zero span has such a scale."""
 

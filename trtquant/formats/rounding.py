@@ -26,10 +26,12 @@ _Quantize = Callable[[Tensor, Tensor], _Parts]
 """A function of two arguments: the blocks that determine the scales, and the blocks to round."""
 
 
-def requantized(matrix: Matrix, format: str, dtype: torch.dtype) -> tuple[QuantizedWeight, float]:
+def requantized(
+    matrix: Matrix, format: str, dtype: torch.dtype, int4_block: int = INT4_BLOCK
+) -> tuple[QuantizedWeight, float]:
     """Returns the new weight and its relative L2 error. ``dtype`` is the type that the layer computes in."""
     rows, columns = matrix.shape
-    block = {"int4": INT4_BLOCK, "nvfp4": NVFP4_BLOCK}.get(format, columns)
+    block = {"int4": int4_block, "nvfp4": NVFP4_BLOCK}.get(format, columns)
     padding = -columns % block
     quantize: _Quantize = _fp8 if format == "fp8" else _int8
     if format == "int4":

@@ -13,6 +13,7 @@ from torch import Tensor
 from trtquant.core.errors import InputError
 from trtquant.core.target import Target
 from trtquant.formats import ActivationQuant, QuantizedLayer, QuantizedWeight
+from trtquant.formats.activation import FP8_FORMATS
 from trtquant.manifest.report import LayerReport
 from trtquant.ops.spec import ActivationSpec, read_spec, saved, write_spec
 from trtquant.ops.weight_traffic import decoded_each_run, with_advice
@@ -34,6 +35,8 @@ class Use:
     """Whether the dequantized weight is quantized a second time, as in W4A8."""
     least_rows: int | None = None
     """The fewest rows that the activation can have. None until the model has been exported."""
+    beside_fp8: bool = False
+    """Whether this layer, or any other that is known, quantizes a tensor to FP8 while the model runs."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Cost:
     nbytes: int
     error: float = 0.0
     note: str = ""
+    fuses_as_int8: bool = True
+    """False if this network can hold no INT8 matmul, so that requantizing the weight would not help."""
 
 
 class Candidate(Protocol):
@@ -124,10 +129,13 @@ def choose_lowering(
     dtype: torch.dtype,
     lowerings: Sequence[Candidate],
     least_rows: int | None = None,
+    *,
+    beside_fp8: bool = False,
 ) -> tuple[PlannedLayer, LayerReport]:
     """Takes the first lowering that does not refuse, and records why the earlier ones refused."""
     rounded = kept(layer.weight_rounding, target) is not None
-    use = Use(target, consumer, dtype, kept(layer.activation, target), rounded, least_rows)
+    beside_fp8 |= any(q and q.format in FP8_FORMATS for q in (layer.activation, layer.weight_rounding))
+    use = Use(target, consumer, dtype, kept(layer.activation, target), rounded, least_rows, beside_fp8)
     declined: dict[str, str] = {}
     for lowering in lowerings:
         reason = lowering.refusal(layer.weight, use)
@@ -165,7 +173,7 @@ def _report(planned: PlannedLayer, use: Use, cost: Cost, *, decodes: bool) -> La
     if not decodes:
         return row
     row = decoded_each_run(row, weights * (1 if use.rounded else use.dtype.itemsize))
-    return with_advice(row, layer.weight.shape) if use.consumer == "linear" else row
+    return with_advice(row, layer.weight.shape) if use.consumer == "linear" and cost.fuses_as_int8 else row
 
 
 def activation_refusal(activation: ActivationQuant | None, target: Target | None) -> str | None:
@@ -174,7 +182,7 @@ def activation_refusal(activation: ActivationQuant | None, target: Target | None
         return None
     if activation.format in ("nvfp4", "mxfp4"):
         lack = None if target.has_fp4 else f"{target} has no FP4"
-    elif activation.format in ("fp8", "mxfp8"):
+    elif activation.format in FP8_FORMATS:
         lack = None if target.has_fp8 else f"{target} has no FP8"
     else:
         lack = "TensorRT's only FP8 is E4M3"
