@@ -198,10 +198,8 @@ class _Planner:
                 self._weight(node, planned)
         for node in self.editor.nodes(ops.QUANTIZE, *modelopt_nodes.OPS):
             self._activation(node)
-        if self.forms.is_standard:
-            return
         tied_embedding.mark(self.editor)
-        if self.prefers_size:
+        if self.prefers_size and not self.forms.is_standard:
             kernel_sharing.mark(self.editor, sum(row.nbytes for row in self.record.layers.values()))
 
     def _target(self, prepared_for: Target | None) -> Target:

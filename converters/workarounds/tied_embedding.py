@@ -2,6 +2,8 @@
 
 The builder stores the weight of an ``int8_weight_matmul`` layer transposed, and merges two constants only if
 their bytes are equal. So we transpose the embedding's table too, and gather its columns instead of its rows.
+
+Standard TensorRT gets the same layers. If it turns out not to transpose, it stores the weight twice.
 """
 
 from collections.abc import Sequence

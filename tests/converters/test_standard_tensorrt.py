@@ -243,8 +243,11 @@ def test_a_tied_embedding_and_head(format, limit):
     table, head, ids = nn.Embedding(512, 256).half(), nn.Linear(256, 512, bias=False), torch.arange(8)
     head.weight = table.weight
     model = nn.Sequential(table, quantize(nn.Linear(256, 256).half(), "nf4"), head)
-    rows = checked(model, ids, "sm90", limit, quantize_embeddings=format)
-    assert {row.name: row.fused for row in rows}["2"]
+    lowered = trtquant.lower(model, (ids,), target="sm90", quantize_embeddings=format)
+    log, (embedding, middle, tied) = built_for_the_nearest_rtx_gpu(lowered)
+    assert tied.fused
+    assert log.totals["Weights"] < 1.2 * (embedding.nbytes + middle.nbytes)
+    assert error(lowered.simulate(ids), reference(model, ids)) < limit
 
 
 @pytest.mark.parametrize(

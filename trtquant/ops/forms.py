@@ -52,9 +52,9 @@ class Forms:
 
 def _quantizes_to_fp8(node: Node) -> bool:
     if node.target is ops.QUANTIZE:
-        quantizers = [read_spec(node.args[-1], ActivationSpec).activation]
+        quantizers = [read_spec(str(node.args[-1]), ActivationSpec).activation]
     elif node.target in ops.QUANTIZED:
-        layer = read_spec(node.args[-1])
+        layer = read_spec(str(node.args[-1]))
         quantizers = [layer.activation, layer.weight_rounding]
     else:
         bits = _MODELOPT_BITS.get(getattr(getattr(node.target, "_schema", None), "name", ""))
