@@ -2,13 +2,15 @@
 
 The builder stores the weight of an ``int8_weight_matmul`` layer transposed, and merges two constants only if
 their bytes are equal. So we transpose the embedding's table too, and gather its columns instead of its rows.
+
+Standard TensorRT gets the same layers. If it turns out not to transpose, it stores the weight twice.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
 from trtquant.backend.context import current_node
-from trtquant.backend.torch_trt import IS_RTX, claim, trt
+from trtquant.backend.torch_trt import claim, trt
 from trtquant.converters.graph import Editor, aten
 from trtquant.converters.net import ITensor, Net
 from trtquant.formats import QuantizedLayer
@@ -24,7 +26,7 @@ def register() -> None:
 
 
 def mark(editor: Editor) -> None:
-    for node in editor.nodes(aten.embedding.default) if IS_RTX else ():
+    for node in editor.nodes(aten.embedding.default):
         planned = editor.planned(node.args[0])
         if planned is None or not _is_plain(planned.layer):
             continue
