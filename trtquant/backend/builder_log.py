@@ -11,7 +11,7 @@ from unittest.mock import patch
 from trtquant.core.mapped_files import trim_heap
 
 # TensorRT keeps the first logger that it is given, which is Torch-TensorRT's. That one writes to this logger.
-_LOGGER = logging.getLogger("torch_tensorrt [TensorRT Conversion Context]")
+LOGGER = logging.getLogger("torch_tensorrt [TensorRT Conversion Context]")
 _NOT_KERNELS = ("signal", "wait", "shape_call", "allocate", "deallocate", "NoOp", "Constant")
 _SUM_OF_PRODUCTS = "sum_of_products"
 _GEMMS = ("gemm", "runtime_fusion", "correlation", "fusion", "CaskConvolution", "CaskGemmConvolution")
@@ -129,15 +129,15 @@ def _bits(kernels: list[Kernel], widths: dict[str, int]) -> int:
 @contextmanager
 def capture_log(*, quiet: bool = False) -> Iterator[BuilderLog]:
     log = BuilderLog(quiet=quiet)
-    _LOGGER.addHandler(log)
+    LOGGER.addHandler(log)
     try:
         # Neither logging.disable nor the user's logging configuration may silence the logger.
         with patch.multiple(
-            _LOGGER, level=logging.DEBUG, propagate=False, disabled=False, isEnabledFor=lambda level: True
+            LOGGER, level=logging.DEBUG, propagate=False, disabled=False, isEnabledFor=lambda level: True
         ):
             yield log
     finally:
-        _LOGGER.removeHandler(log)
+        LOGGER.removeHandler(log)
 
 
 def _kernel(line: str) -> Kernel | None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
+from trtquant.backend.builder_log import LOGGER
 from trtquant.core.errors import RunError
 from trtquant.core.mapped_files import Buffer
 
@@ -151,11 +152,10 @@ def _logger(trt: Any) -> Any:
     """TensorRT keeps the first logger that it gets, so this one writes to where a build reads its log."""
     if (stock := sys.modules.get("torch_tensorrt.logging")) is not None:
         return stock.TRT_LOGGER
-    destination = logging.getLogger("torch_tensorrt [TensorRT Conversion Context]")
 
     class Logger(trt.ILogger):  # type: ignore[misc]
         def log(self, severity: Any, msg: str) -> None:
-            destination.log(_LEVELS.get(severity.name, logging.ERROR), "%s", msg)
+            LOGGER.log(_LEVELS.get(severity.name, logging.ERROR), "%s", msg)
 
     return Logger()
 
