@@ -96,11 +96,11 @@ def rewording():
             return True
 
         filters.append(change)
-        builder_log._LOGGER.addFilter(change)
+        builder_log.LOGGER.addFilter(change)
 
     yield reword
     for change in filters:
-        builder_log._LOGGER.removeFilter(change)
+        builder_log.LOGGER.removeFilter(change)
 
 
 @pytest.mark.parametrize("word", ["Total Weights Memory", "Layers:", "Constants:", "Datatype:", "trtquant:"])
@@ -136,7 +136,7 @@ def test_compile_has_the_same_guard_for_each_engine(monkeypatch, folded):
         monkeypatch.setattr(fp8.Fp8Dequantize, "emit", fp8.Fp8Matmul.emit)
         with pytest.raises(trtquant.TrtQuantError, match=rf"^{folded}: {DECODED}"):
             trtquant.compile(model, (X,), **options)
-    assert not any(isinstance(h, builder_log.BuilderLog) for h in builder_log._LOGGER.handlers)
+    assert not any(isinstance(h, builder_log.BuilderLog) for h in builder_log.LOGGER.handlers)
 
 
 def test_compile_fails_too_on_a_log_that_cannot_be_read(rewording, monkeypatch):
