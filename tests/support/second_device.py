@@ -70,6 +70,10 @@ def register() -> torch.device:
     _libraries.extend([torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")])
     for op, kernel in kernels.items():
         _libraries[0].impl(op, kernel, "PrivateUse1")
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):  # Lets ``Module.to`` keep each parameter's object.
+        _libraries[0].impl(
+            "_has_compatible_shallow_copy_type", lambda a, b: not (a.is_meta or b.is_meta), key
+        )
     _libraries[1].fallback(_compute, "PrivateUse1")
 
     # ``copy.deepcopy`` clones storages, which takes an allocator, and Python cannot register one.
@@ -181,4 +185,8 @@ def _compute(op, *args, **kwargs):
         return tensor
 
     cpu_args, cpu_kwargs = pytree.tree_map(to_cpu, (args, kwargs))
+    # A number that PyTorch wrapped as a tensor arrives as a number again, and needs another overload.
+    typed = zip(op._schema.arguments, args, strict=False)
+    if any(str(each.type) == "Tensor" and isinstance(value, int | float) for each, value in typed):
+        op = op.overloadpacket
     return pytree.tree_map_only(torch.Tensor, back, op(*cpu_args, **cpu_kwargs))
