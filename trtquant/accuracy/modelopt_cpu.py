@@ -1,11 +1,19 @@
-"""Runs ModelOpt's NVFP4 and MX quantizers on a CPU, for calibration and for the reference of a check."""
+"""Runs ModelOpt's quantizers as plain PyTorch ops, for calibration and for the reference of a check.
 
-from typing import Any
+On a GPU, ModelOpt compiles its kernels on first use, with nvcc or Triton. On a CPU, it has none for NVFP4 and
+MX. The code here needs no compiler, and is the same on every device.
+"""
+
+from contextlib import ExitStack
+from typing import Any, Self
+from unittest.mock import patch
 
 import torch
+from modelopt.torch.quantization import extensions, tensor_quant
+from modelopt.torch.quantization.nn.modules import quant_conv
 from modelopt.torch.quantization.qtensor import MXFP4QTensor, MXFP8QTensor, NVFP4QTensor
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import conv3d, pad
 from torch.overrides import TorchFunctionMode
 
 # The keys are the op's arguments: the total and exponent bits of a code, and then those of a scale.
@@ -13,11 +21,12 @@ _CLASSES = {(4, 2, 8, 4): NVFP4QTensor, (4, 2, 9, 8): MXFP4QTensor, (8, 4, 9, 8)
 
 
 class BlocksOnCpu(TorchFunctionMode):
-    """A context in which ModelOpt's CUDA-only block quantization op runs on ModelOpt's ``QTensor`` classes.
+    """A context in which ModelOpt runs its CPU code on every device. The tensors stay where they are.
 
-    The results differ from the CUDA kernel's in two cases. If an NVFP4 block is too small for any FP8 scale,
-    the kernel gives zeros, while ``NVFP4QTensor`` uses the smallest scale. ``MXFP4QTensor`` rounds a tie
-    toward zero, while the kernel rounds it to even.
+    The CUDA-only block quantization op runs on ModelOpt's ``QTensor`` classes. The results differ from the
+    CUDA kernel's in two cases. If an NVFP4 block is too small for any FP8 scale, the kernel gives zeros,
+    while ``NVFP4QTensor`` uses the smallest scale. ``MXFP4QTensor`` rounds a tie toward zero, while the
+    kernel rounds it to even. An NVFP4 ``Conv3d`` leaves its input unquantized, as it does in an engine.
 
     ``is_frozen`` promises that the weights do not change. Each weight is then packed only once, even if the
     context is entered again, and an input that consecutive layers share is also quantized only once.
@@ -28,11 +37,26 @@ class BlocksOnCpu(TorchFunctionMode):
         self._is_frozen = is_frozen
         self._weights: dict[Tensor, tuple[Any, ...]] = {}
         self._last: tuple[Any, ...] = (None,)
+        self._patches = ExitStack()
+
+    def __enter__(self) -> Self:
+        # A compressed INT4 weight asks for this extension on any device. None is how a failed build is kept.
+        self._patches.enter_context(patch.object(extensions.get_cuda_ext, "extension", None, create=True))
+        self._patches.enter_context(patch.object(tensor_quant, "DISABLE_TRITON_KERNEL", True))
+        self._patches.enter_context(patch.object(quant_conv, "conv3d_implicit_gemm_cuda", _conv3d))
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with self._patches:
+            super().__exit__(*error)  # type: ignore[no-untyped-call]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op = torch.ops.tensorrt.dynamic_block_quantize_op
-        if func not in (op, op.default) or tuple(args[3:7]) not in _CLASSES or args[0].is_cuda:
-            return func(*args, **(kwargs or {}))
+        op, kwargs = getattr(func, "overloadpacket", func), kwargs or {}
+        if op is torch.ops.tensorrt.quantize_op:
+            return _static(*args, **kwargs)
+        if op is not torch.ops.tensorrt.dynamic_block_quantize_op or tuple(args[3:7]) not in _CLASSES:
+            return func(*args, **kwargs)
         x, block, amax = args[:3]
         cache = self._weights if self._is_frozen and isinstance(x, nn.Parameter) else {}
         # Two layers can share a weight but quantize it with different settings.
@@ -49,6 +73,26 @@ class BlocksOnCpu(TorchFunctionMode):
         if state is not None and cache is not self._weights:
             self._last = x, state, values.clone()
         return values
+
+
+def _static(
+    x: Tensor,
+    amax: Tensor | None,
+    num_bits: int,
+    exponent_bits: int,
+    unsigned: bool,
+    narrow_range: bool,
+    *_: object,
+    **__: object,
+) -> Any:
+    """What ModelOpt's ``quantize_op`` does on a CPU."""
+    if exponent_bits:
+        return tensor_quant.fp8_eager(x, amax)
+    return tensor_quant._tensor_quant(x, amax, num_bits, unsigned, narrow_range)
+
+
+def _conv3d(x: Tensor, weight: Tensor, *, bias: Tensor | None, **options: Any) -> Tensor:
+    return conv3d(x, weight, bias, options["stride"], options["padding"], options["dilation"])
 
 
 def _packed(kind: Any, x: Tensor, block: int, amax: Tensor) -> tuple[Any, Tensor, Tensor | None]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from trtquant.core.errors import InputError, about
 from trtquant.core.libraries import LIBRARIES, is_from
+from trtquant.core.quanto_kernels import without_compiling
 from trtquant.core.wording import dims
 from trtquant.formats import ActivationQuant, Element, QuantizedLayer, QuantizedWeight, constructors
 from trtquant.formats.constructors import Shape
@@ -42,8 +44,9 @@ def read(name: str, module: Any) -> Linear | Tensors | None:
         return Tensors({}, plain, around) if hooks else None
     if module.weight.is_meta:
         raise InputError("its weight is on the meta device. Load the whole model into memory first.")
-    # Before freeze(), qweight quantizes the weight as the forward does.
-    packed = read_packed(name, module.qweight)
+    with nullcontext() if module.frozen else without_compiling():
+        weight = module.qweight  # Before freeze(), this quantizes the weight as the forward does.
+    packed = read_packed(name, weight)
     if plain is not nn.Linear:
         return Tensors({"weight": packed}, plain, around)
     packed = dataclasses.replace(packed, layer=dataclasses.replace(packed.layer, activation=around.input))

@@ -11,7 +11,7 @@ from trtquant.core.target import Target
 
 
 def adjust(name: str, quantizer: Any, target: Target) -> None:
-    """Disables an activation quantizer whose type the target lacks, and runs static NVFP4 on the CPU.
+    """Disables an activation quantizer whose type the target lacks, and runs static NVFP4 without Triton.
 
     If a weight has several quantizers in sequence, all but the first are treated as activation quantizers.
     """
@@ -22,5 +22,5 @@ def adjust(name: str, quantizer: Any, target: Target) -> None:
     if not name.endswith(("weight_quantizer", "weight_quantizer.0")):
         if lacks(target, quantizer.num_bits):
             quantizer.disable()
-    elif quantizer.is_enabled and amax is not None and amax.is_cpu:
+    elif quantizer.is_enabled and amax is not None:
         quantizer.forward = functools.partial(static_nvfp4, quantizer)

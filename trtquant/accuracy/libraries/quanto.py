@@ -1,18 +1,17 @@
 """Lets optimum-quanto's layers serve as the reference of a check."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trtquant.accuracy.libraries.target_types import lacks
 from trtquant.checkpoints import empty_model
 from trtquant.checkpoints.contents import Contents
 from trtquant.core.errors import require
 from trtquant.core.libraries import is_from
+from trtquant.core.quanto_kernels import without_compiling
 from trtquant.core.target import Target
 from trtquant.core.tensor_files import open_checkpoint
 
@@ -25,13 +24,14 @@ def adjust(name: str, layer: Any, target: Target) -> None:
             (layer._forward_pre_hooks if side == "input" else layer._forward_hooks).pop(handle.id, None)
 
 
-@contextmanager
-def running(target: Target) -> Iterator[None]:
-    """Selects quanto's pure PyTorch ``unpack`` kernel, since its CPU kernel compiles C++ on first use."""
-    kernel = torch.library.get_kernel("quanto::unpack", "Meta")
-    with torch.library._scoped_library("quanto", "IMPL") as library:
-        library.impl("unpack", kernel.call_boxed, "CPU", with_keyset=True, allow_override=True)
-        yield
+def running(target: Target) -> AbstractContextManager[None]:
+    return without_compiling()
+
+
+def needs_floats(x: Tensor, weight: Any, target: Target) -> bool:
+    """quanto gives a weight these layouts on a GPU. Their matmuls need nvcc, but dequantize does not."""
+    kinds = "AWQWeightQBitsTensor", "MarlinF8QBytesTensor", "MarlinInt4WeightQBitsTensor"
+    return is_from(weight, "optimum.quanto", *kinds)
 
 
 def reload(loaded: nn.Module, directory: Path, dtype: Any, device: Any) -> tuple[Any, list[str]]:
@@ -47,4 +47,6 @@ def reload(loaded: nn.Module, directory: Path, dtype: Any, device: Any) -> tuple
             model.get_buffer(name).data = buffer
     if getattr(model.config, "tie_word_embeddings", False) and "lm_head" not in table.rows:
         model.tie_weights()
-    return model.to(device), sorted(checkpoint.tensors.keys() - model.state_dict().keys())
+    with without_compiling():
+        model.to(device)
+    return model, sorted(checkpoint.tensors.keys() - model.state_dict().keys())
