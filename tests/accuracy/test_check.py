@@ -320,7 +320,6 @@ def test_with_a_gpu_the_outputs_are_the_engines(tmp_path, monkeypatch):
     monkeypatch.setattr(
         runtime, "Runtime", lambda *_, **__: lambda x: {"output0": lowered.simulate(*x.values())}
     )
-    monkeypatch.setattr(torch.Tensor, "cuda", lambda x: x)
     with answering_device_queries(Target(120)):
         results = [trtquant.check(m, (X,), engine=tmp_path) for m in (other, model)]
         assert [(r.ran_on, r.passed) for r in results] == [("engine", True), ("engine", False)]

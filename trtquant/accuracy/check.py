@@ -3,12 +3,11 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from trtquant.accuracy import baseline as baselines
 from trtquant.accuracy import limits as bounds
@@ -115,7 +114,7 @@ def check(
     signature = lowered._signature if engine is None else engine._manifest.signature
     maker = SampleMaker(example, signature)
     calls = maker.all(samples)
-    run = lowered.simulate if ran_on == "simulator" else _on_gpu(engine or lowered.build())
+    run = lowered.simulate if ran_on == "simulator" else engine or lowered.build()
     names = logit_names([binding.name for binding in signature.outputs], model, is_asked=logits)
     if not names and (idle := overrides.keys() & {"top1", "kl"}):
         raise InputError(f"the limit {min(idle)} needs an output named logits. Add --logits.")
@@ -191,14 +190,6 @@ def target_of(engine: Engine, target: str | None) -> str:
         raise InputError(f"the engine is for {built.target}, not {target}. Leave out the target.")
     engine._check_can_run()
     return built.target
-
-
-def _on_gpu(engine: Engine) -> Callable[..., Any]:
-    def run(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = pytree.tree_map_only(Tensor, Tensor.cuda, (args, kwargs))
-        return engine(*args, **kwargs)
-
-    return run
 
 
 def _notes(lowered: Lowered, ran_on: str) -> list[str]:

@@ -4,12 +4,14 @@ The reference is a copy that shares the model's tensors, so the user's model is 
 """
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.utils import _pytree as pytree
@@ -21,8 +23,10 @@ from trtquant.accuracy.result import ReferenceKind
 from trtquant.accuracy.samples import Sample
 from trtquant.backend import export
 from trtquant.compiler import copying
+from trtquant.core.devices import beside
 from trtquant.core.errors import InputError
 from trtquant.core.target import Target
+from trtquant.manifest.signature import flatten_arguments
 from trtquant.ops import library as ops
 from trtquant.ops import modules
 from trtquant.ops.modules import PackedWeight, Quantize
@@ -33,11 +37,13 @@ class Reference:
     kind: ReferenceKind
     module: nn.Module
     target: Target
+    placed: Callable[[Any], Any]
+    """Moves a call's ``(args, kwargs)`` to the devices on which the module takes them."""
     notes: tuple[str, ...] = ()
     _blocks: BlocksOnCpu = field(default_factory=lambda: BlocksOnCpu(is_frozen=True))
 
     def __call__(self, sample: Sample) -> Any:
-        (args, kwargs), is_float32 = sample.copied(), self.kind == "dequantized"
+        (args, kwargs), is_float32 = self.placed(sample.copied()), self.kind == "dequantized"
         if is_float32:
             args, kwargs = pytree.tree_map(dequantized.widened, (args, kwargs))
         widening = dequantized.InFloat32() if is_float32 else nullcontext()
@@ -75,7 +81,9 @@ def make(model: nn.Module | ExportedProgram, target: Target, wanted: ReferenceKi
     libraries.adjust(new, target)
     if wanted == "dequantized":
         dequantized.adjust(new)
-    return Reference("reader" if packed else wanted, new, target, tuple(notes))
+    return Reference(
+        "reader" if packed else wanted, new, target, functools.partial(beside, new), tuple(notes)
+    )
 
 
 def _refuse_impossible(wanted: ReferenceKind, *, uses_reader: bool) -> None:
@@ -104,7 +112,16 @@ def _of_program(program: ExportedProgram, target: Target, wanted: ReferenceKind)
             node.target, node.args, node.kwargs = torch.ops.aten.clone.default, node.args[:1], {}
     graph_module.recompile()
     edited = program._update(graph_module, program.graph_signature)
-    return Reference("reader" if uses_reader else "eager", torch.export.unflatten(edited), target)
+    placed = functools.partial(_as_exported, export.Call.of_program(program, None))
+    return Reference("reader" if uses_reader else "eager", torch.export.unflatten(edited), target, placed)
+
+
+def _as_exported(exported: export.Call, call: Any) -> Any:
+    """Moves each tensor to the device that it had during export, since the graph names that device."""
+    devices = {path: x.device for path, x in exported.leaves.items() if isinstance(x, Tensor)}
+    leaves = flatten_arguments(exported.parameters, *call)
+    moved = [x.to(devices[path]) if path in devices else x for path, x in leaves.items()]
+    return pytree.tree_unflatten(moved, pytree.tree_structure(call))
 
 
 def _float_bits(node: Node) -> tuple[int, int] | None:

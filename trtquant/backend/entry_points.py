@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
 from types import FunctionType
 from typing import Any
@@ -67,6 +67,22 @@ def apply_settings(module: GraphModule, settings: Any) -> None:
 def is_torch_compile() -> bool:
     """Whether the graph comes from ``torch.compile``, which makes the weights inputs."""
     return torch._guards.CompileContext.try_get() is not None
+
+
+def move_pytorch_ops(
+    compiled: GraphModule, traced: Collection[torch.device], options: Mapping[str, Any]
+) -> None:
+    """Moves the ops that were left to PyTorch to the engines' GPU, if the inputs were ``traced`` elsewhere.
+
+    Torch-TensorRT moves the weights of those ops. But an op such as ``arange`` names its device in the graph.
+    """
+    parts: list[Any] = [part for name, part in compiled.named_children() if name.startswith("_run_on_gpu")]
+    for part in parts:
+        gpu = dynamo._compiler.to_torch_device(dynamo.utils.to_torch_tensorrt_device(options.get("device")))
+        for node in part.graph.nodes:
+            if gpu not in traced and node.kwargs.get("device") in traced:
+                node.update_kwarg("device", gpu)
+        part.recompile()
 
 
 def check_first(compiled: GraphModule, check: Callable[[tuple[Any, ...]], None]) -> None:

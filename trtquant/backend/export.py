@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from trtquant.backend import overheads
+from trtquant.core.devices import beside
 from trtquant.core.errors import InputError, blaming_input
 from trtquant.manifest.signature import flatten_arguments
 
@@ -132,7 +133,8 @@ class Call:
         """``shapes`` is the result of ``shapes_for``."""
         # Export treats a tensor that is passed twice as one input, and the engine would then ignore the
         # second. detach() makes each argument a separate object.
-        args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (self.args, self.kwargs))
+        call = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (self.args, self.kwargs))
+        args, kwargs = beside(module, call)
         with (
             blaming_input("torch.export cannot trace the model with these inputs", self.advice),
             torch.no_grad(),

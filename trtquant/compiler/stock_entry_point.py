@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 
 from trtquant import readers
 from trtquant.backend.context import target_of
-from trtquant.backend.entry_points import check_first
+from trtquant.backend.entry_points import check_first, move_pytorch_ops
 from trtquant.backend.export import Call, input_names, without_examples
 from trtquant.compiler import copying, pipeline, tracing
 from trtquant.compiler.dense_guard import guarding_stock_builds
@@ -23,6 +23,7 @@ from trtquant.compiler.prepare import prepare
 from trtquant.compiler.size_guards import SizeGuards
 from trtquant.converters.passes import stock_fallback
 from trtquant.converters.passes.rewrite import is_quantized, refuse_packed_constants
+from trtquant.core.devices import devices_of
 from trtquant.core.libraries import is_from
 from trtquant.core.locking import one_at_a_time
 from trtquant.core.options import Options
@@ -43,6 +44,8 @@ def trace(stock: Callable[..., ExportedProgram], /, mod: Any, *args: Any, **opti
         module = copying.uncompiled(mod)
         if is_packed:
             module = prepare(module, Options(target=str(target_of(options.get("device"))))).module
+        if len(devices := devices_of(module)) == 1:  # Torch-TensorRT moves the inputs to this device.
+            options = options | {"device": devices[0]}
         return tracing.traced(module, functools.partial(stock, module, *args, **options))
 
 
@@ -60,6 +63,7 @@ def compile(stock: Callable[..., GraphModule], /, exported_program: Any, *args: 
         tensors = {place: name for place, (name, leaf) in enumerate(named) if isinstance(leaf, Tensor)}
         guards = SizeGuards(program).as_text(tensors, beside_ranges=False)
         compiled = stock(without_examples(program), *args, **options)
+        move_pytorch_ops(compiled, {leaves[place].device for place in tensors}, options)
     constants = {i: pair for i, pair in enumerate(named) if isinstance(pair[1], int | float | str | None)}
     if guards or constants:
         check_first(compiled, functools.partial(_check, guards, tensors, constants))

@@ -34,11 +34,10 @@ class Inferred:
     def values(self, *, to_export: bool = False) -> dict[str, Any]:
         """Input tensors of the usual sizes, or with ``to_export`` of the nearest that export can trace."""
         generator = torch.Generator().manual_seed(0)
-        device = next((x.device for x in self.module.parameters() if not x.is_meta), None)
 
         def made(spec: Input) -> Tensor:
             shape = [(a.example or a.sizes.example) if to_export else a.sizes.usual for a in spec.axes]
-            return spec.fill(shape, generator).to(device, spec.dtype)
+            return spec.fill(shape, generator).to(spec.dtype)
 
         values: dict[str, Any] = pytree.tree_map(made, self.inputs)
         return values

@@ -95,7 +95,10 @@ def undo_cpu_packing(
 def int8(codes: Tensor, row_maxima: Tensor) -> QuantizedWeight:
     if codes.dtype != torch.int8:
         raise InputError(f"its LLM.int8 weight is {codes.dtype}, not int8. {SAME_CHECKPOINT}")
-    return constructors.eight_bit(codes, constructors.per_row(row_maxima.float() / 127, codes)).checked()
+    scales = row_maxima.float() / 127
+    if not codes.is_meta:  # Moving a model that is already quantized leaves its maxima behind.
+        scales = scales.to(codes.device)
+    return constructors.eight_bit(codes, constructors.per_row(scales, codes)).checked()
 
 
 def llm_int8(name: str, weight: QuantizedWeight, threshold: float) -> QuantizedLayer:

@@ -10,7 +10,8 @@ def quantize_layer(bnb: Any, setting: str, dense: nn.Linear) -> nn.Module:
     sizes, weight = (dense.in_features, dense.out_features), dense.weight.data
     if setting == "int8":
         layer = bnb.nn.Linear8bitLt(*sizes, bias=False, has_fp16_weights=False, threshold=6.0, device="meta")
-        layer.weight = bnb.nn.Int8Params(weight, requires_grad=False, has_fp16_weights=False)
+        # The library quantizes this weight only as it is moved from the CPU.
+        layer.weight = bnb.nn.Int8Params(weight.cpu(), requires_grad=False, has_fp16_weights=False)
     else:
         options = {"compress_statistics": True, "quant_type": setting}
         layer = bnb.nn.Linear4bit(*sizes, bias=False, device="meta", **options)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from trtquant.core.devices import beside
 from trtquant.recipes.sample_calls import Call
 
 _NOISE_VALUES, _LEAST_VALUES = 4096, 64
@@ -29,7 +30,8 @@ class Data:
         return cls("the function's inputs", [(args, kwargs)])
 
     def run(self, model: nn.Module) -> None:
-        for args, kwargs in self.calls:
+        for call in self.calls:
+            args, kwargs = beside(model, call)
             model(*args, **kwargs)
 
     def to_calibrate(self) -> "Data":

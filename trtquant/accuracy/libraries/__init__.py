@@ -1,8 +1,8 @@
 """Makes each source library's layers run as the reference of a check.
 
-They have to run without a GPU, and to leave an input unquantized if the target lacks its type. Nothing here
-may use a reader, because a fault in a reader must not change the reference too. Each library has a file in
-this folder, which may define any of these functions:
+They have to run on any device with no compiler, and to leave an input unquantized if the target lacks its
+type. Nothing here may use a reader, because a fault in a reader must not change the reference too. Each
+library has a file in this folder, which may define any of these functions:
 
 - ``adjust(name, module, target)`` edits one module in the reference's copy of the model.
 - ``running(target)`` is a context manager around each call. It is used if the library has been imported.
@@ -49,7 +49,7 @@ def paused() -> Iterator[None]:
     with ExitStack() as stack:
         while torch.overrides._get_current_function_mode() is not None:
             stack.enter_context(torch.overrides._pop_mode_temporarily())
-        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(torch._C._DisableAutocast())  # On every device.
         yield
 
 

@@ -17,11 +17,14 @@ def adjust(name: str, layer: Any, target: Target) -> None:
     """Protects the user's weight, which the forward would repack on some CPUs or strip of its scales."""
     if is_from(layer, "bitsandbytes", "Linear4bit", "Linear8bitLt", "Embedding4bit"):
         layer.support_avx512bf16_for_cpu = False
-        weight = Tensor._make_subclass(type(layer.weight), layer.weight.data, False)
+        weight: Any = Tensor._make_subclass(type(layer.weight), layer.weight.data, False)
         vars(weight).update(vars(layer.weight))
         layer._parameters["weight"] = weight
         if hasattr(layer, "state"):
             layer.state = copy.copy(layer.state)
+            for holder in (weight, layer.state):  # Moving a quantized model leaves these two behind.
+                if getattr(holder, "CB", None) is not None and weight.dtype == torch.int8:
+                    holder.CB, holder.SCB = weight.data, holder.SCB.to(weight.device)
 
 
 def use_float_kernels(layer: Any) -> None:

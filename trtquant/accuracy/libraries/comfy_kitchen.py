@@ -15,7 +15,7 @@ from trtquant.core.target import Target
 
 def needs_floats(x: Tensor, weight: Any, target: Target) -> bool:
     """comfy-kitchen's block-scaled matmuls need CUDA, but its quantize and dequantize do not."""
-    return _kind(getattr(x, "_layout_cls", "")) in ("NVFP4", "MXFP8") and x.is_cpu
+    return _kind(getattr(x, "_layout_cls", "")) in ("NVFP4", "MXFP8") and not x.is_cuda
 
 
 @contextmanager

@@ -1,0 +1,27 @@
+"""Moves the inputs of a call to the model, so that they may be given on any device."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+
+def devices_of(model: nn.Module) -> list[torch.device]:
+    """The devices of the model's weights, in order. Scalars do not count, since they may stay on the CPU."""
+    weights = itertools.chain(model.parameters(), model.buffers())
+    return list(dict.fromkeys(x.device for x in weights if x.ndim and not x.is_meta))
+
+
+def beside(model: nn.Module, inputs: Any) -> Any:
+    """The inputs, with each tensor on the device of the model's first weight. The model never moves.
+
+    A model may be spread over several devices, so a tensor that is on any of them stays where it is.
+    """
+    devices = devices_of(model)
+
+    def moved(x: Tensor) -> Tensor:
+        return x if x.is_meta or not devices or x.device in devices else x.to(devices[0])
+
+    return pytree.tree_map_only(Tensor, moved, inputs)
