@@ -15,8 +15,8 @@ def reload(loaded: Any, directory: Path, dtype: Any, device: Any) -> tuple[Any, 
         cls, options = type(loaded), {"torch_dtype": dtype}
     else:
         cls = huggingface.model_class(huggingface.configuration(directory, str(directory), trust=False))
-        options = {"dtype": dtype, "trust_remote_code": False}
+        options = {"dtype": dtype, "device_map": str(device), "trust_remote_code": False}
     model, info = cls.from_pretrained(
-        str(directory), device_map={"": device}, use_safetensors=True, output_loading_info=True, **options
+        str(directory), use_safetensors=True, output_loading_info=True, **options
     )
     return model, sorted(info["missing_keys"])
