@@ -9,8 +9,10 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._export.utils import _get_decomp_for_cia
 from torch.fx import GraphModule
+from torch.nn.functional import linear
 
 from trtquant.backend.torch_trt import run_before_decomposition, torch_tensorrt
 
@@ -18,6 +20,39 @@ aten = torch.ops.aten
 dynamo = torch_tensorrt.dynamo
 _VIEWS = {aten.t, aten.transpose, aten.view, aten._unsafe_view, aten.alias, aten.detach, aten.lift_fresh_copy}
 _USES_OUR_TABLE = ContextVar("uses_our_table", default=False)
+
+
+def _cast_first(op: Any) -> Callable[..., Tensor]:
+    def decomposed(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
+        return op(x if dtype is None else x.to(dtype), dim, False)
+
+    return decomposed
+
+
+def _lstm_cell(
+    x: Tensor, state: list[Tensor], w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+) -> tuple[Tensor, Tensor]:
+    enter, forget, new, out = (linear(state[0], w_hh, b_hh) + linear(x, w_ih, b_ih)).chunk(4, 1)
+    cell = forget.sigmoid() * state[1] + enter.sigmoid() * new.tanh()
+    return out.sigmoid() * cell.tanh(), cell
+
+
+def _gru_cell(
+    x: Tensor, state: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+) -> Tensor:
+    given, kept = linear(x, w_ih, b_ih).chunk(3, 1), linear(state, w_hh, b_hh).chunk(3, 1)
+    new = (given[2] + kept[2] * (kept[0] + given[0]).sigmoid()).tanh()
+    return (state - new) * (kept[1] + given[1]).sigmoid() + new
+
+
+# On a GPU, PyTorch turns these into calls that only CUDA has a kernel for, so the self-check could not run
+# them. The two cells would also have no converter.
+_AS_ON_A_CPU: dict[Any, Callable[..., Any]] = {
+    aten.softmax.int: _cast_first(aten._softmax.default),
+    aten.log_softmax.int: _cast_first(aten._log_softmax.default),
+    aten.lstm_cell.default: _lstm_cell,
+    aten.gru_cell.default: _gru_cell,
+}
 
 
 def table(*args: Any, **kwargs: Any) -> dict[Any, Any]:
@@ -28,6 +63,8 @@ def table(*args: Any, **kwargs: Any) -> dict[Any, Any]:
         is_users_own = library not in ("torch", "torch_tensorrt", "functools")
         if is_users_own or op.overloadpacket in _VIEWS or op is aten.scaled_dot_product_attention.default:
             chosen[op] = function
+        elif op in _AS_ON_A_CPU:
+            chosen[op] = _AS_ON_A_CPU[op]
         # The decompositions of upsampling pick other pixels than eager mode does.
         elif op._can_decompose() and "upsample" not in op.name():
             chosen[op] = _get_decomp_for_cia(op)
