@@ -11,7 +11,7 @@ from measuring import header, row, timed
 from smollm import MODEL
 
 import trtquant
-from trtquant.accuracy.modelopt_cpu import BlocksOnCpu
+from trtquant.accuracy.modelopt_in_pytorch import QuantizersInPyTorch
 from trtquant.cli import quantizing, sources
 from trtquant.cli.job import Job
 from trtquant.manifest import sample
@@ -34,7 +34,7 @@ def figures(recipe):
 
         return verify(sample.from_bytes(data), lowered._signature, torch.device("cpu"), run).worst[0]
 
-    with BlocksOnCpu(is_frozen=True):
+    with QuantizersInPyTorch(is_frozen=True):
         right, shifted = result(), result(lambda y: y.roll(1, -1))
         model.model.layers[15].mlp.register_forward_hook(lambda module, args, y: torch.zeros_like(y))
         errors = right.limit, right.error, result().error, shifted.error

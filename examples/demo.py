@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import trtquant
 
 # Private helpers: ModelOpt's NVFP4 forward needs CUDA, and calibration needs some text.
-from trtquant.accuracy.modelopt_cpu import BlocksOnCpu
+from trtquant.accuracy.modelopt_in_pytorch import QuantizersInPyTorch
 from trtquant.recipes.calibration_text import read_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -48,7 +48,7 @@ def main():
     print(f"\n{engine.report}\n\nSaved to {args.output}. Generating on the CPU...\n", flush=True)
 
     prompt = tokenizer(args.prompt, return_tensors="pt").input_ids
-    with BlocksOnCpu(is_frozen=True):
+    with QuantizersInPyTorch(is_frozen=True):
         eager = continuation(model, prompt, args.tokens)
     print(f"eager:     {tokenizer.decode(eager[0])!r}", flush=True)
     simulated = continuation(lowered.simulate, prompt, args.tokens)

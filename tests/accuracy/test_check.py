@@ -16,8 +16,6 @@ from zoo import ZOO
 import trtquant
 from trtquant.accuracy.error_sums import ErrorSums
 from trtquant.accuracy.layers import LayerChecks
-from trtquant.backend import runtime
-from trtquant.backend.driverless import answering_device_queries
 from trtquant.backend.torch_trt import trt
 from trtquant.converters.lowerings import linear, op_converters
 from trtquant.core.target import Target
@@ -309,21 +307,16 @@ def test_an_exported_program(format, layers, target):
 
 @pytest.mark.skipif(Target.present() is not None, reason="stands in for a GPU, and here is one")
 @pytest.mark.slow
-def test_with_a_gpu_the_outputs_are_the_engines(tmp_path, monkeypatch):
-    """The engine is really built. Only the runtime, which would load it onto the GPU, is replaced."""
+def test_with_a_gpu_the_outputs_are_the_engines(tmp_path, simulated_gpu):
     model, other = quantize(mlp(), "nf4"), quantize(mlp(), "nf4")
-    lowered = trtquant.lower(other, (X,), target="sm120")
-    lowered.build().save(tmp_path)
-    with pytest.raises(trtquant.TrtQuantError, match="needs a GPU"):
-        trtquant.check(model, (X,), engine=tmp_path)
+    trtquant.build(other, (X,)).save(tmp_path)
+    results = [trtquant.check(m, (X,), engine=tmp_path) for m in (other, model)]
+    assert [(r.ran_on, r.passed) for r in results] == [("engine", True), ("engine", False)]
+    assert [trtquant.check(other, (X,), target=t).ran_on for t in (None, "sm89")] == ["engine", "simulator"]
 
-    monkeypatch.setattr(
-        runtime, "Runtime", lambda *_, **__: lambda x: {"output0": lowered.simulate(*x.values())}
-    )
-    with answering_device_queries(Target(120)):
-        results = [trtquant.check(m, (X,), engine=tmp_path) for m in (other, model)]
-        assert [(r.ran_on, r.passed) for r in results] == [("engine", True), ("engine", False)]
-        assert [trtquant.check(other, (X,), target=t).ran_on for t in (None, "sm89")] == [
-            "engine",
-            "simulator",
-        ]
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it is about a machine with no GPU")
+def test_an_engine_cannot_be_checked_with_no_gpu():
+    engine = trtquant.build(model := quantize(mlp(), "nf4"), (X,), target="sm120")
+    with pytest.raises(trtquant.TrtQuantError, match="needs a GPU"):
+        trtquant.check(model, (X,), engine=engine)

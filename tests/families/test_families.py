@@ -16,7 +16,7 @@ from torch import nn
 from torch.export import Dim
 
 import trtquant
-from trtquant.accuracy.modelopt_cpu import BlocksOnCpu
+from trtquant.accuracy.modelopt_in_pytorch import QuantizersInPyTorch
 from trtquant.core.options import Options
 from trtquant.families.example_inputs import infer
 
@@ -153,7 +153,7 @@ def test_any_other_model_has_a_module_too():
 def test_modelopts_nvfp4_conv3d_keeps_its_weight_and_says_what_differs():
     """ModelOpt's forward needs CUDA, so the expected weight is its own quantizer's, applied as it does."""
     model, x = nn.Sequential(nn.Conv3d(16, 32, (1, 2, 2), (1, 2, 2))).eval(), torch.randn(1, 16, 2, 4, 6)
-    with BlocksOnCpu(), torch.no_grad():
+    with QuantizersInPyTorch(), torch.no_grad():
         layer = mtq.quantize(model, mtq.NVFP4_DEFAULT_CFG, lambda m: m(x))[0]
         weight = layer.weight_quantizer(layer.weight.flatten(1)).view_as(layer.weight)
     shapes = ({4: 2 * Dim("patches", max=8)},)
@@ -175,7 +175,7 @@ def test_a_reshape_that_ends_in_minus_one(format):
     model = Function(
         lambda m, x: m.layer(x.reshape(*x.shape[:2], -1))[:, -2:], layer=nn.Linear(128, 64).half()
     )
-    with BlocksOnCpu():
+    with QuantizersInPyTorch():
         model = quantize(model, format, x)
     shapes = (({0: Dim("batch", max=8), 1: Dim("length", min=3, max=16)},),)
     lowered, other = (

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import trtquant
-from trtquant.accuracy.modelopt_cpu import BlocksOnCpu
+from trtquant.accuracy.modelopt_in_pytorch import QuantizersInPyTorch
 from trtquant.core.options import Options
 from trtquant.families.example_inputs import infer
 from trtquant.runtime.lora import reading
@@ -280,7 +280,7 @@ def test_qlora_compiles_as_it_is_and_generates():
 @pytest.mark.parametrize("format", ["nvfp4", "fp8"])
 def test_the_base_stays_fused_and_the_adapter_sees_the_unquantized_input(format, tmp_path):
     x = torch.randn(32, 256).half()
-    with BlocksOnCpu():
+    with QuantizersInPyTorch():
         model = quantize(Function(lambda m, x: (m.layer(x),), layer=nn.Linear(256, 256).half()), format, x)
     lowered, tuned = (
         trtquant.lower(model, (x,), lora_rank=16, target="sm120"),

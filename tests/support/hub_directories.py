@@ -6,7 +6,7 @@ import zoo
 from modelopt.torch.export import export_hf_checkpoint
 from modelopt.torch.export.unified_export_hf import requantize_resmooth_fused_llm_layers
 
-from trtquant.accuracy.modelopt_cpu import BlocksOnCpu
+from trtquant.accuracy.modelopt_in_pytorch import QuantizersInPyTorch
 
 IDS = torch.arange(24).view(2, 12) * 7
 
@@ -22,7 +22,7 @@ def llama():
 def export(directory, config, change=None):
     """The export gives Q, K and V one scale, so the reference is taken after that step."""
     model = zoo.modelopt(config, change=change)(llama(), IDS)
-    with BlocksOnCpu(), torch.no_grad():
+    with QuantizersInPyTorch(), torch.no_grad():
         requantize_resmooth_fused_llm_layers(model)
         expected = model(IDS).logits
         export_hf_checkpoint(model, export_dir=directory)

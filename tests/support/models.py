@@ -10,7 +10,7 @@ from modelopt.torch.quantization.config import QuantizerAttributeConfig
 from modelopt.torch.quantization.nn import TensorQuantizer
 from torch import nn
 
-from trtquant.accuracy.modelopt_cpu import BlocksOnCpu
+from trtquant.accuracy.modelopt_in_pytorch import QuantizersInPyTorch
 
 FORMATS = ["nvfp4", "fp8", "nf4", "nf4-nested"]
 # Relative L2. With quantized activations, 16-bit rounding moves some of them to the next code.
@@ -61,7 +61,7 @@ def bnb_weight(layer):
 
 
 def eager(model, *args, **kwargs):
-    with torch.no_grad(), BlocksOnCpu():
+    with torch.no_grad(), QuantizersInPyTorch():
         return model(*args, **kwargs)
 
 

@@ -5,16 +5,19 @@
 """
 
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import second_device
+import simulated_gpu
 import stock_compile
 import torch
+from adapters import adapted
 from all_formats import FORMATS, made
 from modelopt.torch.kernels.quantization.conv import implicit_gemm_cuda
 from modelopt.torch.quantization import extensions, tensor_quant
 from modelopt.torch.quantization.nn.modules import tensor_quantizer
-from models import Function, error, exported, mlp, quantize, tiny_llama
+from models import LIMITS, Function, eager, error, exported, mlp, quantize, tiny_llama
 from optimum import quanto
 from optimum.quanto.library.extensions import extension as quanto_extension
 from optimum.quanto.tensor.weights import awq, marlin
@@ -252,3 +255,51 @@ def test_compile_leaves_pytorchs_ops_on_the_gpu(home, inputs, gpu):
             part.register_forward_hook(lambda _, args, y: y.to(DEVICE))
     assert error(compiled(x.to(DEVICE)).cpu(), model(x.to(home)).cpu()) < 0.01
     assert devices(model) == {home}
+
+
+@pytest.fixture
+def engines(monkeypatch, tmp_path):
+    """Engines load onto the stand-in. ``recorded`` has the address of each tensor given to a stream."""
+    engines, stream = simulated_gpu.install(monkeypatch, tmp_path, DEVICE), SimpleNamespace(wait_stream=id)
+    for name in ("Stream", "current_stream"):
+        monkeypatch.setattr(torch.get_device_module(DEVICE), name, lambda device: stream, raising=False)
+    monkeypatch.setattr(torch.get_device_module(DEVICE), "stream", nullcontext, raising=False)
+    engines.recorded = []
+    monkeypatch.setattr(
+        torch.Tensor, "record_stream", lambda x, stream: engines.recorded.append(x.data_ptr())
+    )
+    return engines
+
+
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_an_engine_takes_inputs_from_anywhere(engines, cuda_graphs):
+    model, x = quantize(mlp(), "nf4"), rows()
+    engine, expected, there = trtquant.build(model, (x,)), eager(model, x), x.to(DEVICE)
+    engine.configure(cuda_graphs=cuda_graphs)
+    misaligned = torch.cat([there.flatten()[:8], there.flatten()])[8:].view(x.shape)
+    for given in (x, misaligned, there):
+        y = engine(given)
+        assert (y.device, error(y.cpu(), expected) < LIMITS["nf4"]) == (DEVICE, True)
+        assert (engines.recorded[-1] == given.data_ptr()) == (given is there)
+    assert engine.as_module()(x).device == CPU
+    assert engine.verify()
+    assert trtquant.check(model.to(DEVICE), (x,), engine=engine).passed
+    engine.unload()
+
+
+def test_an_engine_generates_with_an_adapter_and_unloads_it(engines, tmp_path):
+    model, ids = quantize(tiny_llama(torch.float32, layers=1), "nf4"), torch.randint(3, 300, (2, 5))
+    engine = trtquant.build(model, kv_cache=True, lora_rank=4, self_check=False)
+    tuned = adapted(model)
+    tuned.save_pretrained(directory := tmp_path / "adapter")
+    engine.set_lora(directory)
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    ours, theirs = engine.as_module().generate(ids.to(DEVICE), **options), tuned.generate(ids, **options)
+    assert error(torch.stack(ours.logits).cpu(), torch.stack(theirs.logits)) < LIMITS["nf4"]
+    assert engine.verify()
+    assert {x.device for x in engine._adapters.values()} == {DEVICE}
+    caches = [torch.zeros(2, *engine._signature.input("keys_0").max_shape[1:])]
+    with pytest.raises(trtquant.TrtQuantError, match="is written in place, so it must be on second:0"):
+        engine(ids, torch.ones_like(ids), torch.zeros_like(ids), caches, caches)
+    engine.unload()
+    assert {x.device for x in engine._adapters.values()} == {CPU}

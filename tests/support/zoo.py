@@ -17,7 +17,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torchao import quantization as ao
 
-from trtquant.accuracy import modelopt_cpu
+from trtquant.accuracy import modelopt_in_pytorch
 
 # quanto's CPU kernel compiles C++ on first use; this is its own portable one.
 _LIBRARY = torch.library.Library("quanto", "IMPL")
@@ -264,7 +264,7 @@ def reference(model, *args, quantized_inputs=True):
         for module in model.modules():
             if getattr(module, "global_amax", None) is not None:
                 stack.enter_context(
-                    patch.object(module, "forward", partial(modelopt_cpu.static_nvfp4, module))
+                    patch.object(module, "forward", partial(modelopt_in_pytorch.static_nvfp4, module))
                 )
             if not quantized_inputs and hasattr(module, "quantization_scheme"):
                 stack.enter_context(patch.object(module.quantization_scheme, "input_activations", None))

@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 
 from trtquant.accuracy import dequantized, libraries, library_loader
 from trtquant.accuracy.libraries.target_types import lacks
-from trtquant.accuracy.modelopt_cpu import BlocksOnCpu
+from trtquant.accuracy.modelopt_in_pytorch import QuantizersInPyTorch
 from trtquant.accuracy.result import ReferenceKind
 from trtquant.accuracy.samples import Sample
 from trtquant.backend import export
@@ -40,7 +40,7 @@ class Reference:
     placed: Callable[[Any], Any]
     """Moves a call's ``(args, kwargs)`` to the devices on which the module takes them."""
     notes: tuple[str, ...] = ()
-    _blocks: BlocksOnCpu = field(default_factory=lambda: BlocksOnCpu(is_frozen=True))
+    _blocks: QuantizersInPyTorch = field(default_factory=lambda: QuantizersInPyTorch(is_frozen=True))
 
     def __call__(self, sample: Sample) -> Any:
         (args, kwargs), is_float32 = self.placed(sample.copied()), self.kind == "dequantized"

@@ -27,7 +27,8 @@ _FLOOR, _QUANTIZED_FLOOR, _INTEGER_FLOOR = 0.01, 0.05, 0.125
 _USEFUL = {True: 1.2, False: 0.5}
 """For floats and for integers, the largest limit that an unrelated result would still fail."""
 _BASE_FLOPS, _FLOPS_PER_BYTE = 5e11, 2000
-_ATTEMPTS = 4
+_ATTEMPTS, _WHOLE_RUNS = 4, 3
+"""How many shapes are tried, and how many simulations may run to their end with no usable result."""
 
 
 class NoSample(Exception):
@@ -54,7 +55,7 @@ def _call_in(
     # The error of a few values varies more, so it takes more draws to find its range.
     draws = _MORE_DRAWS if any(math.prod(b.opt_shape) < _FEW_VALUES for b in results) else _DRAWS
     reason, attempts = "no sizes were found that it accepts", 0
-    most = math.inf
+    most, runs = math.inf, 0
     for shapes in sample_inputs.small_shapes(signature, profile):
         if (count := sum(map(math.prod, shapes.values()))) >= most or (attempts := attempts + 1) > _ATTEMPTS:
             continue
@@ -70,6 +71,8 @@ def _call_in(
             except SimulationError as error:
                 reason = f"the simulator cannot run it on made-up inputs ({summary(error, 1)})"
             except NoSample as error:
+                if (runs := runs + 1) == _WHOLE_RUNS:
+                    raise
                 reason = str(error)
     raise NoSample(reason)
 

@@ -15,8 +15,12 @@ _PERIOD = 1021
 """A prime, so that the pattern does not line up with any rows."""
 _LENGTHS = (8, 16, 12, 32, 64, 1)
 """The lengths to try for a dynamic axis. One token or pixel would leave attention nothing to do."""
-_LARGEST_INTEGERS = (None, 1, 0)
-STYLES = range(len(_LARGEST_INTEGERS))
+_INTEGERS = ((300, None), (0, None), (0, 2), (0, 1))
+"""For each style, where counting starts and after how many values it starts again.
+
+A tokenizer's first tokens are special ones, on which a language model magnifies rounding errors far more.
+"""
+STYLES = range(len(_INTEGERS))
 """Each style is tamer than the last: it has smaller integers, and after the first only positive floats."""
 
 
@@ -60,7 +64,7 @@ def patterns(signature: Signature, shapes: Shapes, style: int) -> dict[str, Patt
             values = torch.ones(1, device="cpu")
         else:
             # Counting along the last axis gives valid tokens and positions, and no index twice.
-            values = torch.arange(max((1, *shape[-1:])), device="cpu")
-            values = values if (largest := _LARGEST_INTEGERS[style]) is None else values[: largest + 1]
+            first, period = _INTEGERS[style]
+            values = first + torch.arange(max((1, *shape[-1:])), device="cpu")[:period]
         made[binding.name] = Pattern(shape, values.to(dtype))
     return made

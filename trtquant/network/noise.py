@@ -1,7 +1,7 @@
 """Simulates a network together with noisy copies of it, to learn how far from the result a GPU may be.
 
 A GPU adds in another order, and fuses layers without rounding between them. A *draw* imitates that by
-changing each computed value by a few rounding steps. The runs share the work of dequantizing the weights.
+changing each computed value by about one rounding step. The runs share the work of dequantizing the weights.
 """
 
 from collections.abc import Callable, Mapping
@@ -18,6 +18,8 @@ _ROUNDING = (
     *("REDUCE", "RESIZE", "SCALE", "SOFTMAX", "UNARY"),
 )
 _TF32_STEP, _FP8_STEP = 2.0**-10, 2.0**-4
+_SHARE = 0.6
+"""Of a rounding step. Noise of under half a step would mostly be rounded away."""
 
 
 def simulate_with_noise(
@@ -56,8 +58,8 @@ def _perturbed(y: Tensor, layer: Layer, generator: torch.Generator) -> Tensor:
         step = (
             _FP8_STEP if layer.kind == "ATTENTION_OUTPUT" and any(layer.inputs[4:]) else max(step, _TF32_STEP)
         )
-        sizes += sizes.mean(-1, keepdim=True)
-    noise = torch.empty(y.shape).uniform_(-step, step, generator=generator)
+        sizes += sizes.median(-1, keepdim=True).values / 2
+    noise = torch.empty(y.shape).uniform_(-_SHARE * step, _SHARE * step, generator=generator)
     return torch.where(
         y.isfinite(), noise.mul_(sizes).add_(wide).clamp_(limits.min, limits.max).to(y.dtype), y
     )

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from trtquant.accuracy.modelopt_cpu import BlocksOnCpu
+from trtquant.accuracy.modelopt_in_pytorch import QuantizersInPyTorch
 from trtquant.core.libraries import RECIPES, is_from
 from trtquant.core.wording import some
 from trtquant.readers import modelopt
@@ -42,7 +42,7 @@ def calibrate(mtq: Any, model: nn.Module, recipe: str, data: Data) -> list[str]:
     unquantized.
     """
     algorithm = copy.deepcopy(getattr(mtq, RECIPES[recipe].setting)["algorithm"])
-    with BlocksOnCpu():
+    with QuantizersInPyTorch():
         mtq.calibrate(model, algorithm, data.run if data.calls else None)
     dynamic, unquantized = dict[str, nn.Module](), dict[str, nn.Module]()
     for name, layer in model.named_modules():

@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from trtquant.accuracy.libraries.target_types import lacks
-from trtquant.accuracy.modelopt_cpu import static_nvfp4
+from trtquant.accuracy.modelopt_in_pytorch import static_nvfp4
 from trtquant.core.libraries import is_from
 from trtquant.core.target import Target
 

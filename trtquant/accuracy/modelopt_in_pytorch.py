@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 _CLASSES = {(4, 2, 8, 4): NVFP4QTensor, (4, 2, 9, 8): MXFP4QTensor, (8, 4, 9, 8): MXFP8QTensor}
 
 
-class BlocksOnCpu(TorchFunctionMode):
+class QuantizersInPyTorch(TorchFunctionMode):
     """A context in which ModelOpt runs its CPU code on every device. The tensors stay where they are.
 
     The CUDA-only block quantization op runs on ModelOpt's ``QTensor`` classes. The results differ from the
