@@ -16,6 +16,7 @@ import trtquant
 from trtquant.backend.builder import can_build
 from trtquant.backend.torch_trt import VERSION
 from trtquant.cli import child, doctor, gpu_trial, trial_table
+from trtquant.cli.trials import TRIALS, Trial
 from trtquant.core.errors import BuildError
 from trtquant.core.target import TARGETS, Target
 from trtquant.recipes.calibration_data import Data
@@ -107,7 +108,7 @@ def test_each_reason_for_no_gpu_has_a_cure(driver, cuda, cure):
 def test_a_user_with_no_account_is_told_so():
     script = "import os, trtquant; os.getuid = lambda: 2**31 - 7; trtquant.settings"
     assert (
-        "needs an account for user"
+        "needs an account for this user"
         in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     )
 
@@ -145,7 +146,7 @@ def test_every_trial_runs_though_one_crashes_and_one_is_wrong(run, simulated_gpu
         Inferring,
         {"name": "A GPU", "target": "sm120", "memory_bytes": 1},
     )
-    trials = dict.fromkeys(("crashing", "wrong"), trial_table.Trial("nf4")) | trial_table.TRIALS
+    trials = dict.fromkeys(("crashing", "wrong"), Trial("nf4")) | TRIALS
     for module in (trial_table, gpu_trial):
         monkeypatch.setattr(module, "TRIALS", trials)
     monkeypatch.setattr(child, "run", work)

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from trtquant import api
 from trtquant.accuracy.check import check
-from trtquant.cli.trial_table import TRIALS, Trial
+from trtquant.cli.trials import TRIALS, Trial
 from trtquant.core import shell_commands
 from trtquant.core.errors import RunError, TrtQuantError, summary
 from trtquant.core.libraries import LIBRARIES, key_of

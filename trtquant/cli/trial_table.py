@@ -1,27 +1,14 @@
 """``trtquant doctor --gpu``: runs each trial in a process of its own, so that a crash ends only that one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from trtquant.cli import child, streams
 from trtquant.cli.job import Job
+from trtquant.cli.trials import TRIALS
 from trtquant.core.errors import TrtQuantError
 from trtquant.core.wording import aligned
 
-
-@dataclass(frozen=True)
-class Trial:
-    recipe: str
-    cuda_graphs: bool = False
-    weight_streaming: bool = False
-
-
-TRIALS = {
-    **{recipe: Trial(recipe) for recipe in ("nvfp4", "fp8", "int8", "int4", "nf4")},
-    "int8, CUDA graph": Trial("int8", cuda_graphs=True),
-    "int8, streamed weights": Trial("int8", weight_streaming=True),
-}
 FIGURES = ("fused", "verify_error", "check_error", "first_call_seconds", "engine_ms", "pytorch_ms")
 _HEADINGS = (
     "Fused",
