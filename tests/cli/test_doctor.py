@@ -16,6 +16,7 @@ import trtquant
 from trtquant.backend.builder import can_build
 from trtquant.backend.torch_trt import VERSION
 from trtquant.cli import child, doctor, gpu_trial, trial_table
+from trtquant.cli.job import Job
 from trtquant.cli.trials import TRIALS, Trial
 from trtquant.core.errors import BuildError
 from trtquant.core.target import TARGETS, Target
@@ -127,7 +128,7 @@ def test_gpu_trials_need_a_gpu(run):
 def test_every_trial_runs_though_one_crashes_and_one_is_wrong(run, simulated_gpu, monkeypatch):
     class Inferring(simulated_gpu.context):
         def output_shape(self, name):
-            return self._shapes["x"]
+            return self._shapes.get("x")
 
         def enqueue(self, stream, allocate):
             late = super().enqueue(stream, allocate)
@@ -137,6 +138,7 @@ def test_every_trial_runs_though_one_crashes_and_one_is_wrong(run, simulated_gpu
 
     def work(job, work=child.run):
         started.append(job.source)
+        simulated_gpu.streamable = 1000 * ("streamed" in job.source)
         if job.source == "crashing":
             raise BuildError("the process crashed (Segmentation fault)")
         return work(job)
@@ -146,11 +148,12 @@ def test_every_trial_runs_though_one_crashes_and_one_is_wrong(run, simulated_gpu
         Inferring,
         {"name": "A GPU", "target": "sm120", "memory_bytes": 1},
     )
+    able = {"target": "sm120", "simulate": True, "build": True, "run": True, "formats": {}}
     trials = dict.fromkeys(("crashing", "wrong"), Trial("nf4")) | TRIALS
     for module in (trial_table, gpu_trial):
         monkeypatch.setattr(module, "TRIALS", trials)
     monkeypatch.setattr(child, "run", work)
-    monkeypatch.setattr(doctor, "_probe", lambda facts, *_, **__: facts["gpus"].append(found))
+    monkeypatch.setattr(doctor, "_probe", lambda facts, *_, **__: facts.update(gpus=[found], targets=[able]))
     monkeypatch.setattr(gpu_trial, "WIDTH", 128)
     monkeypatch.setattr(gpu_trial, "TOKENS", 64)
     monkeypatch.setattr(timing, "measure", lambda call, *_: timing.Timing.of([len(call()[0])] * 2, 0))
@@ -164,8 +167,21 @@ def test_every_trial_runs_though_one_crashes_and_one_is_wrong(run, simulated_gpu
         [name, "FAILED" if i < 2 else "passed"] for i, name in enumerate(trials)
     ], out
     assert (table[4][2], table[8][2]) == ("4/4", "0/4")
-    assert all(row[-2:] == ["64", "64"] for row in table[4:])
-    assert ("- crashing: the process crashed" in out, "- wrong: its result differs" in out) == (True, True)
+    assert all(row[-2:] == ["64", "64"] for row in table[4:-1])
+    assert ("- crashing: the process crashed" in out, "- wrong: its output0 differs" in out) == (True, True)
+
+
+def test_gpu_trials_need_the_compiler(run, monkeypatch):
+    found = {"gpus": [{"name": "A GPU", "target": "sm120", "memory_bytes": 1}]}
+    monkeypatch.setattr(doctor, "_probe", lambda facts, *_, **__: facts.update(found))
+    status, _, err = run("doctor --gpu")
+    assert (status, "trtquant verify" in err) == (2, True)
+
+
+@pytest.mark.slow
+def test_a_child_that_hangs_is_stopped():
+    with pytest.raises(trtquant.TrtQuantError, match="stopped after 1 seconds"):
+        child.run(Job("nf4", "trial", seconds=1))
 
 
 def test_the_version():

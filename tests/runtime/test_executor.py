@@ -113,6 +113,8 @@ def test_the_order_of_a_call_and_the_life_of_its_scratch_memory(dynamic, log):
         assert log == [("shapes",)] * is_new + [("scratch", 2000 * rows), *work]
     executor.close()
     assert log[-1] == ("synchronize",)
+    with pytest.raises(trtquant.TrtQuantError, match="unloaded the engine"):
+        executor({"input": torch.ones(2, 64).half()})
 
 
 @pytest.mark.parametrize("infers", [True, False], ids=["known shape", "late shape"])

@@ -4,6 +4,7 @@ import copy
 import gc
 import json
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,8 @@ import torch
 from models import LIMITS, eager, error, mlp, quantize
 
 import trtquant
-from trtquant.runtime import kernel_cache
+from trtquant.core.errors import RunError
+from trtquant.runtime import kernel_cache, loading
 from trtquant.runtime.loading import budget_for
 
 X, GB = torch.randn(4, 64, generator=torch.Generator().manual_seed(0)).half(), 1 << 30
@@ -93,6 +95,29 @@ def test_a_budget_that_cannot_hold(gpu, budget):
         gpu.streaming.configure(weight_budget=budget)
     with pytest.raises(trtquant.TrtQuantError, match="needs an engine built with --weight-streaming"):
         gpu.engine.configure(weight_budget=0)
+
+
+def test_a_budget_is_never_ignored(gpu):
+    gpu.streaming.configure(weight_budget=0)
+    with pytest.raises(trtquant.TrtQuantError, match="can stream none"):
+        gpu.streaming(X)
+
+
+def test_a_failed_capture_keeps_tensorrts_message(monkeypatch):
+    @contextmanager
+    def capturing(graph, **options):
+        try:
+            yield
+        finally:
+            raise RuntimeError("the capture was invalidated")
+
+    def enqueue():
+        raise RunError("TensorRT's reason")
+
+    for name, value in {"graph": capturing, "CUDAGraph": object, "current_stream": object}.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    with pytest.raises(trtquant.TrtQuantError, match=r"TensorRT's reason.*Leave out cuda_graphs"):
+        loading._captured(enqueue)
 
 
 def test_tensorrt_rtx_captures_its_own_graphs(gpu):

@@ -30,7 +30,7 @@ OWNERS = {
     "self._cache": "IRuntimeCache",
     "self._context": "IExecutionContext",
 }
-RTX_ONLY = ("use_kernel_cache", "compiled_kernels", "capture_cuda_graphs")
+RTX_ONLY = ("use_kernel_cache", "compiled_kernels", "capture_cuda_graphs", "specialize_eagerly")
 
 
 def overloads(method):
@@ -102,9 +102,14 @@ def test_the_callbacks_are_the_ones_that_tensorrt_documents():
     documented = dict(re.findall(r"def (\w+)\(self, (.*)\):", trt.IOutputAllocator.__doc__))
     for name in ("reallocate_output_async", "notify_shape"):
         assert len(inspect.signature(getattr(allocator, name)).parameters) == len(documented[name].split(","))
-    for name in (name for name in dir(trt.IErrorRecorder) if name.islower() and name[0] != "_"):
-        ((_, count, _),) = overloads(getattr(trt.IErrorRecorder, name))
-        assert len(inspect.signature(getattr(recorder, name)).parameters) == count
+    base, code = (
+        trt.IErrorRecorder,
+        trt.ErrorCodeTRT.UNSPECIFIED_ERROR,
+    )  # These calls go through the C++ class.
+    assert base.report_error(recorder, code, "no kernel")
+    base.clear(recorder)
+    assert (base.num_errors(recorder), base.has_overflowed(recorder)) == (1, False)
+    assert base.get_error_code(recorder, 0) == code
 
 
 def test_the_allocator_gives_addresses_and_keeps_its_failure():

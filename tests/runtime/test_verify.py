@@ -76,6 +76,18 @@ def test_the_sample_holds_nothing_of_the_example_inputs():
     assert made[0] == made[1]
 
 
+def test_pytorchs_default_dtype_and_device_do_not_change_the_sample():
+    model = Function(lambda m, x: m.layer(x).float().softmax(-1), layer=linear4bit(nn.Linear(64, 64).half()))
+    lowered = trtquant.lower(model, (torch.ones(4, 64).half(),), target="sm120")
+    plain = lowered._sample()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("meta"):
+            assert lowered._sample() == plain
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_sizes_keep_to_the_guards_and_values_to_what_the_model_takes():
     def forward(m, x, kinds):
         return m.layer(x.log() + m.table(kinds)) * (2 if x.shape[0] % 3 == 0 else 1)
@@ -93,11 +105,19 @@ def test_each_profile_is_verified_with_its_cache_and_adapters(simulated_gpu):
     engine = trtquant.build(model, kv_cache=True, lora_rank=4, self_check=False)
     rows = engine.verify().to_dict()["outputs"]
     assert [(row["call"], row["name"], row["error"]) for row in rows] == [
-        (f"input_ids 1x{tokens}", name, 0)
+        (f"input_ids 1x{tokens}{kernels}", name, 0)
+        for kernels in ("", ", specialized")
         for tokens in (8, 1)
         for name in ("logits", "keys_0_out", "values_0_out")
     ]
-    assert engine._adapters is None
+    assert [step for step, *_ in simulated_gpu.log if step != "cache"] == [
+        "start",
+        "close",
+        "eager",
+        "start",
+        "close",
+    ]
+    assert (engine._adapters, engine._settings["eager_kernels"]) == (None, False)
 
     def ignoring(part):
         class Faulty(Recording):
@@ -137,6 +157,11 @@ def test_a_large_input_and_output_take_little_room_and_every_part_is_seen():
     ("forward", "limits", "reason"),
     [
         (lambda m, x: m.layer(x), {"_BASE_FLOPS": 0, "_FLOPS_PER_BYTE": 1}, "too much time"),
+        (
+            lambda m, x: m.layer(x),
+            {"simulate_with_noise": lambda *_: torch.empty(-1)},
+            "simulating it failed",
+        ),
         (lambda m, x: m.layer(x) * 0, {}, "cannot be told from zeros"),
         (lambda m, x: m.layer((x - 9).log()), {}, "is NaN"),
     ],

@@ -41,6 +41,9 @@ class Recording(SimulatedContext):
     def capture_cuda_graphs(self):
         self.gpu.log.append(("graphs",))
 
+    def specialize_eagerly(self):
+        self.gpu.log.append(("eager",))
+
     def start(self):
         self.gpu.log.append(("start",))
         self.kernels = self.kernels or b"compiled"

@@ -7,7 +7,8 @@ signature to the installed bindings. That test knows TensorRT's objects by the n
 import functools
 import logging
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -42,6 +43,14 @@ class PlanContext:
             self._errors.clear()
             raise RunError(f"TensorRT could not {action} ({reason}).")
 
+    @contextmanager
+    def _raising(self) -> Iterator[None]:
+        """For the bindings that turn a failure into an exception of their own, which gives no reason."""
+        try:
+            yield
+        except RuntimeError as error:
+            self._errors.append(str(error))
+
     def streamable_bytes(self) -> int:
         size = int(self._engine.streamable_weights_size)
         self._check("measure the weights")
@@ -75,6 +84,13 @@ class PlanContext:
         self._config.cuda_graph_strategy = strategy
         self._check("turn on CUDA graphs", self._config.cuda_graph_strategy == strategy)
 
+    def specialize_eagerly(self) -> None:
+        """Only for TensorRT-RTX, which otherwise runs general kernels until a shape's own are compiled."""
+        strategy = self._trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        self._config.dynamic_shapes_kernel_specialization_strategy = strategy
+        is_done = self._config.dynamic_shapes_kernel_specialization_strategy == strategy
+        self._check("specialize its kernels eagerly", is_done)
+
     def start(self) -> None:
         """Creates the execution context, which is when TensorRT-RTX compiles the kernels."""
         self._config.set_execution_context_allocation_strategy(
@@ -96,17 +112,17 @@ class PlanContext:
         return found
 
     def select_profile(self, index: int, stream: Any) -> None:
-        is_done = self._context.set_optimization_profile_async(index, stream.cuda_stream)
+        is_done = False
+        with self._raising():
+            is_done = self._context.set_optimization_profile_async(index, stream.cuda_stream)
         self._check(f"select optimization profile {index}", is_done)
 
     def set_shapes(self, shapes: Mapping[str, Shape]) -> None:
         for name, shape in shapes.items():
             self._check(f"take the shape of {name}", self._context.set_input_shape(name, tuple(shape)))
-        try:
+        unknown = []
+        with self._raising():
             unknown = self._context.infer_shapes()
-        except RuntimeError as error:  # The binding raises if the shapes are invalid together.
-            self._errors.append(str(error))
-            unknown = []
         self._check("infer the shapes", not unknown)
 
     def output_shape(self, name: str) -> Shape | None:
@@ -115,7 +131,8 @@ class PlanContext:
         return None if -1 in (shape := tuple(dims)) else shape
 
     def scratch_bytes(self) -> int:
-        size = int(self._context.update_device_memory_size_for_shapes())
+        # A size of 0 may also mean that it is not known. The upper bound is always enough.
+        size = int(self._context.update_device_memory_size_for_shapes() or self._engine.device_memory_size_v2)
         # NVIDIA does not document whether that includes the memory through which weights are streamed.
         size += self._engine.weight_streaming_scratch_memory_size if self.streamable_bytes() else 0
         self._check("measure the scratch memory")
@@ -166,7 +183,7 @@ def _recorder(trt: Any, errors: list[str]) -> Any:
             errors.append(desc)
             return True  # The error is fatal to the call.
 
-        def num_errors(self) -> int:
+        def get_num_errors(self) -> int:
             return len(errors)
 
         def get_error_code(self, error_index: int) -> Any:

@@ -83,7 +83,7 @@ def bench(engine: Engine, job: Job, model: nn.Module | None) -> dict[str, Any]:
             figures = timing.measure(make(call_of(signature, shapes, "cuda")), *counts, free)
             rows.append({"name": name, "profile": profile, "shapes": shapes, **dataclasses.asdict(figures)})
 
-    engine.configure(cuda_graphs=job.bench["cuda_graphs"])
+    engine.configure(cuda_graphs=job.bench["cuda_graphs"], eager_kernels=True)
     time("engine", lambda call: functools.partial(engine, *call[0], **call[1]), timing.free_gpu_memory())
     engine.unload()
     if model is not None:

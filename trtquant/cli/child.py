@@ -12,6 +12,7 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -102,7 +103,10 @@ def _events(job: Job, child: Popen[bytes], progress: Progress) -> Iterator[Any]:
     with suppress(OSError):  # The child has ended already.
         pickle.dump(job, child.stdin)
         child.stdin.flush()
+    deadline = time.monotonic() + job.seconds
     while True:
+        if time.monotonic() > deadline:
+            raise BuildError(f"it was stopped after {job.seconds:.0f} seconds. Add -v to see where it hangs.")
         has_ended = child.poll() is not None
         try:
             line = lines.get(timeout=_TICK_SECONDS)

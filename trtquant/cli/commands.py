@@ -34,12 +34,18 @@ def run(args: argparse.Namespace) -> int:
 def _doctor(args: argparse.Namespace) -> int:
     # With --gpu the trials replace the self-test, whose crash would end the whole command.
     data = child.run(Job("", "doctor", verbose=args.verbose, self_check=not args.gpu))
-    if args.gpu and data["gpus"]:
+    can_try = any(row["build"] and row["run"] for row in data["targets"])
+    if args.gpu and can_try:
         data["trials"] = trial_table.run_all(verbose=args.verbose)
     trials = trial_table.lines(data) if "trials" in data else []
     output.show(data, [*output.doctor_lines(data), *trials], as_json=args.json)
     if args.gpu and not data["gpus"]:
         raise InputError("doctor --gpu needs a GPU, and PyTorch sees none. The findings above say why.")
+    if args.gpu and not can_try and not data["problems"]:
+        raise InputError(
+            "doctor --gpu builds engines, which this installation cannot. Install the extra that is named "
+            "above, or test a saved engine with trtquant verify."
+        )
     return 1 if data["problems"] or any(row["result"] == "FAILED" for row in data.get("trials", ())) else 0
 
 

@@ -1,5 +1,6 @@
 """``Job``, which holds what a command was asked to do, and the checks of it that do not need torch."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,6 +59,8 @@ class Job:
     simulate: bool = False
     self_check: bool = True
     sample: bool = True
+    seconds: float = math.inf
+    """How long the child may take."""
     weight_streaming: bool = False
     generation: dict[str, Any] = field(default_factory=dict)
 

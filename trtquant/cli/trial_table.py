@@ -1,4 +1,4 @@
-"""``trtquant doctor --gpu``: runs each trial in a process of its own, so that a crash ends only that one."""
+"""``trtquant doctor --gpu``: runs each trial in its own process, so a crash or hang ends only that one."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,12 +9,13 @@ from trtquant.cli.trials import TRIALS
 from trtquant.core.errors import TrtQuantError
 from trtquant.core.wording import aligned
 
-FIGURES = ("fused", "verify_error", "check_error", "first_call_seconds", "engine_ms", "pytorch_ms")
+_TIME_LIMIT = 600
+FIGURES = ("fused", "verify_error", "check_error", "verify_seconds", "engine_ms", "pytorch_ms")
 _HEADINGS = (
     "Fused",
     "Against the simulator",
     "Against eager",
-    "First call, s",
+    "Load and verify, s",
     "Engine, ms",
     "PyTorch fp16, ms",
 )
@@ -25,7 +26,7 @@ def run_all(*, verbose: bool) -> list[dict[str, Any]]:
     for place, name in enumerate(TRIALS, start=1):
         streams.remark(f"Trial {place} of {len(TRIALS)}: {name}\n")
         try:
-            found = child.run(Job(name, "trial", verbose=verbose))
+            found = child.run(Job(name, "trial", verbose=verbose, seconds=_TIME_LIMIT))
         except TrtQuantError as error:
             found = {"result": "FAILED", "reason": str(error)}
         rows.append({"name": name, "reason": None, **dict.fromkeys(FIGURES), **found})

@@ -16,7 +16,7 @@ from trtquant.compiler import resources
 from trtquant.compiler import sample as samples
 from trtquant.compiler.dense_guard import DenseGuard
 from trtquant.compiler.self_check import Budget, Subject, run_self_check
-from trtquant.core.errors import BuildError
+from trtquant.core.errors import BuildError, SimulationError, summary
 from trtquant.core.locking import one_at_a_time
 from trtquant.core.logs import progress
 from trtquant.core.mapped_files import MappedFile
@@ -137,8 +137,18 @@ class Lowered(Runnable):
 
     def _sample(self) -> bytes:
         progress.info("Simulating a sample call")
-        memory = resources.free_memory()
-        return to_bytes(samples.make(self._layers, self._signature, self._needs.weights, memory))
+        try:
+            with torch.device("cpu"):
+                calls = samples.make(
+                    self._layers, self._signature, self._needs.weights, resources.free_memory()
+                )
+        except (
+            SimulationError,
+            MemoryError,
+            RuntimeError,
+        ) as error:  # The plan is built, and must not be lost.
+            raise samples.NoSample(f"simulating it failed ({summary(error, 1)})") from error
+        return to_bytes(calls)
 
     def _self_check(self) -> SelfCheck:
         progress.info("Comparing the network with PyTorch")

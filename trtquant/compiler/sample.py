@@ -27,8 +27,8 @@ _FLOOR, _QUANTIZED_FLOOR, _INTEGER_FLOOR = 0.01, 0.05, 0.125
 _USEFUL = {True: 1.2, False: 0.5}
 """For floats and for integers, the largest limit that an unrelated result would still fail."""
 _BASE_FLOPS, _FLOPS_PER_BYTE = 5e11, 2000
-_ATTEMPTS, _WHOLE_RUNS = 4, 3
-"""How many shapes are tried, and how many simulations may run to their end with no usable result."""
+_EFFORT, _WHOLE_RUN = 9, 3
+"""When to give up. A simulation counts 3 if it runs to its end, and 1 if it fails, which is mostly early."""
 
 
 class NoSample(Exception):
@@ -54,12 +54,12 @@ def _call_in(
     results = [b for b in signature.outputs if b.name not in signature.caches]
     # The error of a few values varies more, so it takes more draws to find its range.
     draws = _MORE_DRAWS if any(math.prod(b.opt_shape) < _FEW_VALUES for b in results) else _DRAWS
-    reason, attempts = "no sizes were found that it accepts", 0
-    most, runs = math.inf, 0
+    reason, most, effort = "no sizes were found that it accepts", math.inf, 0
     for shapes in sample_inputs.small_shapes(signature, profile):
-        if (count := sum(map(math.prod, shapes.values()))) >= most or (attempts := attempts + 1) > _ATTEMPTS:
-            continue
+        count = sum(map(math.prod, shapes.values()))
         for style in sample_inputs.STYLES:
+            if count >= most or effort >= _EFFORT:
+                break
             patterns = sample_inputs.patterns(signature, shapes, style)
             try:
                 if 4 * count * (2 + draws) > memory:
@@ -67,13 +67,11 @@ def _call_in(
                 return _simulated(network, signature, patterns, draws, _Budget(network, flops, memory, draws))
             except _TooLarge as error:
                 reason, most = str(error), count
-                break
             except SimulationError as error:
                 reason = f"the simulator cannot run it on made-up inputs ({summary(error, 1)})"
+                effort += _EFFORT if "does not know" in reason else 1
             except NoSample as error:
-                if (runs := runs + 1) == _WHOLE_RUNS:
-                    raise
-                reason = str(error)
+                reason, effort = str(error), effort + _WHOLE_RUN
     raise NoSample(reason)
 
 

@@ -63,8 +63,9 @@ def patterns(signature: Signature, shapes: Shapes, style: int) -> dict[str, Patt
         elif "mask" in binding.name or dtype == torch.bool:
             values = torch.ones(1, device="cpu")
         else:
-            # Counting along the last axis gives valid tokens and positions, and no index twice.
+            # Counting along the last axis gives valid tokens and positions, and no index twice. In the
+            # first style the count goes on through the batch, so that its rows differ.
             first, period = _INTEGERS[style]
-            values = first + torch.arange(max((1, *shape[-1:])), device="cpu")[:period]
+            values = first + torch.arange(max((count if first else 1, *shape[-1:])), device="cpu")[:period]
         made[binding.name] = Pattern(shape, values.to(dtype))
     return made

@@ -59,7 +59,7 @@ def _perturbed(y: Tensor, layer: Layer, generator: torch.Generator) -> Tensor:
             _FP8_STEP if layer.kind == "ATTENTION_OUTPUT" and any(layer.inputs[4:]) else max(step, _TF32_STEP)
         )
         sizes += sizes.median(-1, keepdim=True).values / 2
-    noise = torch.empty(y.shape).uniform_(-_SHARE * step, _SHARE * step, generator=generator)
+    noise = torch.empty_like(wide).uniform_(-_SHARE * step, _SHARE * step, generator=generator)
     return torch.where(
         y.isfinite(), noise.mul_(sizes).add_(wide).clamp_(limits.min, limits.max).to(y.dtype), y
     )

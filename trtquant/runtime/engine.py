@@ -1,5 +1,6 @@
 """``Engine``, the public class that saves, loads and runs a TensorRT plan."""
 
+import dataclasses
 import numbers
 import os
 import threading
@@ -42,10 +43,8 @@ class Engine(Runnable):
             _manifest.signature, bytes(_files[TOKENIZER].view()) if TOKENIZER in _files else None
         )
         self._manifest, self._files = _manifest, _files
-        self._cuda_graphs = False
-        self._runtime_cache: str | bool = True
-        self._weight_budget: int | None = None
         self._loaded: tuple[Executor, Callable[[], object]] | None = None
+        self.configure()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, as ``copy.deepcopy`` makes of a pipeline, loads the plan for itself."""
@@ -89,6 +88,7 @@ class Engine(Runnable):
         cuda_graphs: bool = False,
         runtime_cache: str | os.PathLike[str] | bool = True,
         weight_budget: int | None = None,
+        eager_kernels: bool = False,
     ) -> None:
         """Sets how the engine runs, and unloads the plan from the GPU until the next call.
 
@@ -101,6 +101,8 @@ class Engine(Runnable):
                 True is a file in the user's cache directory, and False is none. Standard TensorRT has none.
             weight_budget: For an engine built with ``weight_streaming=True``, the bytes of weights to
                 keep on the GPU. The rest is copied there at each call. The default is as many as fit.
+            eager_kernels: Whether TensorRT-RTX compiles the kernels for a new shape before the call. By
+                default it runs general kernels meanwhile. Standard TensorRT compiles nothing at run time.
         """
         if cuda_graphs and (self._signature.caches or self._signature.data_dependent):
             raise InputError(
@@ -121,8 +123,8 @@ class Engine(Runnable):
                 )
             weight_budget = int(weight_budget)
         self.unload()
-        self._cuda_graphs, self._runtime_cache = bool(cuda_graphs), runtime_cache
-        self._weight_budget = weight_budget
+        self._settings: dict[str, Any] = {"cuda_graphs": bool(cuda_graphs), "runtime_cache": runtime_cache}
+        self._settings |= {"weight_budget": weight_budget, "eager_kernels": bool(eager_kernels)}
 
     def unload(self) -> None:
         """Waits for the engine's work, and frees all its GPU memory. The next call loads the plan again."""
@@ -142,13 +144,25 @@ class Engine(Runnable):
 
         It needs the GPU, but not the source model. A mismatch raises no error, so read ``passed`` or print
         the result. It raises ``TrtQuantError`` if the engine has no sample, or cannot run here.
+
+        For dynamic shapes, TensorRT-RTX has general kernels and specialized ones. Such an engine is loaded
+        again to run the second kind, and is left unloaded.
         """
         if SAMPLE not in self._files:
             raise InputError(f"this engine cannot be verified: {NO_SAMPLE}")
         from trtquant.manifest import sample
 
-        calls, executor = sample.from_bytes(bytes(self._files[SAMPLE].view())), self._executor
-        return verify(calls, self._signature, executor.device, executor)
+        calls, settings = sample.from_bytes(bytes(self._files[SAMPLE].view())), self._settings
+        outputs = verify(calls, self._signature, self._executor.device, self._executor).outputs
+        is_dynamic = any(binding.min_shape != binding.max_shape for binding in self._signature.inputs)
+        if is_dynamic and self._manifest.tensorrt.flavour == "rtx" and not settings["eager_kernels"]:
+            self.configure(**settings | {"eager_kernels": True})
+            try:
+                again = verify(calls, self._signature, self._executor.device, self._executor).outputs
+            finally:
+                self.configure(**settings)
+            outputs += tuple(dataclasses.replace(y, call=f"{y.call}, specialized") for y in again)
+        return Verification(outputs)
 
     def __call__(self, /, *inputs: Any, **kwargs: Any) -> Any:
         """Runs on the GPU. It takes the model's arguments, and returns a result of the same structure.
@@ -169,8 +183,7 @@ class Engine(Runnable):
                 self._check_can_run()
                 from trtquant.runtime.loading import load
 
-                settings = self._cuda_graphs, self._runtime_cache, self._weight_budget
-                executor, close = load(self._manifest, self.plan, *settings)
+                executor, close = load(self._manifest, self.plan, **self._settings)
                 # This also runs when the engine is freed, and when Python exits.
                 self._loaded = executor, weakref.finalize(self, close)
             return self._loaded[0]

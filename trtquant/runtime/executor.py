@@ -90,7 +90,7 @@ class Executor:
         self._streams = torch.get_device_module(device)
         self._stream = self._streams.Stream(device)
         self._placeholder = buffers.empty_bytes(0, device)
-        self._lock, self._profile = threading.Lock(), 0
+        self._lock, self._profile, self._is_closed = threading.Lock(), 0, False
         self._layout: _Layout | None = None
         self._graph: _Graph | None = None
 
@@ -99,6 +99,8 @@ class Executor:
         given = {binding.name: inputs[binding.name].detach() for binding in self._signature.inputs}
         self._check_devices(given)
         with self._lock, self._streams.stream(caller := self._streams.current_stream(self.device)):
+            if self._is_closed:
+                raise RunError("another thread unloaded the engine during this call. Call it again.")
             staged = {name: buffers.bindable(x, self.device) for name, x in given.items()}
             held: list[Tensor] = []  # Memory that must not be freed before the caller's stream has waited.
             try:
@@ -125,7 +127,7 @@ class Executor:
                 self._streams.synchronize(self.device)
                 last()
             finally:
-                self._graph = None
+                self._graph, self._is_closed = None, True
                 self._context.close()
 
     def _check_devices(self, inputs: Tensors) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from trtquant.backend import installed
 from trtquant.backend.plan_context import PlanContext
-from trtquant.core.errors import InputError, RunError
+from trtquant.core.errors import InputError, RunError, summary
 from trtquant.core.logs import progress
 from trtquant.core.mapped_files import Buffer
 from trtquant.core.wording import size, spelled
@@ -20,7 +20,13 @@ _LEAST_RESERVE = 512 << 20
 
 
 def load(
-    manifest: Manifest, plan: Buffer, cuda_graphs: bool, runtime_cache: str | bool, weight_budget: int | None
+    manifest: Manifest,
+    plan: Buffer,
+    *,
+    cuda_graphs: bool,
+    runtime_cache: str | bool,
+    weight_budget: int | None,
+    eager_kernels: bool,
 ) -> tuple[Executor, Callable[[], None]]:
     """Returns the executor, and the function that saves the runtime cache and frees the GPU."""
     (device, gpu_name, free), cache = _current_gpu(), None
@@ -35,11 +41,15 @@ def load(
                     streamable - budget, cuda_graphs=cuda_graphs, is_asked=weight_budget is not None
                 )
             context.set_weight_budget(budget)
+        elif weight_budget is not None:
+            raise InputError("TensorRT can stream none of this plan's weights. Leave out weight_budget.")
         if is_rtx and runtime_cache:
             name = f"{manifest.plan_sha256} {gpu_name}"
             cache = KernelCache(context, None if runtime_cache is True else runtime_cache, name)
         if is_rtx and cuda_graphs:
             context.capture_cuda_graphs()
+        if is_rtx and eager_kernels:
+            context.specialize_eagerly()
         context.start()
         capture: Capture = (lambda enqueue: enqueue) if is_rtx else _captured
         executor = Executor(context, manifest.signature, device, capture if cuda_graphs else None)
@@ -90,6 +100,13 @@ def _explaining(manifest: Manifest, free: int) -> Iterator[None]:
 def _captured(enqueue: Callable[[], object]) -> Callable[[], object]:
     """Captures the work on the current stream. Other threads may go on using the GPU meanwhile."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
-        enqueue()
+    try:
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
+            enqueue()
+    except (RuntimeError, RunError) as error:
+        # Ending a capture that TensorRT has broken raises too, and would hide TensorRT's own message.
+        cause = error.__context__ if isinstance(error.__context__, RunError) else error
+        raise RunError(
+            f"this engine cannot be captured as a CUDA graph ({summary(cause)}). Leave out cuda_graphs."
+        ) from error
     return graph.replay
