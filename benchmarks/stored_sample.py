@@ -1,13 +1,15 @@
 """What the stored sample costs, and where its limit lies between a right and a wrong result.
 
-.venv/bin/python benchmarks/stored_sample.py [RECIPE...]
+.venv/bin/python benchmarks/stored_sample.py
 """
 
 import contextlib
 import sys
+import tempfile
+from pathlib import Path
 
 import torch
-from measuring import header, row, timed
+from measuring import Memory, header, in_new_process, row, timed
 from smollm import MODEL
 
 import trtquant
@@ -41,9 +43,29 @@ def figures(recipe):
     return f"{seconds:.0f} s", f"{len(data) / 1e6:.1f} MB", *(f"{error:.2g}" for error in errors)
 
 
+def flux_cost(directory):
+    import flux
+
+    model = flux.load(flux.BLOCKS, directory)
+    lowered = trtquant.lower(model, **flux.call(model), target="sm120")
+    memory = Memory()
+    data, seconds = timed(lowered._sample)
+    sample_peak = memory.peak
+    Memory()  # The mark starts again, above the same size.
+    building = timed(lowered.build, self_check=False, sample=False)[1]
+    sizes = f"{len(data) / 1e6:.1f} MB", *(f"{n / 1e9:.2f} GB" for n in (sample_peak, memory.peak))
+    return f"{seconds:.0f} s", f"{building:.0f} s", *sizes
+
+
 def main():
+    import flux
+
+    with tempfile.TemporaryDirectory() as directory:
+        in_new_process(flux.write_nf4, flux.BLOCKS, Path(directory))
+        header("", "Time", "The builder's time", "Size", "Peak", "The builder's peak")
+        row("Two FLUX blocks, `nf4`", *in_new_process(flux_cost, Path(directory)))
     header("SmolLM2", "Time", "Size", "Limit", "PyTorch", "With one MLP lost", "With the logits shifted")
-    for recipe in sys.argv[1:] or ("nf4", "fp8", "nvfp4"):
+    for recipe in ("nf4", "fp8", "nvfp4"):
         row(f"`{recipe}`", *figures(recipe))
 
 

@@ -99,7 +99,9 @@ def test_no_file_of_a_build_holds_a_path(run, llama, tmp_path):
     assert run(f"onnx {source} --input 1x4 -o out/model.onnx")[0] == 0
     places = [os.fsencode(place) for place in (tmp_path, Path(trtquant.__file__).parent, "site-packages")]
     leaks = {path.name: any(place in path.read_bytes() for place in places) for path in Path("out").iterdir()}
-    assert leaks == dict.fromkeys(["engine.json", "model.plan", "model.tokenizer", "model.onnx"], False)
+    assert leaks == dict.fromkeys(
+        ["engine.json", "model.plan", "model.sample", "model.tokenizer", "model.onnx"], False
+    )
 
 
 @pytest.mark.parametrize("name", ["a\u3000b", "a\xa0b", "it's\ta\\n\n1", "a\u200cb\u202e", "caf\udce9"])

@@ -45,7 +45,7 @@ def broken():
 
 def crashing_builder():
     import trtquant.backend.builder
-    trtquant.backend.builder.build_plan = lambda *_: os.kill(os.getpid(), signal.SIGSEGV)
+    trtquant.backend.builder.build_plan = lambda *_, **__: os.kill(os.getpid(), signal.SIGSEGV)
     return dense()
 
 def killed_while_saving():
