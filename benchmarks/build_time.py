@@ -24,7 +24,7 @@ def our_seconds(recipe, layers=None):
 
     model, call = smollm.quantized(recipe, layers=layers)
     lowered, lowering = timed(lower, model, **call, target="sm120")
-    return lowering, timed(lowered.build)[1]
+    return lowering, timed(lowered.build, sample=False)[1]
 
 
 def main(recipes):

@@ -28,7 +28,7 @@ def ours(is_full, directory):
     def run():
         model = flux.load(flux.FULL if is_full else SMALL, directory)
         stated = inspect(model, target="sm120").build_memory_bytes
-        engine = build(model, **flux.call(model), target="sm120")
+        engine = build(model, **flux.call(model), target="sm120", sample=False)
         engine.save(directory / "engine")
         return stated, engine.report
 

@@ -12,7 +12,17 @@ from trtquant.core.mapped_files import trim_heap
 
 # TensorRT keeps the first logger that it is given, which is Torch-TensorRT's. That one writes to this logger.
 LOGGER = logging.getLogger("torch_tensorrt [TensorRT Conversion Context]")
-_NOT_KERNELS = ("signal", "wait", "shape_call", "allocate", "deallocate", "NoOp", "Constant")
+_NOT_KERNELS = (
+    "signal",
+    "wait",
+    "shape_call",
+    "allocate",
+    "deallocate",
+    "NoOp",
+    "Constant",
+    "ShapeHostToDevice",
+    "DeviceToShapeHost",
+)
 _SUM_OF_PRODUCTS = "sum_of_products"
 _GEMMS = ("gemm", "runtime_fusion", "correlation", "fusion", "CaskConvolution", "CaskGemmConvolution")
 _PACKED_BITS = {"FP4E2M1": 4, "Int4": 4, "FP8": 8, "Int8": 8}
