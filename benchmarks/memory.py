@@ -46,7 +46,7 @@ def smollm_peak():
     model, call = smollm.quantized("nf4")
     size, stated = smollm.checkpoint_bytes(model, "nf4"), inspect(model, target="sm120").build_memory_bytes
     memory = Memory()
-    engine, seconds = timed(build, model, **call, target="sm120")
+    engine, seconds = timed(build, model, **call, target="sm120", sample=False)
     return size, size + memory.peak, seconds, engine.report, stated
 
 

@@ -114,7 +114,7 @@ def check(
     signature = lowered._signature if engine is None else engine._manifest.signature
     maker = SampleMaker(example, signature)
     calls = maker.all(samples)
-    run = lowered.simulate if ran_on == "simulator" else engine or lowered.build()
+    run = lowered.simulate if ran_on == "simulator" else engine or lowered.build(sample=False)
     names = logit_names([binding.name for binding in signature.outputs], model, is_asked=logits)
     if not names and (idle := overrides.keys() & {"top1", "kl"}):
         raise InputError(f"the limit {min(idle)} needs an output named logits. Add --logits.")
