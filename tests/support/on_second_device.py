@@ -293,10 +293,10 @@ def test_an_engine_generates_with_an_adapter_and_unloads_it(engines, tmp_path):
     tuned = adapted(model)
     tuned.save_pretrained(directory := tmp_path / "adapter")
     engine.set_lora(directory)
+    assert engine.verify()
     options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
     ours, theirs = engine.as_module().generate(ids.to(DEVICE), **options), tuned.generate(ids, **options)
     assert error(torch.stack(ours.logits).cpu(), torch.stack(theirs.logits)) < LIMITS["nf4"]
-    assert engine.verify()
     assert {x.device for x in engine._adapters.values()} == {DEVICE}
     caches = [torch.zeros(2, *engine._signature.input("keys_0").max_shape[1:])]
     with pytest.raises(trtquant.TrtQuantError, match="is written in place, so it must be on second:0"):
