@@ -10,6 +10,7 @@ from trtquant.formats import ActivationQuant, QuantizedWeight
 from trtquant.ops.forms import Forms
 from trtquant.ops.planning import Cost, Use
 
+NO_FP8_BLOCKS = "needs FP8 in blocks with float scales, which standard TensorRT does not document"
 _UNCONFIRMED = "Whether standard TensorRT keeps this weight packed is unconfirmed. A build checks its size."
 
 

@@ -8,7 +8,7 @@ would be rounded, or would underflow for small weights. The cast does not preven
 from torch import Tensor
 
 from trtquant.backend.torch_trt import trt
-from trtquant.converters.lowerings.base import Lowering, forms_of
+from trtquant.converters.lowerings.base import NO_FP8_BLOCKS, Lowering, forms_of
 from trtquant.converters.net import DataType, ITensor, Net
 from trtquant.core.target import Target
 from trtquant.formats import Element, QuantizedWeight
@@ -49,7 +49,7 @@ class Fp4Dequantize(Lowering):
         if reason := _refusal(weight, use.target):
             return reason
         if forms_of(use).is_standard:
-            return "needs FP8 in blocks with float scales, which standard TensorRT does not document"
+            return NO_FP8_BLOCKS
         return "needs more than one row" if weight.count == weight.stored_shape[-1] else None
 
     def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:

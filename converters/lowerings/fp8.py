@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from trtquant.backend.torch_trt import trt
-from trtquant.converters.lowerings.base import Lowering, forms_of, has_row_scales
+from trtquant.converters.lowerings.base import NO_FP8_BLOCKS, Lowering, forms_of, has_row_scales
 from trtquant.converters.net import DataType, ITensor, Net
 from trtquant.core.target import Target
 from trtquant.formats import Element, QuantizedWeight
@@ -46,7 +46,7 @@ class Fp8Dequantize(Lowering):
         if reason := _refusal(weight, use.target):
             return reason
         if forms_of(use).is_standard:
-            return "needs FP8 in blocks with float scales, which standard TensorRT does not document"
+            return NO_FP8_BLOCKS
         if weight.skip or weight.count % weight.block:
             return "needs whole blocks"
         if (1, 1) in _blocks(weight):

@@ -93,15 +93,12 @@ def _version(name: str) -> str | None:
 def _packages(requirements: list[tuple[Requirement, str]], versions: _Facts) -> Iterator[Finding]:
     flavours = [name for name in _FLAVOURS if versions.get(name)]
     # An extra whose Torch-TensorRT is installed needs its other packages too.
-    needed = {"", *(extra for requirement, extra in requirements if requirement.name in flavours)}
-    for requirement, is_needed in {
-        r: any((r, extra) in requirements for extra in needed) for r, _ in requirements
-    }.items():
-        version, cure = (
-            versions[requirement.name],
-            shell_commands.command(["pip", "install", str(requirement)]),
-        )
-        if version is None and is_needed:
+    extras = {"", *(extra for requirement, extra in requirements if requirement.name in flavours)}
+    needed = {requirement for requirement, extra in requirements if extra in extras}
+    for requirement in dict(requirements):
+        version = versions[requirement.name]
+        cure = shell_commands.command(["pip", "install", str(requirement)])
+        if version is None and requirement in needed:
             yield f"{requirement.name} is not installed", cure
         elif version is not None and not requirement.specifier.contains(version, prereleases=True):
             yield f"{requirement.name} is {version}, but trtquant needs {requirement.specifier}", cure

@@ -9,7 +9,6 @@ from trtquant.cli.job import Job
 from trtquant.core.logs import progress
 from trtquant.core.paths import expanded
 from trtquant.runtime.base import Runnable
-from trtquant.runtime.engine import Engine
 from trtquant.runtime.generation import tokenizers
 
 
@@ -26,7 +25,5 @@ def generate(model: Runnable, job: Job, send: Callable[[str], object]) -> dict[s
     progress.info("Generating")
     on_text = send if asked["streams"] else None
     completions = model._complete(prompts, asked["chat"], tokenizer or None, on_text, asked["options"])
-    if isinstance(model, Engine):
-        model.unload()  # This saves the runtime cache.
     pairs = zip(asked["prompts"], completions, strict=True)
     return {"completions": [{"prompt": prompt, **vars(completion)} for prompt, completion in pairs]}

@@ -34,9 +34,7 @@ def do(job: Job, send_text: Callable[[str], object]) -> dict[str, Any]:
     if job.command == "generate":
         return generate(engine, job, send_text)
     progress.info("Running the sample")
-    result = engine.verify().to_dict()
-    engine.unload()
-    return result
+    return engine.verify().to_dict()
 
 
 def _require_compiler() -> None:

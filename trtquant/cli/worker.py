@@ -1,5 +1,6 @@
 """The child process: runs one job, and reports progress and the result to the parent. See ``child.py``."""
 
+import gc
 import io
 import json
 import logging
@@ -88,5 +89,7 @@ def _work(job: Job, send_text: Callable[[str], object]) -> dict[str, Any]:
 
 if __name__ == "__main__":
     main()
+    if "trtquant.runtime.loading" in sys.modules:
+        gc.collect()  # An engine saves its runtime cache when it is freed.
     sys.stdout.flush()
     os._exit(0)  # Unloading PyTorch and TensorRT takes seconds, and there is nothing left to save.

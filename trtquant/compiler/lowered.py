@@ -142,11 +142,8 @@ class Lowered(Runnable):
                 calls = samples.make(
                     self._layers, self._signature, self._needs.weights, resources.free_memory()
                 )
-        except (
-            SimulationError,
-            MemoryError,
-            RuntimeError,
-        ) as error:  # The plan is built, and must not be lost.
+        # The plan is built by now, and must not be lost.
+        except (SimulationError, MemoryError, RuntimeError) as error:
             raise samples.NoSample(f"simulating it failed ({summary(error, 1)})") from error
         return to_bytes(calls)
 

@@ -46,26 +46,22 @@ def _shape(binding: Binding, length: float, rules: Sequence[Rule]) -> tuple[int,
 
 def patterns(signature: Signature, shapes: Shapes, style: int) -> dict[str, Pattern]:
     generator, made = torch.Generator().manual_seed(style), {}
-    adapters = (
-        {name for pair in signature.lora.layers.values() for name in vars(pair).values()}
-        if signature.lora
-        else ()
-    )
+    adapters = signature.lora.names if signature.lora else ()
     for binding in signature.inputs:
         shape, dtype = shapes[binding.name], getattr(torch, binding.dtype)
         count = max(1, min(_PERIOD, math.prod(shape)))
         if dtype.is_floating_point:
-            values = torch.randn(count, generator=generator, dtype=torch.float32, device="cpu")
+            values = torch.randn(count, generator=generator, dtype=torch.float32)
             if binding.name in adapters:  # An adapter then changes its layer's result by about a tenth.
                 values *= 0.3 / math.sqrt(math.prod(shape[1:]))
             elif style:
                 values = values.sigmoid()
         elif "mask" in binding.name or dtype == torch.bool:
-            values = torch.ones(1, device="cpu")
+            values = torch.ones(1)
         else:
             # Counting along the last axis gives valid tokens and positions, and no index twice. In the
             # first style the count goes on through the batch, so that its rows differ.
             first, period = _INTEGERS[style]
-            values = first + torch.arange(max((count if first else 1, *shape[-1:])), device="cpu")[:period]
+            values = first + torch.arange(max((count if first else 1, *shape[-1:])))[:period]
         made[binding.name] = Pattern(shape, values.to(dtype))
     return made

@@ -31,3 +31,8 @@ class LoraInputs:
     layers: dict[str, LoraPair]
     routes: dict[str, Route]
     """Keyed by the layer's name in the original checkpoint."""
+
+    @property
+    def names(self) -> set[str]:
+        """The names of all the engine's inputs that hold a LoRA matrix."""
+        return {name for pair in self.layers.values() for name in (pair.down, pair.up)}

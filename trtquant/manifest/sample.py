@@ -76,7 +76,9 @@ def _distance(actual: Tensor, expected: Tensor, counts: list[int]) -> float:
     error = math.hypot(_rms(ours - theirs), _rms(centres[0] - centres[1]) / max(offset, typical))
     # The rounding noise of a deep 4-bit model is nearly as large as the error of an output of zeros. So an
     # output that varies less than it should has its error raised by that factor.
-    return error * max(1.0, _rms(theirs) / _rms(ours)) if ours.any() else math.inf if theirs.any() else error
+    if not ours.any():
+        return math.inf if theirs.any() else error
+    return error * max(1.0, _rms(theirs) / _rms(ours))
 
 
 def _rms(x: Tensor) -> float:

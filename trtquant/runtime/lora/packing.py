@@ -39,7 +39,7 @@ def packed(
         raise InputError(f"strength is {strength!r:.60}. Give a number, or one for each adapter.")
     if len(alphas) != len(adapters) or not all(x is None or _is_number(x) for x in alphas):
         raise InputError(f"alpha is {alpha!r:.60}. Give a number, or a number or None for each adapter.")
-    names = {name for inputs in lora.layers.values() for name in (inputs.down, inputs.up)}
+    names = lora.names
     bindings = (binding for binding in signature.inputs if binding.name in names)
     matrices = {b.name: torch.zeros(b.max_shape, dtype=getattr(torch, b.dtype)) for b in bindings}
     shapes = {name: [len(matrices[s.up]), *matrices[s.down].shape[1:]] for name, s in lora.layers.items()}
