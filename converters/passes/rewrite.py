@@ -79,8 +79,7 @@ class Record:
 
     def pack(self, module: GraphModule, settings: Any) -> None:
         """Runs the pass directly. Among Torch-TensorRT's passes, each changed node would be traced again."""
-        if is_quantized(module):
-            _pack(module, settings, self)
+        _pack(module, settings, self)
         module.meta[_PACKED] = True
 
 

@@ -18,7 +18,7 @@ from trtquant.compiler.lowered import Lowered
 from trtquant.compiler.self_check import Subject
 from trtquant.compiler.size_guards import SizeGuards
 from trtquant.converters.passes import boundary_types
-from trtquant.converters.passes.rewrite import NARROWS_DOUBLES, Record, packed_layers
+from trtquant.converters.passes.rewrite import NARROWS_DOUBLES, Record, is_quantized, packed_layers
 from trtquant.core.errors import InputError
 from trtquant.core.logs import progress
 from trtquant.core.target import Target
@@ -45,6 +45,8 @@ class Extras:
     origin: Origin | None = None
     tokenizer: bytes | None = None
     least_rows: int | None = None
+    is_block: bool = False
+    """Whether the weights are inputs of the graph. Such a graph need not hold anything quantized."""
 
 
 def lower_program(
@@ -68,9 +70,10 @@ def lower_program(
         boundary.check_boundary(module)
         builder.check_types(module, target)
         types = boundary_types.rewrite(module)
-        record.pack(module, settings)
+        if extras.is_block or is_quantized(module):
+            record.pack(module, settings)
         module = definition.run_passes(module, settings)
-        if not record.layers:
+        if not (record.layers or extras.is_block):
             raise InputError(
                 "nothing quantized takes part in this call, so the engine would be an ordinary dense one. "
                 "Quantize the model first, or use torch_tensorrt.compile."

@@ -39,6 +39,10 @@ class QuantizedLayer:
     weight_error: float = 0.0
     requantized_from: str | None = None
     """The original format of a requantized weight. ``weight_error`` is the error that this added."""
+    input_scale: Tensor | None = None
+    """One float32 that replaces the calibrated scale of ``activation``, as an input of the plan."""
+    rounding_scale: Tensor | None = None
+    """The same for ``weight_rounding``."""
 
     def __post_init__(self) -> None:
         columns, size = self.weight.shape[-1], self.rotation
@@ -74,7 +78,8 @@ class QuantizedLayer:
         return torch.matmul(x.unflatten(-1, (-1, self.rotation)), hadamard(self.rotation).to(x)).flatten(-2)
 
     def tensors(self) -> list[Tensor]:
-        return [*self.weight.tensors(), *integer_view(self.multiplier), *integer_view(self.order)]
+        vectors = self.multiplier, self.order, self.input_scale, self.rounding_scale
+        return [*self.weight.tensors(), *(view for vector in vectors for view in integer_view(vector))]
 
 
 def multiplier(scale: Tensor | None) -> Tensor | None:

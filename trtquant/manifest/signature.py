@@ -127,6 +127,12 @@ class Signature:
 
     An empty dict marks a default that JSON cannot hold.
     """
+    operands: dict[str, str] = field(default_factory=dict)
+    """For a block's plan: the network's inputs that read packed weights, each with the path of its argument.
+
+    They are not among ``inputs`` or ``paths``. Their shapes are fixed, and their dtypes may be ones that
+    PyTorch lacks, so only their addresses are bound.
+    """
 
     def __post_init__(self) -> None:
         for guard in self.guards:

@@ -18,7 +18,7 @@ def linear(x: Tensor, weight: list[Tensor], bias: Tensor | None, spec: str) -> T
     planned = PlannedLayer.assemble(spec, weight)
     x = planned.layer.transformed(x)
     if planned.activation is not None:
-        x = planned.activation.apply(x)
+        x = planned.activation.apply(x, planned.layer.input_scale)
     return torch.nn.functional.linear(x, planned.decoded(x.dtype), bias)
 
 

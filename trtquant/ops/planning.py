@@ -82,7 +82,7 @@ class PlannedLayer:
     def decoded(self, dtype: torch.dtype) -> Tensor:
         values = self.layer.weight.decode().to(dtype)
         rounding = kept(self.layer.weight_rounding, self.target)
-        return values if rounding is None else rounding.apply(values)
+        return values if rounding is None else rounding.apply(values, self.layer.rounding_scale)
 
     def spec(self) -> str:
         prefer = (self.target and self.target.prefer) or "size"

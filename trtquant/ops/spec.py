@@ -24,6 +24,8 @@ from trtquant.manifest.signature import dtype_name
 
 SPEC_VERSION = 1
 """Increase this if an earlier release would misread a new spec."""
+_OPTIONAL = ("first_rank", "input_scale", "rounding_scale")
+"""These fields are written only if they are set, because release 0.1.0 does not know them."""
 _EXPORT_AGAIN = "Prepare and export the model again."
 
 
@@ -65,7 +67,6 @@ class _Activation(BaseModel, strict=True):
     bounds: tuple[int, int] = Field(strict=False)
     outliers: float
     first_rank: int | None = None
-    """Written only if it is set, because release 0.1.0 does not know this field."""
 
 
 class _Layer(BaseModel, strict=True):
@@ -81,6 +82,8 @@ class _Layer(BaseModel, strict=True):
     order: _Dtype | None
     activation: _Activation | None
     weight_rounding: _Activation | None
+    input_scale: _Dtype | None = None
+    rounding_scale: _Dtype | None = None
 
 
 class LayerSpec(_Layer):
@@ -122,7 +125,7 @@ def saved(value: Any) -> Any:
     if isinstance(value, Tensor):
         return dtype_name(value.dtype)
     fields = {name: getattr(value, name) for name in _SCHEMAS[type(value)].model_fields}
-    return {name: field for name, field in fields.items() if name != "first_rank" or field is not None}
+    return {name: field for name, field in fields.items() if name not in _OPTIONAL or field is not None}
 
 
 @functools.lru_cache(maxsize=4096)
