@@ -3,7 +3,6 @@
 The reference is a copy that shares the model's tensors, so the user's model is left unchanged.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -74,7 +73,7 @@ def make(model: nn.Module | ExportedProgram, target: Target, wanted: ReferenceKi
         if isinstance(module, PackedWeight):
             copies[id(module)] = PackedWeight(module.found(), target)
         else:
-            copies[id(module)] = Quantize(dataclasses.replace(module.planned, target=target))
+            copies[id(module)] = module.replanned(target=target)
     _refuse_impossible(wanted, uses_reader=bool(packed))
     copying.switch_off_caches(model, copies)
     new = copying.copied(model, copies, {})

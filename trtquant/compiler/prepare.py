@@ -23,15 +23,17 @@ from trtquant.core.errors import InputError
 from trtquant.core.options import Options
 from trtquant.core.target import Target
 from trtquant.core.wording import some
+from trtquant.formats import QuantizedWeight
+from trtquant.formats.zero_scales import with_positive_block_scales
 from trtquant.manifest.report import LayerReport
 from trtquant.ops import modules
 from trtquant.ops.modules import PackedLinear, PackedWeight, Quantize
-from trtquant.ops.planning import Consumer, choose_lowering
+from trtquant.ops.planning import Consumer, Cost, Use, choose_lowering
 from trtquant.readers.comfy_kitchen import is_comfy
 from trtquant.readers.modelopt_quantizer import NotCalibrated
 from trtquant.readers.results import Bypassed, InGraph, Linear, Packed, Tensors
 
-PENDING = "pending"
+PENDING, IN_PYTORCH = "pending", "pytorch"
 _PENDING_NOTE = "The model's own code calls this quantizer, so it gets its lowering after export."
 _NO_CACHE = "The model is exported with use_cache=False, so it returns no KV cache."
 
@@ -44,8 +46,11 @@ class Prepared:
     needs: Needs
 
 
-def prepare(model: nn.Module, options: Options) -> Prepared:
-    survey = _Survey(model, options)
+def prepare(model: nn.Module, options: Options, *, for_blocks: bool = False) -> Prepared:
+    """With ``for_blocks``, the copy is to be run and not exported: its KV caches stay on, and its layers'
+    rows have the lowering ``IN_PYTORCH``, since a block's plan chooses its own.
+    """
+    survey = _Survey(model, options, for_blocks)
     for path, module in model.named_modules():
         if module not in survey.absorbed:
             survey.visit(path, module)
@@ -58,12 +63,36 @@ def prepare(model: nn.Module, options: Options) -> Prepared:
         notes.append(f"{some(list(survey.uncalibrated))}: not calibrated, so a call must not reach them.")
     notes += survey.requantizer.notes()
     copies = survey.copies
-    notes += [_NO_CACHE] if copying.switch_off_caches(model, copies) and not options.kv_cache else []
+    if not for_blocks and copying.switch_off_caches(model, copies) and not options.kv_cache:
+        notes.append(_NO_CACHE)
     prepared = copying.copied(model, copies, survey.classes)
     for module, edit in survey.edits:
         edit(copies[id(module)])
     needs = Needs(survey.packed_bytes + _dense_bytes(prepared), survey.copied_bytes, len(survey.rows))
     return Prepared(prepared, tuple(survey.rows), tuple(dict.fromkeys(notes)), needs)
+
+
+class _InPyTorch:
+    """Stands for the lowerings where none has to be chosen. Choosing would read every weight's scales."""
+
+    name, decodes = IN_PYTORCH, False
+
+    def refusal(self, weight: QuantizedWeight, use: Use) -> None:
+        return None
+
+    def cost(self, weight: QuantizedWeight, use: Use) -> Cost:
+        return Cost(weight.nbytes)
+
+
+def _with_positive_scales(packed: Packed) -> Packed:
+    """A plan that takes an NVFP4 weight as an input needs positive block scales, and cannot mend them."""
+    weight = with_positive_block_scales(packed.layer.weight)
+    if weight is packed.layer.weight:
+        return packed
+    outside = packed.outside and dataclasses.replace(packed.outside, weight=weight)
+    return dataclasses.replace(
+        packed, layer=dataclasses.replace(packed.layer, weight=weight), outside=outside
+    )
 
 
 def _refuse_call(message: str, *_: object) -> NoReturn:
@@ -79,8 +108,8 @@ def _dense_bytes(model: nn.Module) -> int:
 class _Survey:
     """Visits the model's modules, and collects the replacements for its copy and the rows of the report."""
 
-    def __init__(self, model: nn.Module, options: Options) -> None:
-        self.model, self.target = model, options.gpu
+    def __init__(self, model: nn.Module, options: Options, for_blocks: bool) -> None:
+        self.model, self.target, self.for_blocks = model, options.gpu, for_blocks
         self.requantizer = Requantizer(model, options)
         self.packed_bytes = self.copied_bytes = 0
         self.counted: dict[int, object] = {}
@@ -130,10 +159,9 @@ class _Survey:
     def _already_prepared(self, path: str, module: PackedWeight | Quantize) -> None:
         """Retargets a module that ``load`` or an earlier ``prepare`` made, under its present path."""
         if isinstance(module, Quantize):
-            name = path.replace(f".{modules.HOLDER}", ".").removesuffix("_quantizer")
-            planned = dataclasses.replace(module.planned, name=name, target=self.target)
-            self.copies[id(module)] = Quantize(planned)
-            self.rows.append(planned.report())
+            new = module.replanned(name=modules.layer_name(path, module), target=self.target)
+            self.copies[id(module)] = new
+            self.rows.append(new.planned.report())
             return
         parent, _, holder = path.rpartition(".")
         owner, attribute = self.model.get_submodule(parent), holder.removeprefix(modules.HOLDER)
@@ -174,18 +202,24 @@ class _Survey:
             packed = self.requantizer.linear(packed)
         layer = packed.layer if consumer == "linear" else dataclasses.replace(packed.layer, activation=None)
         target = self.target.inheriting(prepared_for)
-        row = choose_lowering(layer, target, consumer, packed.dtype, LOWERINGS)[1]
+        if self.for_blocks:
+            row = choose_lowering(layer, target, consumer, packed.dtype, [_InPyTorch()])[1]
+            row = dataclasses.replace(row, bytes_read=None, bytes_written=None, fp16_bytes=None)
+        else:
+            row = choose_lowering(layer, target, consumer, packed.dtype, LOWERINGS)[1]
         self.rows.append(self.requantizer.advised(row))
         if id(layer.weight) not in self.counted:  # A tied weight counts once.
             self.counted[id(layer.weight)] = layer.weight
             self.packed_bytes += row.nbytes
-            self.copied_bytes += BY_NAME[row.lowering].copied_bytes(layer.weight, row.nbytes)
+            if not self.for_blocks:
+                self.copied_bytes += BY_NAME[row.lowering].copied_bytes(layer.weight, row.nbytes)
         if is_comfy(packed.original):
-            for module, name in ((self.model, "model"), (owner, owner_name)):
+            root = [] if self.for_blocks else [(self.model, "model")]
+            for module, name in (*root, (owner, owner_name)):
                 self.edits.append(
                     (module, functools.partial(comfy_inputs.intercept, name=name, target=self.target))
                 )
-        return PackedWeight(packed, target)
+        return PackedWeight(_with_positive_scales(packed), target)
 
 
 def holds_bytes(model: nn.Module) -> bool:

@@ -11,6 +11,8 @@ from trtquant.formats.activation import ActivationQuant
 from trtquant.formats.weight import SAME_CHECKPOINT, QuantizedWeight, integer_view
 
 MAX_ROTATION = 4096
+VECTORS = ("multiplier", "order", "input_scale", "rounding_scale")
+"""The fields whose tensors follow the weight's, in this order."""
 
 
 @dataclass(frozen=True)
@@ -78,8 +80,10 @@ class QuantizedLayer:
         return torch.matmul(x.unflatten(-1, (-1, self.rotation)), hadamard(self.rotation).to(x)).flatten(-2)
 
     def tensors(self) -> list[Tensor]:
-        vectors = self.multiplier, self.order, self.input_scale, self.rounding_scale
-        return [*self.weight.tensors(), *(view for vector in vectors for view in integer_view(vector))]
+        return [
+            *self.weight.tensors(),
+            *(view for name in VECTORS for view in integer_view(getattr(self, name))),
+        ]
 
 
 def multiplier(scale: Tensor | None) -> Tensor | None:

@@ -38,6 +38,21 @@ def with_positive_scales(weight: QuantizedWeight, dtype: torch.dtype = torch.flo
     )
 
 
+def with_positive_block_scales(weight: QuantizedWeight) -> QuantizedWeight:
+    """Does the same for an NVFP4 weight, but keeps its layout. Any other weight is returned as it is."""
+    scales = weight.scales
+    if weight.element is not Element.FP4 or isinstance(scales, Tensor) or scales.element is not Element.FP8:
+        return weight
+    is_plain = scales.blocks == 1 and not scales.skip and weight.is_symmetric
+    if not is_plain or weight.block % 2 or weight.count % weight.block or weight.codes.is_meta:
+        return weight  # TensorRT's FP4 type cannot hold it.
+    least = int(scales.codes.view(torch.int8).amin())
+    if least > 0 and scales.code_values()[least] * scales.decoded_scales() > 0:
+        return weight
+    positive = with_positive_scales(dataclasses.replace(weight, high_first=False))
+    return dataclasses.replace(positive, high_first=weight.high_first)
+
+
 def _nested(scales: QuantizedWeight, is_zero: Tensor) -> QuantizedWeight:
     """Replaces the zeros in NVFP4's block scales, which are FP8 codes with one global scale."""
     assert isinstance(scales.scales, Tensor)

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import math
+import sys
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +16,9 @@ from torch._compile import _disable_dynamo
 from trtquant.core.errors import InputError
 from trtquant.core.target import Target
 from trtquant.core.wording import dims
+from trtquant.formats import ActivationQuant, QuantizedLayer
+from trtquant.formats.activation import LEAST_SCALE
+from trtquant.formats.layer import VECTORS
 from trtquant.ops import library as ops
 from trtquant.ops.packed_tensor import packed_tensor
 from trtquant.ops.planning import PlannedActivation, PlannedLayer
@@ -27,6 +32,8 @@ NOTES = "_trtquant_notes"
 """The attribute of a model in which ``load`` stores its notes for the report."""
 ORIGIN = "_trtquant_origin"
 """The attribute that holds a Hugging Face checkpoint's quantization method and directory, for ``check``."""
+_HOOK_KEY = -1
+"""The key of our hooks in a module's tables. Dynamo guards on keys, and PyTorch's differ for every hook."""
 
 
 class PackedWeight(nn.Module):
@@ -34,31 +41,35 @@ class PackedWeight(nn.Module):
 
     def __init__(self, packed: Packed, target: Target | None) -> None:
         super().__init__()
-        self._spec = PlannedLayer(packed.layer, target).spec()
-        self._outside_spec = packed.outside and PlannedLayer(packed.outside, target).spec()
         self.target, self._dtype, self._transposed = target, packed.dtype, packed.transposed
         self._shape = packed.layer.weight.shape[:: -1 if packed.transposed else 1]
         # Wrapped in a function, so that export does not treat the source's tensor as part of the model.
         self._original = functools.partial(_identity, packed.original)
         self._class_matters = is_comfy(packed.original)
-        tensors = packed.layer.tensors()
-        self._parts = [f"part{i}" for i in range(len(tensors))]
-        for name, tensor in zip(self._parts, tensors, strict=True):
-            self.register_buffer(name, tensor)
+        self._hold(packed.layer, packed.outside)
+        self._found_specs = self._spec, packed.outside and self._outside_spec
 
     @property
     def name(self) -> str:
-        return str(read_spec(self._spec).name)
+        return str(read_spec(self._found_specs[0]).name)
 
     def found(self) -> Packed:
         """Rebuilds the reader's result, so that the model can be prepared again with other options."""
-        layer = read_spec(self._spec).layer(self._tensors())
-        outside = read_spec(self._outside_spec).layer(self._tensors()) if self._outside_spec else None
+        spec, outside_spec = self._found_specs
+        layer = read_spec(spec).layer(self._tensors())
+        outside = read_spec(outside_spec).layer(self._outside_tensors()) if outside_spec else None
         return Packed(layer, self._dtype, self._transposed, self._original(), outside)
+
+    def make_generic(self, name: str) -> None:
+        """Leaves only this name and the layout in the ops' specs. ``found`` still gives the whole layer."""
+        packed = renamed(self.found(), name)
+        self._hold(_generic(packed.layer), packed.outside and _generic(packed.outside))
+        # Dynamo makes one input of a tensor object that two layers hold.
+        self._buffers.update({key: part.detach() for key, part in self.named_buffers()})
 
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """The matmul as the weight's own layer computes it."""
-        return self._linear(x, bias, self._spec)
+        return _linear(x, self._tensors(), bias, self._spec)
 
     def tensor(self) -> Tensor:
         """The tensor that the model's code receives when it reads the weight attribute."""
@@ -69,21 +80,28 @@ class PackedWeight(nn.Module):
         return packed_tensor(self, self._original(), self._shape, self._dtype, self._tensors()[0].device)
 
     def dense(self) -> Tensor:
-        weight: Tensor = ops.DEQUANTIZE(self._tensors(), self._dtype, self._outside_spec or self._spec)
+        weight: Tensor = ops.DEQUANTIZE(self._outside_tensors(), self._dtype, self._outside_spec)
         return weight.t() if self._transposed else weight
 
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """Computes ``linear(x, weight, bias)`` for code outside the weight's own layer."""
         if self._transposed or len(self._shape) != 2 or not self._dtype.is_floating_point:
             return nn.functional.linear(x, self.dense(), bias)
-        return self._linear(_under_autocast(x), bias, self._outside_spec or self._spec)
+        return _linear(_under_autocast(x), self._outside_tensors(), bias, self._outside_spec)
 
     def extra_repr(self) -> str:
         return f"{dims(self._shape)}, format={read_spec(self._spec).weight.format}"
 
-    def _linear(self, x: Tensor, bias: Tensor | None, spec: str) -> Tensor:
-        y: Tensor = ops.LINEAR(x, self._tensors(), None if bias is None else _cast(bias, x.dtype), spec)
-        return y
+    def _hold(self, layer: QuantizedLayer, outside: QuantizedLayer | None) -> None:
+        """Sets the buffers and the specs. Interning makes Dynamo's guard on a spec quick."""
+        for i, tensor in enumerate(layer.tensors()):
+            self.register_buffer(f"part{i}", tensor)
+        self._spec = sys.intern(PlannedLayer(layer, self.target).spec())
+        self._outside_spec = sys.intern(PlannedLayer(outside, self.target).spec()) if outside else self._spec
+        vectors = [name for name in VECTORS if getattr(layer, name) is not None]
+        is_shared = [getattr(outside or layer, name) is not None for name in vectors]
+        is_shared = [True] * (len(self._buffers) - len(vectors)) + is_shared
+        self._outside_parts = tuple(itertools.compress(self._buffers, is_shared))
 
     @_disable_dynamo
     def _refuse_dynamo(self) -> None:
@@ -97,7 +115,10 @@ class PackedWeight(nn.Module):
         )
 
     def _tensors(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self._parts]
+        return list(self._buffers.values())  # type: ignore[arg-type]
+
+    def _outside_tensors(self) -> list[Tensor]:
+        return [self._buffers[name] for name in self._outside_parts]  # type: ignore[misc]
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         """Refuses to load. The source model shares these buffers, and they lack the input's scale."""
@@ -152,13 +173,35 @@ class PackedLinear(nn.Linear):
 class Quantize(nn.Module):
     """An activation quantizer that is not part of a linear layer."""
 
-    def __init__(self, planned: PlannedActivation) -> None:
+    scale: Tensor | None
+
+    def __init__(self, planned: PlannedActivation, scales: Tensor | None = None) -> None:
+        """``scales`` is for a quantizer with several calibrated scales, which a spec cannot hold."""
         super().__init__()
         self.planned, self._spec = planned, planned.spec()
+        self.register_buffer("scale", scales, persistent=False)
+
+    def replanned(self, **changes: Any) -> "Quantize":
+        """A new module, with these changes to ``planned``."""
+        scales = self.scale if self.planned.activation.scale is None else None
+        return Quantize(dataclasses.replace(self.planned, **changes), scales)
+
+    def make_generic(self, name: str, device: torch.device) -> None:
+        """Leaves only this name and the format in the op's spec. ``planned`` stays as it is."""
+        activation, scale = _without_scale(self.planned.activation, device)
+        assert activation is not None
+        self._spec = sys.intern(PlannedActivation(name, "", activation, self.planned.target).spec())
+        self.scale = self.scale if scale is None else scale
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = ops.QUANTIZE(x, None, self._spec)
+        y: Tensor = ops.QUANTIZE(x, self.scale, self._spec)
         return y
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Shows ``fn`` the scale as integers, so that it can be moved but not rounded."""
+        if self.scale is not None:
+            self.scale = fn(self.scale.view(torch.int32)).view(torch.float32)
+        return self
 
 
 def install(module: nn.Module, weights: dict[str, PackedWeight], base: type[nn.Module] | None = None) -> None:
@@ -195,10 +238,19 @@ def surround(module: nn.Module, name: str, around: Around, target: Target | None
             added.append(Quantize(PlannedActivation(f"{name}.{side}", around.source, activation, target)))
             module._modules[f"packed_{side}_quantizer"] = added[-1]
     if around.input is not None:
-        module.register_forward_pre_hook(_quantize_input, prepend=True)
+        _prepend(module._forward_pre_hooks, _quantize_input)
     if around.output is not None:
-        module.register_forward_hook(_quantize_output, prepend=True)
+        _prepend(module._forward_hooks, _quantize_output)
     return added
+
+
+def layer_name(path: str, module: PackedWeight | Quantize) -> str:
+    """The report's name for the module at this path. It is empty for the root's own ``weight``."""
+    parent, _, own = path.rpartition(".")
+    own = own.removeprefix(HOLDER)
+    if isinstance(module, Quantize):
+        own = own.removesuffix("_quantizer")
+    return parent if own == "weight" else f"{parent}.{own}".removeprefix(".")
 
 
 def float_type(model: nn.Module) -> torch.dtype:
@@ -218,6 +270,43 @@ def float_type(model: nn.Module) -> torch.dtype:
 def renamed(packed: Packed, name: str) -> Packed:
     outside = packed.outside and dataclasses.replace(packed.outside, name=f"{name}.weight")
     return dataclasses.replace(packed, layer=dataclasses.replace(packed.layer, name=name), outside=outside)
+
+
+def _generic(layer: QuantizedLayer) -> QuantizedLayer:
+    activation, input_scale = _without_scale(layer.activation, layer.weight.codes.device)
+    rounding, rounding_scale = _without_scale(layer.weight_rounding, layer.weight.codes.device)
+    return dataclasses.replace(
+        layer,
+        source="",
+        note="",
+        exact=True,
+        weight_error=0.0,
+        requantized_from=None,
+        activation=activation,
+        input_scale=input_scale,
+        weight_rounding=rounding,
+        rounding_scale=rounding_scale,
+    )
+
+
+def _without_scale(
+    quantizer: ActivationQuant | None, device: torch.device
+) -> tuple[ActivationQuant | None, Tensor | None]:
+    """Moves a calibrated scale to a tensor, unless it is so small that the ops would raise it there."""
+    if quantizer is None or quantizer.scale is None or quantizer.scale < LEAST_SCALE:
+        return quantizer, None
+    scale = torch.full((1,), quantizer.scale, dtype=torch.float32, device=device)
+    return dataclasses.replace(quantizer, scale=1.0), scale
+
+
+def _linear(x: Tensor, weight: list[Tensor], bias: Tensor | None, spec: str) -> Tensor:
+    y: Tensor = ops.LINEAR(x, weight, None if bias is None else _cast(bias, x.dtype), spec)
+    return y
+
+
+def _prepend(hooks: Any, hook: Callable[..., Any]) -> None:
+    hooks[_HOOK_KEY] = hook
+    hooks.move_to_end(_HOOK_KEY, last=False)
 
 
 @functools.cache
