@@ -4,7 +4,7 @@ validates.
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,6 +15,9 @@ from torch.utils import _pytree as pytree
 from trtquant.backend import builder
 from trtquant.backend.driverless import answering_device_queries
 from trtquant.backend.torch_trt import SETTINGS, torch_tensorrt
+from trtquant.blocks import model as block_model
+from trtquant.blocks.model import BlockModel
+from trtquant.blocks.report import report as block_report
 from trtquant.compiler import pipeline, resources
 from trtquant.compiler.lowered import Lowered
 from trtquant.compiler.pipeline import Example, Inputs, Model
@@ -34,8 +37,15 @@ def settings() -> dict[str, Any]:
 
 
 def inspect(model: Model, *, target: str | None = None, **options: Any) -> Report:
-    """Reports how each layer would be lowered for the target, and why, without building anything."""
-    return pipeline.inspect(model, Options.of("inspect", target=target, **options))
+    """Reports how each layer would be lowered for the target, and why, without building anything.
+
+    For a model from ``compile_blocks``, it reports the plans that are in use, and takes no options.
+    """
+    chosen = Options.of("inspect", target=target, **options)
+    if (state := BlockModel.of(model)) is None:
+        return pipeline.inspect(model, chosen)
+    state.refuse_other_options(chosen)
+    return block_report(state)
 
 
 def prepare(model: nn.Module, *, target: str | None = None, **options: Any) -> nn.Module:
@@ -83,6 +93,42 @@ def build(
     example = Example.of(model, inputs, kwargs, dynamic_shapes, chosen)
     lowered = pipeline.lower(example, chosen, require)[0]
     return lowered.build(self_check=self_check, sample=sample, weight_streaming=weight_streaming)
+
+
+def compile_blocks(
+    model: nn.Module,
+    inputs: Inputs = (),
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    target: str | None = None,
+    blocks: type | str | Sequence[type | str] | None = None,
+    cache: str | os.PathLike[str] | None = None,
+    offload: str | bool | int = "auto",
+    simulate: bool = False,
+    fallback: bool = False,
+    self_check: bool = True,
+    verify: bool = True,
+    **options: Any,
+) -> nn.Module:
+    """Returns a copy of the model whose repeated blocks run as TensorRT engines. See docs/blocks.md.
+
+    The engines take their weights as inputs, so equal blocks share one plan, and so do all fine-tunes of the
+    model. The copy shares the weights' storage, and ``model`` is left as it was. With example ``inputs`` or
+    ``kwargs`` the plans are built now, which needs no GPU. Otherwise they are built at the first call.
+
+    Args:
+        blocks: The blocks' classes, or patterns of their names. By default they are found in the model.
+        cache: The directory of the plans. The default is in the user's cache directory.
+        offload: How many bytes of the blocks' weights may be on the GPU. The rest is copied there as it is
+            needed. "auto" is as many as fit, and False is all of them.
+        simulate: Whether to run the blocks on the CPU simulator. The plans are built all the same.
+        fallback: Whether a block that cannot be built is left to PyTorch, instead of being an error.
+        self_check: Whether to compare a network with PyTorch, op by op, before it is built.
+        verify: Whether to compare each plan's first call on a GPU with PyTorch.
+    """
+    chosen = Options.of("compile_blocks", target=target, **options)
+    settings = block_model.Settings(blocks, cache, offload, simulate, fallback, self_check, verify)
+    return block_model.compile_blocks(model, inputs, kwargs, chosen, settings)
 
 
 def export_onnx(

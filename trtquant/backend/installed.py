@@ -30,7 +30,13 @@ def flavour_of(trt: ModuleType) -> str:
     return "rtx" if hasattr(trt, "ComputeCapability") else "standard"
 
 
-def check_can_run(target: str, flavour: str, version: str, arguments: Sequence[str] | None) -> None:
+def check_can_run(
+    target: str,
+    flavour: str,
+    version: str,
+    arguments: Sequence[str] | None,
+    simulator: str = "trtquant.lower(...).simulate",
+) -> None:
     trt, present = tensorrt(flavour), Target.present()
     again = shell_commands.build(arguments, str(present or target))
     if flavour_of(trt) == "rtx" and present is not None and present.is_datacenter_only:
@@ -44,7 +50,7 @@ def check_can_run(target: str, flavour: str, version: str, arguments: Sequence[s
     if present is None:
         raise InputError(
             "running an engine needs a GPU, and PyTorch sees none. trtquant doctor says why. Without one, "
-            "use trtquant.lower(...).simulate."
+            f"use {simulator}."
         )
     if str(present) != target:
         raise InputError(f"this engine is for {target}, but the GPU is {present}. Build it again: {again}")

@@ -144,6 +144,12 @@ class PlanContext:
         if memory is None:
             self._check(f"allocate {name} late", self._context.set_output_allocator(name, self._allocator))
 
+    def bind_all(self, tensors: Mapping[str, Tensor]) -> None:
+        addresses = map(Tensor.data_ptr, tensors.values())
+        self._check(
+            "take the weights' addresses", all(map(self._context.set_tensor_address, tensors, addresses))
+        )
+
     def set_scratch(self, memory: Tensor) -> None:
         self._context.set_device_memory(memory.data_ptr(), memory.nbytes)
         self._check("take the scratch memory")

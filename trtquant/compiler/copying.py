@@ -9,6 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch._dynamo.eval_frame import OptimizedModule
 
+from trtquant.core.errors import InputError
+
 _TABLES = ("_parameters", "_buffers", "_modules")
 _HOOK_TABLES = (
     "_forward_pre_hooks",
@@ -18,6 +20,8 @@ _HOOK_TABLES = (
     "_forward_hooks_always_called",
 )
 _COMPILED_CALL = "_compiled_call_impl"
+BLOCKS = "_trtquant_blocks"
+"""The attribute in which a model from ``compile_blocks`` holds its state."""
 
 
 def switch_off_caches(model: nn.Module, copies: dict[int, Any]) -> bool:
@@ -42,6 +46,8 @@ def copy_hooks(old: nn.Module, new: nn.Module) -> None:
 
 def uncompiled(model: nn.Module) -> nn.Module:
     """The model itself, or a copy without the wrappers that ``torch.compile`` has put in it."""
+    if any(BLOCKS in vars(module) for module in model.modules()):
+        raise InputError("this model already runs as blocks. Pass the model that compile_blocks was given.")
     parts = (part for module in model.modules() for part in (module, vars(module).get("forward")))
     is_compiled = any(_inside_compiled(part) is not None for part in parts)
     is_compiled |= any(vars(module).get(_COMPILED_CALL) for module in model.modules())

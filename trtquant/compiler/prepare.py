@@ -236,5 +236,10 @@ def refuse_unexportable(model: nn.Module) -> None:
             f"{names[0].rpartition('.')[0] or names[0]}: torch.export takes no name with a double quote, "
             "a backslash or a line break. Rename the module."
         )
+    refuse_meta(model)
+
+
+def refuse_meta(model: nn.Module) -> None:
+    tensors = (*model.named_parameters(), *model.named_buffers())
     if names := [name for name, tensor in tensors if tensor.is_meta]:
         raise InputError(f"{some(names)} is on the meta device, and has no values. Load or compute it first.")

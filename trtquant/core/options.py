@@ -23,6 +23,10 @@ _USE_BUILD = (
 _REFUSED = {
     "prepare": ((*EXTRA_INPUTS, *SIZES), _USE_BUILD),
     "compile": (EXTRA_INPUTS, _USE_BUILD),
+    "compile_blocks": (
+        ["kv_cache"],
+        "is for build and generate. Blocks use whatever KV cache the model's own code does, so leave it out.",
+    ),
     "onnx": (EXTRA_INPUTS, _USE_BUILD),
     "check": (
         ["kv_cache"],

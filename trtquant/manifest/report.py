@@ -11,6 +11,7 @@ from trtquant.core.wording import aligned, printable, size, some
 from trtquant.manifest.float_comparison import FloatComparison
 
 TRAFFIC = ("bytes_read", "bytes_written", "fp16_bytes")
+_PLAN_COLUMNS = ("blocks", "plan", "size", "most scratch", "kernels", "self-check", "dynamic shapes")
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,26 @@ class SelfCheck:
 
 
 @dataclass(frozen=True)
+class PlanReport:
+    """One plan of a model that runs as blocks. docs/reference.md explains the fields."""
+
+    blocks: tuple[str, ...]
+    plan_bytes: int | None
+    scratch_bytes: int | None
+    kernels: int | None
+    built: bool
+    shapes: tuple[str, ...] = ()
+    self_check: SelfCheck | None = None
+
+    def cells(self) -> tuple[str, ...]:
+        sizes = ("-" if n is None else size(n) for n in (self.plan_bytes, self.scratch_bytes))
+        origin = "built" if self.built else "none" if self.plan_bytes is None else "cached"
+        checked = f"{self.self_check.verified}/{self.self_check.distinct} ops" if self.self_check else "-"
+        shapes = some(self.shapes) or "fixed"
+        return some(self.blocks, 1), origin, *sizes, str(self.kernels or "-"), checked, shapes
+
+
+@dataclass(frozen=True)
 class Report:
     """The layers of a model and, once it is built, the builder's figures. ``str`` gives a table."""
 
@@ -72,6 +93,8 @@ class Report:
     against_float: FloatComparison | None = None
     """Set only if the command line quantized the model (``--quantize``)."""
     weight_streaming: bool = False
+    plans: tuple[PlanReport, ...] = ()
+    """Only for a model from ``compile_blocks``."""
 
     @property
     def code_bytes(self) -> int | None:
@@ -100,8 +123,10 @@ class Report:
             fused = _share([layer.fused for layer in layers])
             rows.append((format, source, str(len(layers)), lowering, _bits(layers), exact, fused))
         lines = [*self.against_float.lines(), ""] if self.against_float else []
-        lines += [f"Target {self.target}", "", *aligned(rows)]
-        for block in (self._figures(), self._remarks()):
+        lines += [f"Target {self.target}"]
+        plans = [_PLAN_COLUMNS, *(plan.cells() for plan in self.plans)]
+        tables = (aligned(table) for table in (rows, plans) if len(table) > 1)
+        for block in (*tables, self._figures(), self._remarks()):
             lines += ["", *block] if block else []
         return "\n".join(printable(line) for line in lines)
 
@@ -111,7 +136,7 @@ class Report:
         figures = [f"{label} {size(n)}" for label, n in sizes.items() if n is not None]
         if self.kernels is not None:
             figures.append(f"{self.kernels} kernels")
-        lines = [", ".join(figures)] if figures else []
+        lines = [", ".join(figures)] if figures and not self.plans else []
         if traffic := self.traffic:
             read, written, fp16 = map(size, traffic.values())
             lines.append(
@@ -124,7 +149,7 @@ class Report:
         if self.plan_bytes is None and self.build_memory_bytes and self.build_disk_bytes:
             needs = f"{size(self.build_memory_bytes)} of memory and {size(self.build_disk_bytes)} of disk"
             lines.append(f"A build will need about {needs}.")
-        if self.plan_bytes is not None:
+        if self.plan_bytes is not None and not self.plans:
             lines += self.self_check.lines() if self.self_check else ["This build had no self-check."]
         if self.weight_streaming:
             lines.append("Weights that do not fit on the GPU are streamed from host memory.")

@@ -53,6 +53,10 @@ class SimulatedContext:
     def bind(self, name: str, memory: Tensor | None) -> None:
         self._memory[name] = None if memory is None else _at_address(memory)
 
+    def bind_all(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, memory in tensors.items():
+            self.bind(name, memory)
+
     def set_scratch(self, memory: Tensor) -> None:
         _at_address(memory)
 

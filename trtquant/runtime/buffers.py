@@ -1,7 +1,7 @@
 """Memory as TensorRT needs it: contiguous, aligned, on the engine's device, and never at address 0."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -33,6 +33,11 @@ def is_bindable(x: Tensor, device: torch.device) -> bool:
     if x.device != device or not x.is_contiguous() or x.is_neg():
         return False
     return not x.numel() or ((address := x.data_ptr()) != 0 and address % ALIGNMENT == 0)
+
+
+def are_aligned(tensors: Iterable[Tensor]) -> bool:
+    addresses = list(map(Tensor.data_ptr, tensors))
+    return all(addresses) and math.gcd(ALIGNMENT, *addresses) == ALIGNMENT
 
 
 def bindable(x: Tensor, device: torch.device) -> Tensor:

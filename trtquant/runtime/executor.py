@@ -40,6 +40,9 @@ class Context(Protocol):
     def bind(self, name: str, memory: Tensor | None) -> None:
         """Only the address counts. An output that is bound to None is allocated during ``enqueue``."""
 
+    def bind_all(self, tensors: Mapping[str, Tensor]) -> None:
+        """The same as ``bind`` for each tensor, with less work on the host."""
+
     def set_scratch(self, memory: Tensor) -> None: ...
 
     def enqueue(self, stream: Any, allocate: Callable[[str, int], Tensor]) -> dict[str, Shape]:
@@ -79,7 +82,8 @@ class Executor:
         self, context: Context, signature: Signature, device: torch.device, capture: Capture | None = None
     ) -> None:
         dtypes = {binding.name: binding.dtype for binding in (*signature.inputs, *signature.outputs)}
-        if (found := context.tensors()) != dtypes:
+        found = {name: dtype for name, dtype in context.tensors().items() if name not in signature.operands}
+        if found != dtypes:
             name = min(name for name in found | dtypes if found.get(name) != dtypes.get(name))
             raise RunError(
                 f"the tensor {name} is {found.get(name, 'missing')} in the plan, but "
@@ -87,6 +91,8 @@ class Executor:
             )
         self.device, self._context, self._signature, self._capture = device, context, signature, capture
         self._dtypes = {b.name: getattr(torch, b.dtype) for b in signature.outputs}
+        self._static = {b.name: tuple(b.max_shape) for b in signature.inputs if b.min_shape == b.max_shape}
+        self._names = dict.fromkeys([*(binding.name for binding in signature.inputs), *signature.operands])
         self._streams = torch.get_device_module(device)
         self._stream = self._streams.Stream(device)
         self._placeholder = buffers.empty_bytes(0, device)
@@ -94,9 +100,15 @@ class Executor:
         self._layout: _Layout | None = None
         self._graph: _Graph | None = None
 
-    def __call__(self, inputs: Mapping[str, Tensor]) -> Tensors:
-        """Returns the outputs other than the KV cache, which is written in place."""
-        given = {binding.name: inputs[binding.name].detach() for binding in self._signature.inputs}
+    def __call__(self, inputs: Mapping[str, Tensor], fixed: Mapping[str, Tensor] = {}) -> Tensors:
+        """Returns the outputs other than the KV cache, which is written in place.
+
+        Inputs of a fixed shape that are known to be contiguous and on the device may be passed in ``fixed``,
+        which costs less. A block passes its weights there.
+        """
+        if self._capture is not None or not buffers.are_aligned(fixed.values()):
+            inputs, fixed = {**inputs, **fixed}, {}
+        given = {name: inputs[name].detach() for name in self._names if name not in fixed}
         self._check_devices(given)
         with self._lock, self._streams.stream(caller := self._streams.current_stream(self.device)):
             if self._is_closed:
@@ -107,6 +119,7 @@ class Executor:
                 layout = self._layout_for(staged)
                 outputs = self._new_outputs(layout)
                 if self._capture is None:
+                    self._context.bind_all(fixed)
                     outputs |= self._run(layout, staged | outputs, caller, held)
                 else:
                     self._replay(layout, staged, outputs, caller, self._capture)
@@ -140,7 +153,7 @@ class Executor:
                 raise InputError(f"input {name} is written in place, so it must be on {self.device}.")
 
     def _layout_for(self, inputs: Tensors) -> _Layout:
-        shapes = {name: tuple(x.shape) for name, x in inputs.items()}
+        shapes = {name: tuple(x.shape) for name, x in inputs.items() if name not in self._signature.operands}
         if self._layout is None or self._layout.inputs != shapes:
             context, signature = self._context, self._signature
             self._layout = self._graph = None  # If a step fails, the next call starts again.
@@ -148,7 +161,7 @@ class Executor:
                 self._profile = -1
                 context.select_profile(profile, self._stream)
                 self._profile = profile
-            context.set_shapes(shapes)
+            context.set_shapes(self._static | shapes)
             names = (name for name in self._dtypes if name not in signature.caches)
             outputs = {name: context.output_shape(name) for name in names}
             self._layout = _Layout(shapes, outputs, context.scratch_bytes())

@@ -1,0 +1,103 @@
+"""``BlockGraph``: the graph that Dynamo traced for a block, and the sizes that can vary between its calls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
+
+from trtquant.backend.symbols import NUMBERS, Point
+from trtquant.core.errors import BuildError
+
+_AXIS_SIZES = range(2, 1 << 24)
+
+
+@dataclass(frozen=True)
+class Size:
+    """Where a call has a dynamic size: an axis of a tensor argument, or else an integer argument."""
+
+    place: int
+    axis: int | None = None
+
+    def of(self, args: Sequence[Any]) -> int:
+        return int(args[self.place] if self.axis is None else args[self.place].size(self.axis))
+
+
+class BlockGraph:
+    """The graph's arguments are the block's activations, its weights, and integers, in Dynamo's order.
+
+    A plan takes only tensors. So an integer that is not the size of an axis reaches it as the length of a
+    tensor that holds nothing, which is called its *ruler*.
+    """
+
+    def __init__(self, module: GraphModule) -> None:
+        self.module = module
+        inputs = module.graph.find_nodes(op="placeholder")
+        self.values: dict[int, Any] = {i: value_of(node) for i, node in enumerate(inputs) if node.users}
+        """The symbolic value of each argument that the graph reads, by its position."""
+        self.tensors = [place for place, value in self.values.items() if isinstance(value, Tensor)]
+        self.sizes: dict[Any, Size] = {}
+        """The first place of each distinct symbolic size."""
+        for place in self.tensors:
+            for axis, size in enumerate(self.values[place].shape):
+                self._add(size, Size(place, axis))
+        for place, value in self.values.items():
+            self._add(value, Size(place))
+        self.results: list[Any] = list(map(value_of, module.graph.output_node().args[0]))  # type: ignore[arg-type]
+        self.device = next((self.values[i].device for i in self.tensors if not self.values[i].is_cpu), None)
+        """Where the activations are, or None for the CPU."""
+        kind = self.device.type if self.device else "cpu"
+        self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self._integers = {i: x for i, x in enumerate(map(value_of, inputs)) if isinstance(x, torch.SymInt)}
+
+    def _add(self, value: object, size: Size) -> None:
+        if isinstance(value, torch.SymInt) and value.node.expr.free_symbols:
+            self.sizes.setdefault(value.node.expr, size)
+
+    def pinned(self, args: Sequence[Any]) -> dict[int, int]:
+        """The integer arguments that no ruler can stand for, such as 0. A plan has their values built in."""
+        integers = (size.place for size in self.sizes.values() if size.axis is None)
+        return {place: args[place] for place in integers if args[place] not in _AXIS_SIZES}
+
+    def rulers(self, args: Sequence[Any]) -> list[int]:
+        pinned = self.pinned(args)
+        return [size.place for size in self.sizes.values() if size.axis is None and size.place not in pinned]
+
+    def flat_inputs(self, args: Sequence[Any]) -> list[Tensor]:
+        """The tensors that a plan takes for this call."""
+        rulers = (
+            torch.zeros(args[place], dtype=torch.bool, device=self.device) for place in self.rulers(args)
+        )
+        return [*(args[place] for place in self.tensors), *rulers]
+
+    def point(self, args: Sequence[Any]) -> Point:
+        """The value of each of Dynamo's symbols in this call."""
+        known = {value.node.expr: args[place] for place, value in self._integers.items()}
+        known |= {expression: size.of(args) for expression, size in self.sizes.items()}
+        return {symbol: value for symbol, value in known.items() if symbol.is_Symbol}
+
+    def shapes(self) -> set[tuple[Any, ...]]:
+        """The shapes of all the graph's tensors, as integers and sympy expressions."""
+        values = pytree.tree_leaves(list(map(value_of, self.module.graph.nodes)))
+        return {tuple(map(expression_of, x.shape)) for x in values if isinstance(x, Tensor)}
+
+    def check_arguments(self, args: Sequence[Any]) -> None:
+        for place in self.values:
+            if type(args[place]) not in (Tensor, nn.Parameter, int):
+                name = self.module.graph.find_nodes(op="placeholder")[place].name
+                raise BuildError(
+                    f"its input {name} is a {type(args[place]).__name__}, and an engine takes only plain "
+                    "tensors and integers."
+                )
+
+
+def value_of(node: Any) -> Any:
+    """A node's fake value, in a graph from Dynamo or from export."""
+    return node.meta.get("example_value", node.meta.get("val")) if isinstance(node, Node) else node
+
+
+def expression_of(number: Any) -> Any:
+    return number.node.expr if isinstance(number, NUMBERS) else number

@@ -1,0 +1,56 @@
+"""Runs a model's own code once, only to learn how it calls its blocks, so that their plans can be built.
+
+Blocks return zeros, and so do the linear layers and convolutions around them. So no weight is read, and the
+sizes that the code takes from masks and lists are still the real ones.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils import _pytree as pytree
+
+from trtquant import families
+from trtquant.blocks.placement import Placement
+from trtquant.blocks.routing import Router
+from trtquant.compiler import copying
+from trtquant.compiler.pipeline import Example
+from trtquant.core.devices import beside
+from trtquant.core.errors import InputError, blaming_input
+
+_COSTLY = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
+
+
+def rehearse(model: nn.Module, names: Collection[str], router: Router, example: Example) -> None:
+    """It runs on copies of the model and of the arguments, so that no cache in either keeps the zeros."""
+    stage = copying.copied(model, {}, {})
+    blocks = {name: stage.get_submodule(name) for name in names}
+    inside = {module for block in blocks.values() for module in block.modules()}
+    for module in stage.modules():
+        if isinstance(module, _COSTLY) and module not in inside:
+            vars(module)["forward"] = functools.partial(_zeros_from, module.forward)
+    router.attach(blocks, Placement(blocks, False))
+    family = families.of(stage) if example.inferred else None
+    given = pytree.tree_map_only(Tensor, Tensor.detach, (example.args, example.kwargs))
+    calls, router.backend.is_rehearsal = router.engine_calls, True
+    try:
+        with blaming_input("the model does not run with these inputs", "Call it as its pipeline does."):
+            args, kwargs = beside(stage, copy.deepcopy(given))
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                (family.part(stage) if family else stage)(*args, **kwargs)
+    finally:
+        router.backend.is_rehearsal = False
+    if router.engine_calls == calls and not router.backend.in_pytorch:
+        raise InputError("with these inputs the model calls none of its blocks. Check them, and blocks=.")
+
+
+def _zeros_from(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        result = forward(*args, **kwargs)
+    return pytree.tree_map_only(
+        Tensor, lambda y: torch.zeros(y.shape, dtype=y.dtype, device=y.device), result
+    )

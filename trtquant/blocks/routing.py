@@ -1,0 +1,184 @@
+"""Sends the calls of a model's blocks through Dynamo to their engines. The blocks keep their classes.
+
+A block's own hooks run in Python, around its engine. Everything inside its ``forward`` is traced, and Dynamo
+checks at every call that nothing which the trace read has changed.
+"""
+
+import re
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from trtquant.backend import dynamo
+from trtquant.blocks.placement import Placement
+from trtquant.blocks.runner import FALLBACK_ADVICE, Backend
+from trtquant.core.errors import BuildError, InputError
+
+Forward = Callable[..., Any]
+
+
+def _call_block(block: nn.Module, forward: Forward | None, args: Any, kwargs: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        raise InputError("blocks need Dynamo, which is turned off. See TORCHDYNAMO_DISABLE and set_stance.")
+    return type(block).forward(block, *args, **kwargs) if forward is None else forward(*args, **kwargs)
+
+
+class Router:
+    """Runs the blocks of one model, one call at a time."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.lock = backend, threading.RLock()
+        self.traced = dynamo.traced(_call_block, backend, self)
+        self.engine_calls = 0
+
+    def attach(self, blocks: Mapping[str, nn.Module], placement: Placement) -> None:
+        for name, block in blocks.items():
+            route = Route(self, placement, name, block, vars(block).get("forward"), may_wrap=False)
+            vars(block).update(forward=route, _compiled_call_impl=route.call_module)
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError(
+            "a model from compile_blocks cannot be copied or pickled. Call compile_blocks on its source "
+            "again, which takes the plans from the cache."
+        )
+
+
+class Route:
+    """Takes the place of a block's ``forward``."""
+
+    def __init__(
+        self,
+        router: Router,
+        placement: Placement,
+        name: str,
+        block: nn.Module,
+        forward: Forward | None,
+        *,
+        may_wrap: bool,
+    ) -> None:
+        """``forward`` is None for the class's own, which is looked up at each call.
+
+        A ``forward`` that was set after ``compile_blocks`` may wrap the earlier route, as a step cache does.
+        """
+        self._router, self._placement, self._block, self._forward = router, placement, block, forward
+        self._names, self._may_wrap = (name, type(block).__name__), may_wrap
+        self._run: Callable[[Any, Any], Any] = self._traced
+        self._untraceable = ""
+        self.__wrapped__ = forward or type(block).forward.__get__(block)  # For inspect.signature.
+
+    def call_module(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Takes the place of the block's ``__call__``, to notice a ``forward`` that has replaced the route."""
+        if not isinstance(forward := vars(self._block).get("forward"), Route):
+            vars(self._block)["forward"] = Route(
+                self._router, self._placement, self._names[0], self._block, forward, may_wrap=bool(forward)
+            )
+        return self._block._call_impl(*args, **kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        name, device, had_grad = self._names[0], _device_of(args, kwargs), torch.is_grad_enabled()
+        with self._router.lock:
+            while True:
+                self._router.backend.block = self._names
+                self._placement.enter(name, device)
+                try:
+                    torch._C._set_grad_enabled(False)
+                    return self._run(args, kwargs)
+                except torch.OutOfMemoryError as error:
+                    failure = error.with_traceback(None)  # The frames would keep their tensors.
+                finally:
+                    torch._C._set_grad_enabled(had_grad)
+                    self._placement.leave(name)
+                # Dynamo applies a block's side effects after its engine has run, so the call can be repeated.
+                if self._untraceable or not self._placement.shrink():
+                    raise failure
+
+    def _traced(self, args: Any, kwargs: Any) -> Any:
+        try:
+            return self._on_engine(args, kwargs)
+        except dynamo.TRACE_ERRORS as error:
+            failure = error
+        if any(map(_is_flag, (*args, *kwargs.values()))):
+            try:
+                result = self._with_known_flags(args, kwargs)
+            except dynamo.TRACE_ERRORS as error:
+                failure = error
+            else:
+                self._run = self._with_known_flags
+                return result
+        return self._first_in_python(failure, args, kwargs)
+
+    def _on_engine(self, args: Any, kwargs: Any) -> Any:
+        result = self._router.traced(self._block, self._forward, args, kwargs)
+        self._router.engine_calls += 1
+        return result
+
+    def _with_known_flags(self, args: Any, kwargs: Any) -> Any:
+        """For a block that branches on an argument which is a tensor of one bool."""
+        known = {name: _Flag(bool(x)) if _is_flag(x) else x for name, x in kwargs.items()}
+        try:
+            return self._on_engine(tuple(_Flag(bool(x)) if _is_flag(x) else x for x in args), known)
+        except dynamo.TRACE_ERRORS as error:
+            if self._run != self._with_known_flags:
+                raise
+            return self._first_in_python(error, args, kwargs)
+
+    def _first_in_python(self, error: Exception, args: Any, kwargs: Any) -> Any:
+        reason, router = f"Dynamo cannot trace it ({_explained(error)}).", self._router
+        if self._may_wrap or router.backend.fallback:
+            calls, result = router.engine_calls, self.__wrapped__(*args, **kwargs)
+            is_wrapper = router.engine_calls > calls
+            if is_wrapper or router.backend.fallback:
+                self._untraceable, self._run = reason, self._wrapping if is_wrapper else self._in_pytorch
+                if not is_wrapper:
+                    router.backend.left_to_pytorch(reason)
+                return result
+        raise BuildError(f"{self._names[0]}: {reason} {FALLBACK_ADVICE}") from error
+
+    def _wrapping(self, args: Any, kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+    def _in_pytorch(self, args: Any, kwargs: Any) -> Any:
+        forward = self._forward or type(self._block).forward.__get__(self._block)
+        return forward(*args, **kwargs)
+
+
+class _Flag:
+    """A truth value that Dynamo can branch on. Any other use fails, since a bool would act unlike a tensor."""
+
+    __eq__ = __ne__ = __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, value: bool) -> None:
+        self._value = value
+
+    def __bool__(self) -> bool:
+        return self._value
+
+    def item(self) -> bool:
+        return self._value
+
+
+def _is_flag(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.bool and not value.ndim
+
+
+def _device_of(args: Any, kwargs: Any) -> torch.device:
+    """The device of the first argument that is not a scalar. Most blocks take that tensor first."""
+    first = args[0] if args else next(iter(kwargs.values()), None)
+    leaves = [first] if isinstance(first, Tensor) and first.ndim else pytree.tree_leaves((args, kwargs))
+    return next((x.device for x in leaves if isinstance(x, Tensor) and x.ndim), torch.device("cpu"))
+
+
+def _explained(error: Exception) -> str:
+    """The gist of Dynamo's long message, and the line of the model's code that it is about."""
+    text = str(error)
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    gist = next(
+        (line.removeprefix("Explanation: ") for line in lines if line.startswith("Explanation")), lines[0]
+    )
+    places = re.findall(r'File "(.*)", line (\d+)', text)
+    return gist[:400].rstrip(".") + (f", at {':'.join(places[-1])}" if places else "")
