@@ -20,6 +20,15 @@ def seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    """Keeps the tests, and the processes that they start, out of the user's caches of plans and kernels."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRTQUANT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("TRTQUANT_CACHE_LIMIT", raising=False)
+        yield
+
+
 def pytest_collection(session):
     """Loads the fixtures only in a process that runs tests, because they import whole libraries."""
     for name in ("commands", "fast_matmul", "kernel_log", "simulated_gpu", "stock_compile"):

@@ -66,6 +66,9 @@ def parser() -> argparse.ArgumentParser:
     verify.add_argument("engine", metavar="DIR", help="a saved engine")
     _bench_options(command("bench", "time a saved engine on its GPU"))
     _triton_options(command("triton", "write a saved engine into a Triton model repository"))
+    cache = command("cache", "list the cached plans of block engines, or remove them")
+    cache.add_argument("directory", nargs="?", metavar="DIR", help="a cache's directory (default: your own)")
+    cache.add_argument("--clear", action="store_true", help="remove every plan, and with no DIR every kernel")
     doctor = command("doctor", "show what this installation can build and run, and how to fix each problem")
     doctor.add_argument("--gpu", action="store_true", help="also build, run, check and time each main format")
     return top

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from trtquant.accuracy import baseline
 from trtquant.accuracy.result import CheckResult
-from trtquant.cli import child, output, streams, trial_table
+from trtquant.cli import cache, child, output, streams, trial_table
 from trtquant.cli.job import Job
 from trtquant.cli.parse_job import job_of
 from trtquant.core import atomic_write
@@ -27,7 +27,7 @@ from trtquant.runtime.verification import Verification
 def run(args: argparse.Namespace) -> int:
     """Runs the command and returns its exit status."""
     handlers = {"doctor": _doctor, "triton": _triton, "check": _check, "generate": _generate}
-    handlers |= {"bench": _bench, "verify": _verify}
+    handlers |= {"bench": _bench, "verify": _verify, "cache": cache.run}
     return handlers.get(args.command, _report)(args)
 
 

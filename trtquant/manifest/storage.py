@@ -11,12 +11,12 @@ because a save has moved the files meanwhile, it starts again.
 
 import errno
 import os
+import secrets
 import shutil
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from threading import get_ident
 from typing import TypeVar
 
 from filelock import FileLock
@@ -54,7 +54,7 @@ def _check_place(directory: Path, names: Collection[str]) -> None:
             raise InputError(f"{existing} is not writable. Choose another place for the engine.")
         atomic_write.refuse_long_names(directory, existing)
         if directory.exists():
-            _despite_saves(directory, lambda: _refuse_others_files(directory, names))
+            despite_saves(directory, lambda: _refuse_others_files(directory, names))
 
 
 def _refuse_others_files(directory: Path, names: Collection[str]) -> None:
@@ -102,10 +102,10 @@ def load(directory: Path) -> tuple[Manifest, dict[str, MappedFile]]:
         return manifest, {name: _mapped(directory, name, sha) for name, sha in _checksums(manifest).items()}
 
     with blaming_paths(COPY_AGAIN):
-        return _despite_saves(directory, read)
+        return despite_saves(directory, read)
 
 
-def _despite_saves(directory: Path, read: Callable[[], _Result]) -> _Result:
+def despite_saves(directory: Path, read: Callable[[], _Result]) -> _Result:
     """Repeats ``read`` until it succeeds, or fails on files that did not change while it ran."""
 
     def identity(name: str) -> tuple[int, ...]:
@@ -153,21 +153,16 @@ def tidy(directory: Path, pid: int) -> None:
     parent = directory.absolute().parent
     for staging in parent.glob(f"{_PARTIAL}-{pid}-*"):
         shutil.rmtree(staging, ignore_errors=True)
-    _sweep(parent)
+    sweep(parent)
     with suppress(OSError):
         if any(directory.glob(".trtquant-*")):
-            with _locked(directory / _LOCK):
+            with locked(directory / _LOCK):
                 _settle(directory)
 
 
 def _create(directory: Path, manifest: Manifest, files: Mapping[str, Buffer]) -> None:
-    staging = directory.absolute().parent / f"{_PARTIAL}-{os.getpid()}-{get_ident()}"
-    staging.parent.mkdir(parents=True, exist_ok=True)
-    _sweep(staging.parent)
-    # The lock lies beside the directory, since Windows cannot rename one that holds an open file.
-    with _locked(staging.with_suffix(_LOCK)):
+    with staging_in(directory.absolute().parent) as staging:
         try:
-            staging.mkdir(exist_ok=True)
             _commit(staging, manifest, files)
             _settle(staging)
             if not directory.exists():
@@ -175,20 +170,46 @@ def _create(directory: Path, manifest: Manifest, files: Mapping[str, Buffer]) ->
         except OSError:
             if not directory.is_dir():
                 raise
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
     return _replace(directory, manifest, files)  # Another build has created the directory.
 
 
-def _sweep(parent: Path) -> None:
+@contextmanager
+def staging_in(parent: Path) -> Iterator[Path]:
+    """A hidden directory to fill and rename. If it is not renamed, it is removed now or by ``sweep``."""
+    staging = _hidden_in(parent)
+    parent.mkdir(parents=True, exist_ok=True)
+    sweep(parent)
+    # The lock lies beside the directory, since Windows cannot rename one that holds an open file.
+    with locked(staging.with_suffix(_LOCK)):
+        try:
+            staging.mkdir(exist_ok=True)
+            yield staging
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def remove(directory: Path) -> None:
+    """Removes a directory in one step, or raises and leaves it whole, as on Windows if a plan is mapped."""
+    if directory.is_symlink() or not directory.is_dir():
+        return directory.unlink()
+    hidden = _hidden_in(directory.parent)
+    directory.rename(hidden)
+    return shutil.rmtree(hidden, ignore_errors=True)
+
+
+def _hidden_in(parent: Path) -> Path:
+    return parent / f"{_PARTIAL}-{os.getpid()}-{secrets.token_hex(4)}"
+
+
+def sweep(parent: Path) -> None:
     """Removes the temporary directories of killed saves, and their locks. A running save holds its lock."""
     for staging in {path.with_suffix("") for path in parent.glob(f"{_PARTIAL}-*-*")}:
-        with suppress(OSError), _locked(staging.with_suffix(_LOCK), waits=False):
+        with suppress(OSError), locked(staging.with_suffix(_LOCK), waits=False):
             shutil.rmtree(staging)
 
 
 def _replace(directory: Path, manifest: Manifest, files: Mapping[str, Buffer]) -> None:
-    with _locked(directory / _LOCK):
+    with locked(directory / _LOCK):
         try:
             _commit(directory, manifest, files)
         except BaseException:
@@ -256,7 +277,7 @@ def _partial(directory: Path, sha256: str) -> Path:
 
 
 @contextmanager
-def _locked(path: Path, *, waits: bool = True) -> Iterator[None]:
+def locked(path: Path, *, waits: bool = True) -> Iterator[None]:
     """Holds a lock file. Unless it ``waits``, it raises an OSError if the lock cannot be had at once."""
     lock = FileLock(path, mode=0o666)  # Whoever may save here must be able to take a killed save's lock.
     try:

@@ -5,9 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-import platformdirs
-
-from trtquant.core import atomic_write
+from trtquant.core import atomic_write, caches
 from trtquant.core.errors import TrtQuantError
 from trtquant.core.logs import progress
 
@@ -22,7 +20,22 @@ class Compiler(Protocol):
 
 
 def default_directory() -> Path:
-    return platformdirs.user_cache_path("trtquant", appauthor=False) / "kernels"
+    return caches.default_directory() / "kernels"
+
+
+def clear() -> int:
+    """Empties the default directory, and returns how many bytes that freed."""
+    freed = 0
+    for path in _default_files():
+        with suppress(FileNotFoundError):
+            nbytes = path.lstat().st_size
+            path.unlink()
+            freed += nbytes
+    return freed
+
+
+def _default_files() -> list[Path]:
+    return list(default_directory().glob("*.kernels"))
 
 
 class KernelCache:
@@ -56,14 +69,6 @@ class KernelCache:
                 self._saved = digest
             if self._is_default:
                 self._path.touch()
-                self._drop_oldest()
+                caches.drop_oldest(_default_files(), SIZE_LIMIT, keep=self._path, remove=Path.unlink)
         except (OSError, TrtQuantError) as error:
             progress.warning(f"The compiled kernels were not saved to {self._path} ({error}).")
-
-    def _drop_oldest(self) -> None:
-        with suppress(OSError):  # Another process may be doing the same.
-            files = [(path.stat(), path) for path in self._path.parent.glob("*.kernels")]
-            total = 0
-            for status, path in sorted(files, key=lambda pair: -pair[0].st_mtime_ns):
-                if (total := total + status.st_size) > SIZE_LIMIT and path != self._path:
-                    path.unlink()
