@@ -21,10 +21,10 @@ from trtquant.core.errors import BuildError, InputError
 Forward = Callable[..., Any]
 
 
-def _call_block(block: nn.Module, forward: Forward | None, args: Any, kwargs: Any) -> Any:
+def _call_block(forward: Forward, args: Any, kwargs: Any) -> Any:
     if not torch.compiler.is_dynamo_compiling():
         raise InputError("blocks need Dynamo, which is turned off. See TORCHDYNAMO_DISABLE and set_stance.")
-    return type(block).forward(block, *args, **kwargs) if forward is None else forward(*args, **kwargs)
+    return forward(*args, **kwargs)
 
 
 class Router:
@@ -113,7 +113,8 @@ class Route:
         return self._first_in_python(failure, args, kwargs)
 
     def _on_engine(self, args: Any, kwargs: Any) -> Any:
-        result = self._router.traced(self._block, self._forward, args, kwargs)
+        args = args if self._forward else (self._block, *args)
+        result = self._router.traced(self._forward or type(self._block).forward, args, kwargs)
         self._router.engine_calls += 1
         return result
 
