@@ -1,0 +1,298 @@
+"""Keeps the blocks' weights within a budget of GPU memory, and has each block's there when it runs."""
+
+import functools
+import itertools
+import numbers
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from trtquant.blocks import offload_weights as weights
+from trtquant.blocks.offload_block import PlacedBlock
+from trtquant.blocks.offload_copies import Conveyor
+from trtquant.blocks.offload_weights import CPU, Weight
+from trtquant.blocks.schedule import SLOTS, Schedule, least_budget, schedule
+from trtquant.core.errors import InputError, RunError
+from trtquant.core.logs import progress
+from trtquant.core.wording import size
+
+Offload = Literal["auto", False] | int
+_LEAST_RESERVE = 2 << 30
+
+
+def checked(offload: Any) -> Offload:
+    if offload is False or (isinstance(offload, str) and offload == "auto"):
+        return offload  # type: ignore[return-value]
+    if isinstance(offload, numbers.Real) and not isinstance(offload, bool) and 0 <= float(offload) < 2**63:
+        return int(float(offload))
+    raise InputError(
+        f'offload is {offload!r:.40}. Give "auto", False, or the bytes of GPU memory that the blocks\' '
+        "weights may take."
+    )
+
+
+def reserve_for(total: int) -> int:
+    """What "auto" leaves free on a GPU of this size, for activations, scratch and the rest of a pipeline."""
+    return max(_LEAST_RESERVE, total // 4)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    sizes: Sequence[int]
+    fixed: int
+    schedule: Schedule
+    available: int | None
+    """Under "auto", the GPU's free memory, with that of the weights that were already there."""
+
+    def note(self) -> str:
+        count, travelling = len(self.schedule.streamed), sum(self.sizes[i] for i in self.schedule.streamed)
+        staying = size(self.fixed + sum(self.sizes) - travelling)
+        if not count:
+            return f"All {len(self.sizes)} blocks ({staying}) stay on the GPU."
+        return (
+            f"{len(self.sizes) - count} of {len(self.sizes)} blocks ({staying}) stay on the GPU. The other "
+            f"{count} ({size(travelling)}) are copied there for each call, through {SLOTS} slots of "
+            f"{size(self.schedule.slot_bytes)}."
+        )
+
+
+class _Order:
+    """Predicts the next streamed block from what followed each block last time.
+
+    A pass ends when a block is called that has already run in it. No prediction reaches into the next pass:
+    between passes the user's code runs, and a write through ``.data`` leaves no trace to check a copy by.
+    """
+
+    def __init__(self, blocks: Sequence[nn.Module]) -> None:
+        self._after = dict(itertools.pairwise(blocks))
+        self._last: nn.Module | None = None
+        self.ran: set[nn.Module] = set()
+
+    def visit(self, block: nn.Module, placed: Mapping[nn.Module, PlacedBlock]) -> PlacedBlock | None:
+        if self._last is not None and self._last is not block:
+            self._after[self._last] = block
+        self._last = block
+        self.ran.add(block)
+        for _ in self._after:  # The bound matters if old successors form a circle.
+            if (following := self._after.get(block)) is None or following in self.ran:
+                break
+            if placed[following].cargo is not None:
+                return placed[following]
+            block = following
+        return None
+
+
+class Placement:
+    """Decides at the first call where each block's weights live.
+
+    A thread holds the placement from ``enter`` to ``leave``, so other threads wait to run a block, to reset
+    or to move the model. The blocks refer to it only weakly, and its thread ends with it.
+    """
+
+    def __init__(self, blocks: Mapping[str, nn.Module], offload: Offload) -> None:
+        self._offload, self._blocks = checked(offload), dict(blocks)
+        self._modules = list(dict.fromkeys(blocks.values()))
+        self._lock, self._order = threading.RLock(), _Order(self._modules)
+        self._device: torch.device | None = None
+        self._placed: dict[nn.Module, PlacedBlock] = {}
+        self._conveyor: Conveyor | None = None
+        self._plan: _Plan | None = None
+        self._reserve, self._has_announced = 0, False
+        apply = _apply_for(weakref.ref(self))
+        for module in self._modules:
+            vars(module)["_apply"] = MethodType(apply, module)
+
+    def enter(self, name: str, device: torch.device) -> None:
+        """Puts the block's tensors on the device, for work on the current stream.
+
+        Call ``leave`` if this returns, and not if it raises.
+        """
+        self._lock.acquire()
+        try:
+            if device != self._device:
+                self._start(device)
+            if (block := self._placed.get(module := self._blocks[name])) is None:
+                return
+            if not block.depth:
+                if not block.is_current() and not block.update():
+                    del block  # It holds the slots, which are about to be freed.
+                    self._start(device)
+                    block = self._placed[module]
+                if self._conveyor is not None:
+                    self._bring(name, block, self._conveyor)
+            block.depth += 1
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def leave(self, name: str) -> None:
+        """Says that the block's work has been enqueued. A streamed block gets its host tensors back."""
+        try:
+            if (block := self._placed.get(self._blocks[name])) is not None and block.depth:
+                block.depth -= 1
+                if block.lane is not None and not block.depth:
+                    block.depart()
+        finally:
+            self._lock.release()
+
+    def new_pass(self) -> None:
+        """Says that the user's code may have run, so that no copy that was made before is used."""
+        with self._lock:
+            self._order.ran.clear()
+            if self._conveyor is not None:
+                self._conveyor.forget()
+
+    def reset(self) -> None:
+        """Returns to the host tensors and frees the GPU. The next ``enter`` plans again."""
+        with self._lock:
+            device = self._device
+            if device is not None and (self._placed or self._conveyor):
+                api = torch.get_device_module(device)
+                api.synchronize(device)  # Any stream may still be reading the weights.
+                self._restore()
+                if device != CPU:
+                    api.empty_cache()  # TensorRT and other processes cannot use what PyTorch has cached.
+            self._device = None
+
+    def shrink(self) -> bool:
+        """Under "auto", frees the GPU, and gives the weights a quarter less of it from now on.
+
+        False means that they cannot do with less, or that the user chose the budget.
+        """
+        with self._lock:
+            if (plan := self._plan) is None or plan.available is None:
+                return False
+            if plan.schedule.gpu_bytes <= least_budget(plan.sizes, plan.fixed):
+                return False
+            self._reserve = plan.available - plan.schedule.gpu_bytes * 3 // 4
+            self.reset()
+            self._plan = None
+            return True
+
+    def notes(self) -> list[str]:
+        """Where the latest schedule put the weights."""
+        return [] if self._plan is None else [self._plan.note()]
+
+    def _bring(self, name: str, block: PlacedBlock, conveyor: Conveyor) -> None:
+        if block.module in self._order.ran:
+            self.new_pass()
+        following = self._order.visit(block.module, self._placed)
+        if block.cargo is not None:
+            try:
+                block.arrive(following)
+            except RunError as error:
+                raise RunError(f"{name}: {error}") from None
+        elif following is not None and following.cargo is not None:
+            conveyor.prefetch(following.cargo.transfers)
+
+    def _start(self, device: torch.device) -> None:
+        self.reset()
+        self._device, self._plan = device, None
+        if device.type == "cpu" and (self._offload is False or self._offload == "auto"):
+            return
+        try:
+            indexed = torch.empty(0, device=device).device  # "cuda" does not equal a tensor's "cuda:0".
+            with weights.plain_mode():
+                self._place(indexed)
+        except BaseException:
+            self.reset()
+            raise
+
+    def _place(self, device: torch.device) -> None:
+        known: dict[int, Weight] = {}
+        found = [weights.weights_of(module, known) for module in self._modules]
+        self._plan = plan = self._planned(found, device)
+        streamed = set(plan.schedule.streamed)
+        for weight in (weight for i in streamed for weight in found[i]):
+            if not weight.must_stay and weights.is_on_gpu(weight.host, device):
+                weight.evict()
+        if streamed:
+            self._conveyor = Conveyor(plan.schedule.slot_bytes, device)
+            if plan.available is not None and not self._has_announced:
+                self._has_announced = True
+                progress.warning(f"The weights do not all fit on the GPU. {plan.note()}")
+        for i, module in enumerate(self._modules):
+            conveyor = self._conveyor if i in streamed else None
+            self._placed[module] = PlacedBlock(module, found[i], device, conveyor)
+            self._placed[module].arrange()
+
+    def _planned(self, found: Sequence[Sequence[Weight]], device: torch.device) -> _Plan:
+        holders = Counter(weight for own in found for weight in own)
+        if len(gpus := {str(weight.host.device) for weight in holders} - {"cpu"}) > 1:
+            raise InputError(
+                f"the blocks' weights are on {' and '.join(sorted(gpus))}, but blocks run on one GPU. Load "
+                "the model on the CPU, without a device_map."
+            )
+        is_chosen = self._offload is not False and self._offload != "auto"
+        there = {weight for weight in holders if weights.is_on_gpu(weight.host, device)}
+        for own in found:
+            # If only part of a block is on the GPU, then a module outside it may hold that part too.
+            may_leave = is_chosen and all(weight in there or weight.must_stay for weight in own)
+            for weight in own:
+                weight.must_stay |= holders[weight] > 1 or (weight in there and not may_leave)
+        sizes = [sum(weight.nbytes for weight in own if not weight.must_stay) for own in found]
+        fixed = sum(weight.nbytes for weight in holders if weight.must_stay)
+        available = None
+        if self._offload == "auto":
+            api = torch.get_device_module(device)
+            api.empty_cache()
+            free, total = api.mem_get_info(device)
+            available = free + sum(weight.nbytes for weight in there)
+            budget = max(available - max(reserve_for(total), self._reserve), least_budget(sizes, fixed))
+        else:
+            budget = self._offload if is_chosen else fixed + sum(sizes)
+        return _Plan(sizes, fixed, schedule(sizes, budget, fixed), available)
+
+    def _restore(self) -> None:
+        for block in self._placed.values():
+            if block.lane is not None:
+                block.depart()
+        if self._conveyor is not None:
+            self._conveyor.forget()
+            self._conveyor.close()
+        with weights.plain_mode():
+            for block in self._placed.values():
+                for weight in block.weights:
+                    weight.restore()
+        self._placed, self._conveyor = {}, None
+        self._order.ran.clear()
+
+    def _apply(self, module: Any, fn: Callable[[Tensor], Tensor], recurse: bool) -> Any:
+        """``Module.to`` and its like, except that no weight is moved to a GPU."""
+
+        @functools.cache
+        def result(dtype: torch.dtype, device: torch.device) -> tuple[torch.dtype, torch.device]:
+            probe = fn(torch.empty(0, dtype=dtype, device=device))
+            return probe.dtype, probe.device
+
+        def converted(x: Tensor) -> Tensor:
+            dtype, device = result(x.dtype, x.device)
+            if weights.is_memory(x) and device != x.device and device.type not in ("cpu", "meta"):
+                return x.to(dtype)
+            return fn(x)
+
+        def changes(block: PlacedBlock) -> bool:
+            kinds = {(weight.shown.dtype, block.device) for weight in block.weights}
+            return block.device == CPU or any(result(*kind) != kind for kind in kinds)
+
+        with self._lock:
+            if module in self._placed and changes(self._placed[module]):
+                self.reset()
+            return type(module)._apply(module, converted, recurse)
+
+
+def _apply_for(reference: "weakref.ref[Placement]") -> Callable[..., Any]:
+    def _apply(module: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        placement = reference()
+        if placement is None or module not in placement._modules:  # A copy of a block is an ordinary module.
+            return type(module)._apply(module, fn, recurse)
+        return placement._apply(module, fn, recurse)
+
+    return _apply
