@@ -69,6 +69,7 @@ def test_the_notes_count_blocks_and_bytes():
         ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loaded", [False, True], ids=["loaded normally", "loaded for inference"])
 @pytest.mark.parametrize("first", [False, True], ids=["called normally", "called for inference"])
 def test_one_trace_serves_every_block(first, loaded):

@@ -100,8 +100,9 @@ def test_a_chosen_budget_does_not_shrink(offload):
     assert not model.placement.shrink()
 
 
-def test_running_out_of_memory_while_placing_leaves_the_host_tensors(monkeypatch):
-    model, allocate, room = Offloaded(8, "auto", DEVICE), buffers.empty_bytes, [budget(8, 4)]
+@pytest.mark.parametrize("offload", ["auto", False])
+def test_running_out_of_memory_while_placing(offload, monkeypatch):
+    model, allocate, room = Offloaded(8, offload, DEVICE), buffers.empty_bytes, [budget(8, 4)]
 
     def limited(nbytes, device):
         room[0] -= nbytes if device == DEVICE else 0
@@ -110,12 +111,14 @@ def test_running_out_of_memory_while_placing_leaves_the_host_tensors(monkeypatch
         return allocate(nbytes, device)
 
     monkeypatch.setattr(buffers, "empty_bytes", limited)
-    with pytest.raises(torch.OutOfMemoryError):
-        model.run()
-    assert addresses(model.blocks) == addresses(model.source)
-    room[0] = budget(8, 4)
-    assert model.placement.shrink()
-    model.check()
+    monkeypatch.setattr(API, "empty_cache", lambda: room.insert(0, budget(8, 4)))
+    if offload:
+        model.check()
+        assert 4 <= len(model.streamed()) < 8
+    else:
+        with pytest.raises(torch.OutOfMemoryError):
+            model.run()
+        assert addresses(model.blocks) == addresses(model.source)
 
 
 @pytest.mark.parametrize("inference", [False, True])

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MethodType
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -25,17 +25,6 @@ from trtquant.core.wording import size
 
 Offload = Literal["auto", False] | int
 _LEAST_RESERVE = 2 << 30
-
-
-def checked(offload: Any) -> Offload:
-    if offload is False or (isinstance(offload, str) and offload == "auto"):
-        return offload  # type: ignore[return-value]
-    if isinstance(offload, numbers.Real) and not isinstance(offload, bool) and 0 <= float(offload) < 2**63:
-        return int(float(offload))
-    raise InputError(
-        f'offload is {offload!r:.40}. Give "auto", False, or the bytes of GPU memory that the blocks\' '
-        "weights may take."
-    )
 
 
 def reserve_for(total: int) -> int:
@@ -96,8 +85,8 @@ class Placement:
     or to move the model. The blocks refer to it only weakly, and its thread ends with it.
     """
 
-    def __init__(self, blocks: Mapping[str, nn.Module], offload: Offload) -> None:
-        self._offload, self._blocks = checked(offload), dict(blocks)
+    def __init__(self, blocks: Mapping[str, nn.Module], offload: str | bool | int) -> None:
+        self._offload, self._blocks = self.check(offload), dict(blocks)
         self._modules = list(dict.fromkeys(blocks.values()))
         self._lock, self._order = threading.RLock(), _Order(self._modules)
         self._device: torch.device | None = None
@@ -108,6 +97,21 @@ class Placement:
         apply = _apply_for(weakref.ref(self))
         for module in self._modules:
             vars(module)["_apply"] = MethodType(apply, module)
+
+    @staticmethod
+    def check(offload: object) -> Offload:
+        """Refuses a bad value of ``offload=``. A number of bytes may be a float, such as 8e9."""
+        if offload is False:
+            return False
+        if isinstance(offload, str) and offload == "auto":
+            return "auto"
+        is_number = isinstance(offload, numbers.Real) and not isinstance(offload, bool)
+        if is_number and 0 <= (nbytes := float(cast(float, offload))) < 2**63:
+            return int(nbytes)
+        raise InputError(
+            f'offload is {offload!r:.40}. Give "auto", False, or the bytes of GPU memory that the blocks\' '
+            "weights may take."
+        )
 
     def enter(self, name: str, device: torch.device) -> None:
         """Puts the block's tensors on the device, for work on the current stream.
@@ -194,16 +198,19 @@ class Placement:
 
     def _start(self, device: torch.device) -> None:
         self.reset()
-        self._device, self._plan = device, None
-        if device.type == "cpu" and (self._offload is False or self._offload == "auto"):
-            return
-        try:
-            indexed = torch.empty(0, device=device).device  # "cuda" does not equal a tensor's "cuda:0".
-            with weights.plain_mode():
-                self._place(indexed)
-        except BaseException:
-            self.reset()
-            raise
+        self._plan = None
+        is_idle = device.type == "cpu" and (self._offload is False or self._offload == "auto")
+        while not is_idle and self._device is None:
+            self._device = device
+            try:
+                indexed = torch.empty(0, device=device).device  # "cuda" does not equal a tensor's "cuda:0".
+                with weights.plain_mode():
+                    self._place(indexed)
+            except BaseException as error:
+                self.reset()
+                if not (isinstance(error, torch.OutOfMemoryError) and self.shrink()):
+                    raise
+        self._device = device
 
     def _place(self, device: torch.device) -> None:
         known: dict[int, Weight] = {}
