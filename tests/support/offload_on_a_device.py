@@ -248,7 +248,7 @@ def test_the_allocator_shows_the_budget_and_gets_everything_back():
             with model.entered(i):
                 pass
         assert limit <= torch.cuda.max_memory_allocated() - before <= limit + (1 << 20)
-        assert model.placement._conveyor.lanes[0].pinned.is_pinned()
+        assert model.placement._placed[model.blocks[8]].cargo.transfers[0].staged[0].is_pinned()
         if end == "reset":
             model.placement.reset()
         else:

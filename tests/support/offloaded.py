@@ -88,7 +88,7 @@ class Offloaded:
         return x
 
     def check(self, order=None, source=None):
-        torch.testing.assert_close(self.run(order), self.expected(order, source))
+        assert torch.allclose(self.run(order), self.expected(order, source), rtol=0, atol=1e-5)
 
     def streamed(self):
         """The blocks that hold the source's memory, once the others have been copied."""

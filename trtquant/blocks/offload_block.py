@@ -123,7 +123,7 @@ class PlacedBlock:
         """Puts the tensors of a slot into the modules' dicts, and starts the following block's copy."""
         assert self._conveyor is not None
         assert self.cargo is not None
-        coming = following and following.cargo and following.cargo.transfers
+        coming = following.cargo.transfers if following and following.cargo else None
         self.lane = self._conveyor.acquire(self.cargo.transfers, coming)
         self._swap.to(self._swap.views[self.lane.index])
 

@@ -56,7 +56,8 @@ def like(model: Tensor, memory: Tensor, offset: int = 0) -> Tensor:
     """
     start = int(memory.storage_offset()) * memory.element_size() + offset
     storage = memory.untyped_storage()[start : start + model.nbytes]
-    x = torch.empty(0, dtype=model.dtype, device=memory.device).set_(storage, 0, model.shape)
+    x: Tensor = torch.empty(0, dtype=model.dtype, device=memory.device)
+    x.set_(storage, 0, model.shape, ())  # Without strides, it is contiguous.
     if type(model) is not Tensor:
         x = Tensor._make_subclass(type(model), x, False)
     vars(x).update(vars(model))
