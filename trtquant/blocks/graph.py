@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
-from trtquant.backend.symbols import NUMBERS, Point
+from trtquant.backend.symbols import NUMBERS, Point, exported_guards, holds
 from trtquant.core.errors import BuildError
 
 _AXIS_SIZES = range(2, 1 << 24)
@@ -34,8 +35,10 @@ class BlockGraph:
     """
 
     def __init__(self, module: GraphModule) -> None:
+        """Make it while Dynamo is calling its backend, since it adds guards."""
         self.module = module
         inputs = module.graph.find_nodes(op="placeholder")
+        _fix_confined_sizes(list(map(value_of, inputs)))
         self.values: dict[int, Any] = {i: value_of(node) for i, node in enumerate(inputs) if node.users}
         """The symbolic value of each argument that the graph reads, by its position."""
         self.tensors = [place for place, value in self.values.items() if isinstance(value, Tensor)]
@@ -94,10 +97,36 @@ class BlockGraph:
                 )
 
 
+def _fix_confined_sizes(values: Sequence[Any]) -> None:
+    """Makes a size static if the trace allows it only a few values, as ``size // 3 == 64`` does.
+
+    Dynamo starts with every axis dynamic, and settles only those that must equal a constant outright.
+    """
+    numbers = (n for x in values for n in (x.shape if isinstance(x, Tensor) else [x]))
+    sizes: dict[Any, Any] = {n.node.expr: n for n in numbers if isinstance(n, torch.SymInt)}
+    while free := {e: n for e, n in sizes.items() if e.is_Symbol and n.node.expr.free_symbols}:
+        guards = exported_guards(next(iter(free.values())).node.shape_env, free)
+        equalities = {g for g, _ in guards if isinstance(g, sympy.Eq) and len(g.free_symbols) == 1}
+        confined = {
+            symbol
+            for guard in equalities
+            for symbol in guard.free_symbols
+            if not any(holds(guard, {symbol: factor * free[symbol].node.hint}) for factor in (2, 3))
+        }
+        if not confined:
+            break
+        for symbol in confined:
+            int(sizes.pop(symbol))
+
+
 def value_of(node: Any) -> Any:
     """A node's fake value, in a graph from Dynamo or from export."""
     return node.meta.get("example_value", node.meta.get("val")) if isinstance(node, Node) else node
 
 
 def expression_of(number: Any) -> Any:
-    return number.node.expr if isinstance(number, NUMBERS) else number
+    """A sympy expression for a dynamic number, and otherwise the number itself."""
+    if not isinstance(number, NUMBERS):
+        return number
+    expression = number.node.expr
+    return int(expression) if expression.is_Integer else expression

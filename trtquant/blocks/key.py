@@ -19,11 +19,11 @@ from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import GraphModule, Node
 
-import trtquant
 from trtquant.backend.symbols import NUMBERS
 from trtquant.backend.torch_trt import FLAVOUR, IS_RTX, VERSION, torch_tensorrt
 from trtquant.blocks.graph import expression_of, value_of
 from trtquant.core.target import Target
+from trtquant.core.version import __version__
 from trtquant.formats.packing import as_bytes
 
 _KNOWN_MODULES = ("torch", "builtins", "math", "operator", "_operator")
@@ -48,7 +48,7 @@ def plan_key(module: GraphModule, target: Target, *settings: object, is_exported
 @functools.cache
 def _own_code() -> str:
     """A digest of trtquant's source, since an install from git does not change the version number."""
-    root, digest = Path(trtquant.__file__).parent, hashlib.sha256(trtquant.__version__.encode())
+    root, digest = Path(__file__).parents[1], hashlib.sha256(__version__.encode())
     folders = sorted(path for path in root.iterdir() if path.is_dir())  # One of them may be a link.
     for file in (file for folder in folders for file in sorted(folder.rglob("*.py"), key=Path.as_posix)):
         digest.update(file.read_text("utf-8").encode())

@@ -5,6 +5,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from trtquant.backend import builder
@@ -102,6 +103,7 @@ def compile_blocks(
         rehearsal.rehearse(fast, names, router, example)
     placement = Placement(blocks, settings.offload)
     router.attach(blocks, placement)
+    fast.register_forward_pre_hook(torch.compiler.disable(lambda *_: placement.new_pass()))
     vars(fast)[copying.BLOCKS] = BlockModel(
         source, options, blocks, prepared.layers, prepared.notes, router, placement
     )

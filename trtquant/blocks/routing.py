@@ -10,12 +10,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
-from torch.utils import _pytree as pytree
+from torch import nn
 
 from trtquant.backend import dynamo
+from trtquant.blocks import arguments
 from trtquant.blocks.placement import Placement
-from trtquant.blocks.runner import FALLBACK_ADVICE, Backend
+from trtquant.blocks.runner import FALLBACK_ADVICE, Backend, NeedsOriginals
 from trtquant.core.errors import BuildError, InputError
 
 Forward = Callable[..., Any]
@@ -67,7 +67,7 @@ class Route:
         self._router, self._placement, self._block, self._forward = router, placement, block, forward
         self._names, self._may_wrap = (name, type(block).__name__), may_wrap
         self._run: Callable[[Any, Any], Any] = self._traced
-        self._untraceable = ""
+        self._may_copy, self._reads_flags = True, False
         self.__wrapped__ = forward or type(block).forward.__get__(block)  # For inspect.signature.
 
     def call_module(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,7 +80,7 @@ class Route:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        name, device, had_grad = self._names[0], _device_of(args, kwargs), torch.is_grad_enabled()
+        name, device, had_grad = self._names[0], arguments.device_of(args, kwargs), torch.is_grad_enabled()
         with self._router.lock:
             while True:
                 self._router.backend.block = self._names
@@ -94,84 +94,48 @@ class Route:
                     torch._C._set_grad_enabled(had_grad)
                     self._placement.leave(name)
                 # Dynamo applies a block's side effects after its engine has run, so the call can be repeated.
-                if self._untraceable or not self._placement.shrink():
+                if self._run != self._traced or not self._placement.shrink():
                     raise failure
 
     def _traced(self, args: Any, kwargs: Any) -> Any:
         try:
             return self._on_engine(args, kwargs)
         except dynamo.TRACE_ERRORS as error:
-            failure = error
-        if any(map(_is_flag, (*args, *kwargs.values()))):
-            try:
-                result = self._with_known_flags(args, kwargs)
-            except dynamo.TRACE_ERRORS as error:
-                failure = error
-            else:
-                self._run = self._with_known_flags
-                return result
-        return self._first_in_python(failure, args, kwargs)
+            if self._reads_flags or not arguments.has_flags(args, kwargs):
+                return self._first_in_python(error, args, kwargs)
+        self._reads_flags = True
+        return self._traced(args, kwargs)
 
     def _on_engine(self, args: Any, kwargs: Any) -> Any:
+        router, given = self._router, (args, kwargs)
+        router.backend.has_copies = False
+        if self._may_copy:
+            (args, kwargs), router.backend.has_copies = arguments.in_standard_layout(args, kwargs)
+        if self._reads_flags:
+            args, kwargs = arguments.with_known_flags(args, kwargs)
         args = args if self._forward else (self._block, *args)
-        result = self._router.traced(self._forward or type(self._block).forward, args, kwargs)
-        self._router.engine_calls += 1
-        return result
-
-    def _with_known_flags(self, args: Any, kwargs: Any) -> Any:
-        """For a block that branches on an argument which is a tensor of one bool."""
-        known = {name: _Flag(bool(x)) if _is_flag(x) else x for name, x in kwargs.items()}
         try:
-            return self._on_engine(tuple(_Flag(bool(x)) if _is_flag(x) else x for x in args), known)
-        except dynamo.TRACE_ERRORS as error:
-            if self._run != self._with_known_flags:
-                raise
-            return self._first_in_python(error, args, kwargs)
+            result = router.traced(self._forward or type(self._block).forward, args, kwargs)
+        except NeedsOriginals:
+            self._may_copy = False
+            return self._on_engine(*given)
+        router.engine_calls += 1
+        return result
 
     def _first_in_python(self, error: Exception, args: Any, kwargs: Any) -> Any:
         reason, router = f"Dynamo cannot trace it ({_explained(error)}).", self._router
         if self._may_wrap or router.backend.fallback:
-            calls, result = router.engine_calls, self.__wrapped__(*args, **kwargs)
+            calls, result = router.engine_calls, self._in_python(args, kwargs)
             is_wrapper = router.engine_calls > calls
             if is_wrapper or router.backend.fallback:
-                self._untraceable, self._run = reason, self._wrapping if is_wrapper else self._in_pytorch
+                self._run = self._in_python
                 if not is_wrapper:
                     router.backend.left_to_pytorch(reason)
                 return result
         raise BuildError(f"{self._names[0]}: {reason} {FALLBACK_ADVICE}") from error
 
-    def _wrapping(self, args: Any, kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs)
-
-    def _in_pytorch(self, args: Any, kwargs: Any) -> Any:
-        forward = self._forward or type(self._block).forward.__get__(self._block)
-        return forward(*args, **kwargs)
-
-
-class _Flag:
-    """A truth value that Dynamo can branch on. Any other use fails, since a bool would act unlike a tensor."""
-
-    __eq__ = __ne__ = __hash__ = None  # type: ignore[assignment]
-
-    def __init__(self, value: bool) -> None:
-        self._value = value
-
-    def __bool__(self) -> bool:
-        return self._value
-
-    def item(self) -> bool:
-        return self._value
-
-
-def _is_flag(value: object) -> bool:
-    return isinstance(value, Tensor) and value.dtype == torch.bool and not value.ndim
-
-
-def _device_of(args: Any, kwargs: Any) -> torch.device:
-    """The device of the first argument that is not a scalar. Most blocks take that tensor first."""
-    first = args[0] if args else next(iter(kwargs.values()), None)
-    leaves = [first] if isinstance(first, Tensor) and first.ndim else pytree.tree_leaves((args, kwargs))
-    return next((x.device for x in leaves if isinstance(x, Tensor) and x.ndim), torch.device("cpu"))
+    def _in_python(self, args: Any, kwargs: Any) -> Any:
+        return (self._forward or type(self._block).forward.__get__(self._block))(*args, **kwargs)
 
 
 def _explained(error: Exception) -> str:

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from trtquant.backend import installed
-from trtquant.backend.symbols import NUMBERS, value_at
+from trtquant.backend.symbols import NUMBERS, Point, value_at
 from trtquant.backend.torch_trt import FLAVOUR, VERSION
 from trtquant.blocks import exporting, first_call
 from trtquant.blocks.graph import BlockGraph, expression_of
@@ -20,6 +19,10 @@ from trtquant.core.errors import InputError, TrtQuantError
 
 FALLBACK_ADVICE = "To leave such blocks to PyTorch, pass fallback=True."
 _KEPT_CALLS = 64
+
+
+class NeedsOriginals(Exception):
+    """The graph may write to an input, and some inputs are copies. Nothing has run yet."""
 
 
 @dataclass
@@ -31,6 +34,8 @@ class Backend:
     verify: bool
     block: tuple[str, str] = ("model", "graph")
     """The name and the class name of the block that is running."""
+    has_copies: bool = False
+    """Whether some of the running block's inputs are copies of those that its caller passed."""
     is_rehearsal: bool = False
     """Whether to return zeros in place of running the plans."""
     used: dict[str, dict[Plan, None]] = field(default_factory=dict)
@@ -60,6 +65,8 @@ class Runner:
             if len(self._calls) >= _KEPT_CALLS:
                 del self._calls[next(iter(self._calls))]
             call = self._calls[sizes] = self._prepared(args)
+        if backend.has_copies and (isinstance(call, str) or call.written):
+            raise NeedsOriginals
         if isinstance(call, str):
             backend.left_to_pytorch(call)
             results: Sequence[Any] = self._graph.module.forward(*args)
@@ -118,20 +125,14 @@ class _Call:
             place = graph.tensors[position]
             # Dynamo's guards hold the dtype, device, shape and strides of such a tensor.
             x = graph.values[place]
-            is_fixed = all(map(is_concrete_int, (*x.shape, *x.stride()))) and args[place].is_contiguous()
+            is_static = all(isinstance(expression_of(n), int) for n in (*x.shape, *x.stride()))
+            is_fixed = is_static and args[place].is_contiguous()
             is_plain = x.device == self.device and name not in signature.carried and not x.is_neg()
             (self._fixed if is_fixed and is_plain else self._inputs)[name] = place
         self._results, written = exporting.output_names(signature)
         self.written = {graph.tensors[position]: name for position, name in written.items()}
         point = graph.point(args)
-        self._numbers = [
-            value_at(expression_of(y), point)
-            if isinstance(y, NUMBERS)
-            else None
-            if isinstance(y, Tensor)
-            else y
-            for y in graph.results
-        ]
+        self._numbers = [None if isinstance(y, Tensor) else _number(y, point) for y in graph.results]
 
     def run(self, args: Sequence[Any]) -> list[Any]:
         signature, executor = self.plan.signature, self.plan.executor
@@ -157,7 +158,7 @@ class _Call:
         point = self._graph.point(args)
 
         def like(y: Tensor) -> Tensor:
-            shape = [n if isinstance(n, int) else value_at(n.node.expr, point) for n in y.shape]
+            shape = [_number(n, point) for n in y.shape]
             return torch.zeros(shape, dtype=y.dtype, device=y.device)
 
         try:
@@ -183,6 +184,10 @@ class _Call:
                     "the block writes in place to an input that shares memory with another input. Pass it a "
                     "clone of one of them."
                 )
+
+
+def _number(value: Any, point: Point) -> Any:
+    return value_at(value.node.expr, point) if isinstance(value, NUMBERS) else value
 
 
 def _may_overlap(a: Tensor, b: Tensor) -> bool:
