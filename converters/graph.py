@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from trtquant.backend.operands import memory_of, operand_of
 from trtquant.formats import QuantizedLayer
 from trtquant.ops import library as ops
 from trtquant.ops.planning import PlannedLayer
@@ -41,8 +42,11 @@ class Editor:
         self._module, self.graph = module, module.graph
         self._constants: set[Node] = set()
         self._buffers: dict[object, str] = {}
+        self._operands: dict[Hashable, Node] = {}
         for node in self.graph.nodes:
             self._classify(node)
+            if operand := operand_of(node):
+                self._operands[memory_of(operand.tensor)] = node
         fakes = (getattr(node.meta.get("val"), "fake_mode", None) for node in self.graph.nodes)
         self.fake_mode: Any = next(filter(None, fakes), None)
 
@@ -98,11 +102,16 @@ class Editor:
         return new
 
     def planned(self, node: object) -> PlannedLayer | None:
-        """The layer of a ``trtquant::`` linear or dequantize node with a constant weight, or else None."""
+        """The layer of a ``trtquant::`` linear or dequantize node, or else None.
+
+        Its tensors must be constants, or operands. In the second case the layer has meta tensors.
+        """
         if not isinstance(node, Node) or node.target not in (ops.LINEAR, ops.DEQUANTIZE):
             return None
         args: Any = node.args
-        tensors = args[1] if node.target is ops.LINEAR else args[0]
+        tensors = packed_nodes(node)
+        if all(operands := [operand_of(tensor) for tensor in tensors]):
+            return PlannedLayer.assemble(args[-1], [operand.tensor for operand in filter(None, operands)])
         if not all(map(self.is_constant, tensors)):
             return None
         return PlannedLayer.assemble(args[-1], [self.value(tensor) for tensor in tensors])
@@ -138,6 +147,8 @@ class Editor:
         ]
 
     def _tensors(self, before: Node, layer: QuantizedLayer) -> list[Node]:
+        if layer.weight.is_input:
+            return [self._operands[memory_of(tensor)] for tensor in layer.tensors()]
         return [self.constant(before, tensor) for tensor in layer.tensors()]
 
     def _classify(self, node: Node) -> None:
@@ -149,6 +160,11 @@ class Editor:
 def _spec(layer: QuantizedLayer, like: PlannedLayer | None) -> str:
     """The JSON argument of a new op, which keeps the target of the layer that it replaces."""
     return PlannedLayer(layer, like.target if like else None).spec()
+
+
+def packed_nodes(node: Node) -> list[Node]:
+    """The tensors of the layer that a ``trtquant::`` linear or dequantize node reads."""
+    return list(node.args[1 if node.target is ops.LINEAR else 0])  # type: ignore[arg-type]
 
 
 def arguments(node: Node) -> dict[str, Any]:

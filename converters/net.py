@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from trtquant.backend.context import current_node, device_target, keep_alive, shared
+from trtquant.backend.context import current_node, device_target, keep_alive, operand_inputs, shared
 from trtquant.backend.torch_trt import get_trt_tensor, trt
 from trtquant.core.errors import InputError
 from trtquant.ops.forms import Forms
@@ -78,7 +78,12 @@ class Net:
         return get_trt_tensor(self._ctx, value, f"{self._name}:operand{self._ctx.net.num_layers}")
 
     def constant(self, data: Tensor, dtype: DataType, shape: Sequence[int]) -> ITensor:
-        """A constant that reads the bytes of ``data`` as ``dtype``. The network only points to them."""
+        """A constant that reads the bytes of ``data`` as ``dtype``. The network only points to them.
+
+        For an operand, which is a meta tensor, this is an input of the network instead.
+        """
+        if data.is_meta:
+            return operand_inputs(self._ctx).read(data, dtype, shape, math.prod(shape))
         data = data.cpu().contiguous()
         keep_alive(self._ctx, data)
         return self.add("constant", tuple(shape), trt.Weights(dtype, data.data_ptr(), math.prod(shape)))
@@ -96,6 +101,8 @@ class Net:
         A tensor of int8 values stays one byte a value in the plan, if the network may dequantize INT8.
         """
         shape = (1,) * len(shape) if values.numel() == 1 else shape
+        if values.is_meta:
+            return self.cast(self.constant(values, TYPES[values.dtype], shape), dtype)
         if values.dtype == torch.int8 and values.numel() > 1 and self.forms.has_int8:
             return self.dequantize(self.constant(values, trt.int8, shape), self.floats(1.0), dtype)
         return self.constant(values.to(TORCH_FLOATS[dtype]), dtype, shape)

@@ -9,7 +9,7 @@ import torch
 
 from trtquant.backend.torch_trt import HAS_INT8_CONVOLUTION, trt
 from trtquant.converters.lowerings.base import has_row_scales
-from trtquant.converters.net import ITensor, Net
+from trtquant.converters.net import DataType, ITensor, Net
 from trtquant.converters.workarounds import kernel_sharing
 from trtquant.formats import ActivationQuant
 from trtquant.formats.activation import INT8_RANGE, LEAST_SCALE
@@ -17,21 +17,32 @@ from trtquant.formats.elements import FP4_MAX, FP8_MAX
 
 
 def for_narrow_matmul(
-    net: Net, x: ITensor, activation: ActivationQuant, columns: int, like: ITensor
+    net: Net,
+    x: ITensor,
+    activation: ActivationQuant,
+    columns: int,
+    like: ITensor,
+    scale: ITensor | None = None,
+    dtype: DataType = None,
 ) -> tuple[ITensor, list[ITensor | float]]:
     """Quantizes the matrix ``x`` for a matmul that runs in the quantized type.
 
     Returns the matmul's operand, and the factors by which the caller must multiply the matmul's result.
     TensorRT's quantize layer takes only a constant scale. So an input with a run-time scale is first divided
     by that scale in float32, and the factors undo the division. ``like`` is the input before flattening.
+    ``scale`` is a calibrated scale that is a tensor, and ``dtype`` is the operand's type if that matters.
     """
+    if scale is not None:
+        scale = net.binary("MAX", scale, LEAST_SCALE)
+        codes = net.binary("DIV", net.cast(x, trt.float32), scale)
+        return _q_dq(net, codes, activation, 1.0, columns, dtype), [scale]
     if activation.scale is not None:
-        return _q_dq(net, x, activation, activation.scale, columns), []
+        return _q_dq(net, x, activation, activation.scale, columns, dtype), []
     values = kernel_sharing.as_float32(net, x)
     largest = _largest(net, values, activation, like)
     codes = net.binary("DIV", values, _scale_for(net, largest, activation))
     # The scale is returned as two factors. If two layers used the scale itself, it would get its own kernel.
-    return _q_dq(net, codes, activation, 1.0, columns), [largest, 1 / activation.largest]
+    return _q_dq(net, codes, activation, 1.0, columns, dtype), [largest, 1 / activation.largest]
 
 
 def standalone(
@@ -86,7 +97,9 @@ def rounded(
     return net.cast(values, x.dtype)
 
 
-def blocks(net: Net, x: ITensor, activation: ActivationQuant, global_scale: float) -> ITensor:
+def blocks(
+    net: Net, x: ITensor, activation: ActivationQuant, global_scale: float, dtype: DataType = None
+) -> ITensor:
     """Rounds to NVFP4 or MX. ``x`` has rank 2 or 3, and a static last axis of two or more whole blocks."""
     axis, element = len(x.shape) - 1, trt.fp8 if activation.format == "mxfp8" else trt.fp4
     if activation.format != "nvfp4":
@@ -99,7 +112,7 @@ def blocks(net: Net, x: ITensor, activation: ActivationQuant, global_scale: floa
     values, divisor = kernel_sharing.quantize_operands(net, x, global_scale, outer)
     codes = net.add("dynamic_quantize", values, axis, activation.block, element, trt.fp8, inputs={1: divisor})
     scales = net.dequantize(net.last.get_output(1), outer)
-    return net.cast(net.dequantize(codes, scales, axis=axis), x.dtype)
+    return net.cast(net.dequantize(codes, scales, axis=axis), x.dtype if dtype is None else dtype)
 
 
 def _mx_in_floats(net: Net, x: ITensor, activation: ActivationQuant) -> ITensor:
@@ -133,13 +146,15 @@ def _to_fp4(net: Net, x: ITensor) -> ITensor:
     return net.multiply(net.unary("ROUND", net.binary("DIV", x, step)), step)
 
 
-def _q_dq(net: Net, x: ITensor, activation: ActivationQuant, scale: float, columns: int) -> ITensor:
+def _q_dq(
+    net: Net, x: ITensor, activation: ActivationQuant, scale: float, columns: int, dtype: DataType = None
+) -> ITensor:
     """TensorRT's quantize and dequantize pair. With blocks, it takes a matrix and returns ``columns``."""
     if block := activation.block:
         # Pad to at least two blocks. TensorRT mistakes a single block scale for a malformed per-tensor scale.
         padded = net.resize_columns(x, max(2, -(-x.shape[-1] // block)) * block)
-        return net.resize_columns(blocks(net, padded, activation, scale), columns)
-    dtype = x.dtype
+        return net.resize_columns(blocks(net, padded, activation, scale, dtype), columns)
+    dtype = x.dtype if dtype is None else dtype
     if activation.bounds != INT8_RANGE:
         x = _clip(net, net.cast(x, trt.float32), *(bound * scale for bound in activation.bounds))
     constant = net.floats(scale)

@@ -11,6 +11,8 @@ from trtquant.ops.forms import Forms
 from trtquant.ops.planning import Cost, Use
 
 NO_FP8_BLOCKS = "needs FP8 in blocks with float scales, which standard TensorRT does not document"
+LOW_NIBBLE_FIRST = "needs the low nibble first, since an input cannot be repacked"
+ONLY_CONSTANTS = "needs a weight that is a constant, since the builder does not fuse it as an input"
 _UNCONFIRMED = "Whether standard TensorRT keeps this weight packed is unconfirmed. A build checks its size."
 
 
@@ -29,7 +31,19 @@ class Lowering(ABC):
 
     @abstractmethod
     def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
-        """Adds the layers that give the dequantized weight, in its stored shape and without ``leftover``."""
+        """Adds the layers that give the dequantized weight, in its stored shape and without ``leftover``.
+
+        A weight that is an input has no values here. Each of its tensors can only be passed whole to
+        ``net.constant`` or ``net.floats_as``, and a scale may turn out to be 0 or negative.
+        """
+
+    def outer_scales(self, weight: QuantizedWeight) -> Tensor | None:
+        """The scales that ``emit`` leaves out, one or one per row. They multiply the matmul's result."""
+        return None
+
+    def swaps_pairs(self, weight: QuantizedWeight) -> bool:
+        """Whether ``emit`` gives each pair of adjacent columns swapped, so that the input's must be too."""
+        return False
 
     def terms(self, weight: QuantizedWeight, dtype: torch.dtype) -> list[QuantizedWeight]:
         """Weights whose sum is this weight. Each one gets its own matmul."""
@@ -59,7 +73,7 @@ def unconfirmed(use: Use) -> str:
 
     Its documentation promises otherwise only for INT4 blocks, and for a matmul in a quantized type.
     """
-    return _UNCONFIRMED if forms_of(use).is_standard else ""
+    return _UNCONFIRMED if forms_of(use).is_standard and not use.is_input else ""
 
 
 def has_row_scales(inputs: ActivationQuant | None, format: str) -> bool:

@@ -3,12 +3,15 @@
 One dequantize layer turns the FP8 block scales into floats, and a second applies them to the FP4 codes. Both
 give float32, and a cast follows. A block dequantize must return the type of its scales, and 16-bit scales
 would be rounded, or would underflow for small weights. The cast does not prevent fusion.
+
+For a weight that is an input, the first layer has a scale of 1, and the global scale is applied afterwards.
+Its FP8 block scales must be positive.
 """
 
 from torch import Tensor
 
 from trtquant.backend.torch_trt import trt
-from trtquant.converters.lowerings.base import NO_FP8_BLOCKS, Lowering, forms_of
+from trtquant.converters.lowerings.base import LOW_NIBBLE_FIRST, NO_FP8_BLOCKS, Lowering, forms_of
 from trtquant.converters.net import DataType, ITensor, Net
 from trtquant.core.target import Target
 from trtquant.formats import Element, QuantizedWeight
@@ -33,9 +36,17 @@ class Fp4Matmul(Lowering):
         return None
 
     def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
+        if weight.is_input:
+            return _without_global_scale(net, weight, dtype)
         weight = with_positive_scales(weight)
         scale_codes, global_scale = _scale_parts(net, weight)
         return _decode(net, weight, net.dequantize(scale_codes, net.floats(global_scale)), dtype)
+
+    def outer_scales(self, weight: QuantizedWeight) -> Tensor | None:
+        return _global_scale(weight) if weight.is_input else None
+
+    def swaps_pairs(self, weight: QuantizedWeight) -> bool:
+        return weight.is_input and weight.high_first
 
 
 class Fp4Dequantize(Lowering):
@@ -50,9 +61,15 @@ class Fp4Dequantize(Lowering):
             return reason
         if forms_of(use).is_standard:
             return NO_FP8_BLOCKS
+        if use.is_input and weight.high_first:
+            return LOW_NIBBLE_FIRST
         return "needs more than one row" if weight.count == weight.stored_shape[-1] else None
 
     def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
+        if weight.is_input:
+            values = _without_global_scale(net, weight, trt.float32)
+            scale = net.floats_as(_global_scale(weight), trt.float32, *values.shape)
+            return net.cast(net.multiply(values, scale), dtype)
         weight = with_positive_scales(weight)
         # With a single global scale, TensorRT-RTX 1.6 would store the FP8 block scales as floats. It keeps
         # them packed if the global scale is repeated for each row.
@@ -77,12 +94,21 @@ def _refusal(weight: QuantizedWeight, target: Target) -> str | None:
     return None
 
 
+def _global_scale(weight: QuantizedWeight) -> Tensor:
+    assert isinstance(weight.scales, QuantizedWeight)
+    assert isinstance(weight.scales.scales, Tensor)
+    return weight.scales.scales
+
+
+def _without_global_scale(net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
+    return _decode(net, weight, net.dequantize(_scale_parts(net, weight)[0], net.floats(1.0)), dtype)
+
+
 def _scale_parts(net: Net, weight: QuantizedWeight) -> tuple[ITensor, Tensor]:
     scales = weight.scales
     assert isinstance(scales, QuantizedWeight)
-    assert isinstance(scales.scales, Tensor)
     per_row = weight.stored_shape[-1] // weight.block
-    return net.constant(scales.codes, trt.fp8, (weight.blocks // per_row, per_row)), scales.scales
+    return net.constant(scales.codes, trt.fp8, (weight.blocks // per_row, per_row)), _global_scale(weight)
 
 
 def _decode(net: Net, weight: QuantizedWeight, scales: ITensor, dtype: DataType) -> ITensor:

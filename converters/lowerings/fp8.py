@@ -5,9 +5,14 @@ import math
 from torch import Tensor
 
 from trtquant.backend.torch_trt import trt
-from trtquant.converters.lowerings.base import NO_FP8_BLOCKS, Lowering, forms_of, has_row_scales
+from trtquant.converters.lowerings.base import (
+    NO_FP8_BLOCKS,
+    ONLY_CONSTANTS,
+    Lowering,
+    forms_of,
+    has_row_scales,
+)
 from trtquant.converters.net import DataType, ITensor, Net
-from trtquant.core.target import Target
 from trtquant.formats import Element, QuantizedWeight
 from trtquant.formats.zero_scales import with_positive_scales
 from trtquant.ops.planning import Cost, Use
@@ -20,8 +25,10 @@ class Fp8Matmul(Lowering):
     narrow = True
 
     def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
-        if reason := _refusal(weight, use.target):
+        if reason := _refusal(weight, use):
             return reason
+        if use.is_input and use.consumer != "linear":
+            return ONLY_CONSTANTS
         if not weight.is_per_row or weight.padding:
             return "needs one scale, or one per row"
         fuses = has_row_scales(use.inputs, "fp8") and use.consumer in ("linear", "convolution")
@@ -30,12 +37,16 @@ class Fp8Matmul(Lowering):
     def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
         return by_row(net, weight, trt.fp8, dtype)
 
+    def outer_scales(self, weight: QuantizedWeight) -> Tensor | None:
+        return row_scales_left_out(weight)
+
 
 class Fp8Dequantize(Lowering):
     """With other inputs or other blocks, a kernel dequantizes the weight on every run.
 
     The scales are always given as block scales. With a per-tensor or per-axis scale, TensorRT-RTX 1.6 would
-    dequantize the weight while building, and store it in 16 bits.
+    dequantize the weight while building, and store it in 16 bits. The scales of an input may have any sign,
+    so a plain multiplication applies them.
     """
 
     name = "fp8_dequantize"
@@ -43,7 +54,7 @@ class Fp8Dequantize(Lowering):
     has_block_dequantize = True
 
     def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
-        if reason := _refusal(weight, use.target):
+        if reason := _refusal(weight, use):
             return reason
         if forms_of(use).is_standard:
             return NO_FP8_BLOCKS
@@ -54,26 +65,44 @@ class Fp8Dequantize(Lowering):
         return None
 
     def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
-        weight = with_positive_scales(weight)
+        weight = weight if weight.is_input else with_positive_scales(weight)
         assert isinstance(weight.scales, Tensor)
         (down, across), (tall, wide) = _blocks(weight)
         codes = net.constant(weight.codes, trt.fp8, (down * tall, across * wide))
-        scales = net.floats(weight.scales.expand(down * across), down, across)
-        values = net.dequantize(codes, scales, block_shape=(tall, wide))
+        if weight.is_input:
+            values = net.reshape(net.dequantize(codes, net.floats(1.0)), *weight.grid)
+            values = net.multiply(values, net.floats_as(weight.scales, trt.float32, *weight.scale_grid))
+        else:
+            scales = net.floats(weight.scales.expand(down * across), down, across)
+            values = net.dequantize(codes, scales, block_shape=(tall, wide))
         return net.reshape(net.cast(values, dtype), *weight.stored_shape)
 
     def cost(self, weight: QuantizedWeight, use: Use) -> Cost:
+        if use.is_input:
+            return Cost(weight.nbytes)
         return Cost(weight.codes.nbytes + 4 * math.prod(_blocks(weight)[0]))
 
 
 def by_row(net: Net, weight: QuantizedWeight, element: DataType, dtype: DataType) -> ITensor:
-    """Dequantizes an FP8 or INT8 weight with one scale, or one per row. The builder can fuse this form."""
+    """Dequantizes an FP8 or INT8 weight with one scale, or one per row. The builder can fuse this form.
+
+    It fuses an input only under a constant scale, so that gets a scale of 1. See ``row_scales_left_out``.
+    """
+    if weight.is_input:
+        return net.dequantize(
+            net.constant(weight.codes, element, weight.stored_shape), net.floats(1.0), dtype
+        )
     weight = with_positive_scales(weight)
     assert isinstance(weight.scales, Tensor)
     codes = net.constant(weight.codes, element, weight.stored_shape)
     if weight.blocks == 1:
         return net.dequantize(codes, net.floats(weight.scales), dtype)
     return net.dequantize(codes, net.floats(weight.scales, weight.blocks), dtype, axis=0)
+
+
+def row_scales_left_out(weight: QuantizedWeight) -> Tensor | None:
+    assert isinstance(weight.scales, Tensor)
+    return weight.scales if weight.is_input else None
 
 
 def _blocks(weight: QuantizedWeight) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -87,11 +116,12 @@ def _blocks(weight: QuantizedWeight) -> tuple[tuple[int, int], tuple[int, int]]:
     return (weight.blocks // across, across), (1, weight.block)
 
 
-def _refusal(weight: QuantizedWeight, target: Target) -> str | None:
+def _refusal(weight: QuantizedWeight, use: Use) -> str | None:
     if weight.element is not Element.FP8:
         return f"needs fp8 codes, got {weight.element}"
-    if not target.has_fp8:
-        return f"needs FP8, which {target} lacks"
-    if not isinstance(weight.scales, Tensor) or not weight.is_symmetric or (weight.scales < 0).any():
+    if not use.target.has_fp8:
+        return f"needs FP8, which {use.target} lacks"
+    scales = weight.scales
+    if not isinstance(scales, Tensor) or not weight.is_symmetric or (not use.is_input and (scales < 0).any()):
         return "needs float scales that are not negative, and no zero points"
     return None

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trtquant.backend.torch_trt import trt
 from trtquant.converters.lowerings import offsets
-from trtquant.converters.lowerings.base import Lowering, forms_of
+from trtquant.converters.lowerings.base import ONLY_CONSTANTS, Lowering, forms_of
 from trtquant.converters.net import TORCH_FLOATS, DataType, ITensor, Net
 from trtquant.formats import Element, QuantizedWeight
 from trtquant.formats.zero_scales import with_positive_scales
@@ -23,6 +23,8 @@ class Int4Matmul(Lowering):
     def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
         if weight.element is not Element.INT4:
             return f"needs int4 codes, got {weight.element}"
+        if use.is_input:
+            return ONLY_CONSTANTS
         if not use.target.has_int4:
             return f"needs INT4, which {use.target} lacks"
         if use.consumer != "linear" or use.rounded:

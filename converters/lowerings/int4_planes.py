@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from trtquant.converters.lowerings import offsets
+from trtquant.converters.lowerings.base import ONLY_CONSTANTS
 from trtquant.converters.lowerings.int4 import Int4Matmul, scale_error
 from trtquant.formats import Element, QuantizedWeight
 from trtquant.formats.packing import in_chunks, pack, unpack
@@ -29,6 +30,8 @@ class Int4Planes(Int4Matmul):
     def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
         if weight.element.bits == 8 or weight.element is Element.INT4:
             return f"needs int2, fp4 or table codes, got {weight.element}"
+        if use.is_input:
+            return ONLY_CONSTANTS
         if use.target.prefer != "speed":
             return 'needs prefer="speed"'
         terms = _planes(weight, use.dtype)

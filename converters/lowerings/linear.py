@@ -6,6 +6,7 @@ the no-op layers.
 
 import functools
 
+import torch
 from torch import Tensor
 
 from trtquant.backend.torch_trt import trt
@@ -16,6 +17,7 @@ from trtquant.converters.lowerings.int8 import Int8WeightMatmul
 from trtquant.converters.net import TORCH_FLOATS, DataType, ITensor, Net
 from trtquant.converters.workarounds import float16_overflow, joined_matmuls, mixed_dequantize
 from trtquant.formats import QuantizedLayer, QuantizedWeight
+from trtquant.formats.activation import LEAST_SCALE
 from trtquant.formats.layer import hadamard
 from trtquant.ops.planning import PlannedLayer, kept, layer_tag
 
@@ -31,7 +33,7 @@ def emit_weight(net: Net, planned: PlannedLayer, dtype: DataType) -> ITensor:
     rows = net.resize_columns(net.reshape(values, weight.count // columns, columns), weight.shape[-1])
     rows = _rotated(net, rows, layer)
     if layer.order is not None:
-        rows = _reordered(net, rows, layer.order.argsort())
+        rows = net.add("gather", rows, _inverse(net, layer.order), 1)
     return net.reshape(_multiplied(net, rows, layer), *weight.shape)
 
 
@@ -39,12 +41,20 @@ def emit_linear(net: Net, x: ITensor, planned: PlannedLayer, bias: Tensor | ITen
     layer, weight, lowering = planned.layer, planned.layer.weight, BY_NAME[planned.lowering]
     x = joined_matmuls.own_copy(net, x) if lowering.decodes else x
     has_large_bias = x.dtype == trt.float16 and float16_overflow.can_cancel_overflow(bias)
-    dtype = trt.float32 if has_large_bias and _reads_quantized_input(planned) else x.dtype
+    # A product that still lacks its scales would overflow float16.
+    is_unscaled = weight.is_input and _reads_quantized_input(planned)
+    needs_range = (has_large_bias and _reads_quantized_input(planned)) or (
+        is_unscaled and x.dtype == trt.float16
+    )
+    dtype = trt.float32 if needs_range else x.dtype
     # Layers with the same input, such as Q, K and V, share its quantizer. Otherwise the builder would
     # rearrange the input's block scales once for each of them.
     own = layer.name if layer.transforms_input or layer.weight_rounding else None
     key = own, planned.lowering, planned.activation, weight.shape[-1], weight.padding, dtype
-    rows, factors = net.once(x, key, lambda: _left_operand(net, x, planned, dtype))
+    scale = None if planned.activation is None else _scale(net, layer.input_scale, 2)
+    rows, factors = net.once(
+        x, (key, scale, lowering.swaps_pairs(weight)), lambda: _left_operand(net, x, planned, dtype, scale)
+    )
     terms, leftover = lowering.terms(weight, TORCH_FLOATS[rows.dtype]), lowering.leftover(weight)
     if rows.dtype == trt.float16 and (len(terms) > 1 or leftover is not None):
         rows, factor = float16_overflow.shrunk(net, rows, terms, leftover)
@@ -56,11 +66,15 @@ def emit_linear(net: Net, x: ITensor, planned: PlannedLayer, bias: Tensor | ITen
         # TensorRT-RTX 1.6 would undo the flattening, and it fuses this matmul only at rank 2.
         rows = net.no_op(rows)
     ones, outputs = [1] * (len(rows.shape) - 2), weight.shape[0]
-    y = functools.reduce(net.plus, [_matmul(net, rows, planned, term) for term in terms])
+    y = functools.reduce(net.plus, [_matmul(net, rows, planned, term, x.dtype) for term in terms])
+    if (outer := lowering.outer_scales(weight)) is not None:
+        factors = [*factors, net.floats_as(outer, trt.float32, 1, outputs)]
+    elif _leaves_out_rounding_scale(planned):
+        factors = [*factors, net.binary("MAX", _scale(net, layer.rounding_scale, 2), LEAST_SCALE)]
     if leftover is not None:
         y = net.plus(y, offsets.product(net, rows, leftover))
     y = functools.reduce(net.multiply, factors, net.cast(y, trt.float32) if factors else y)
-    y = y if has_large_bias else net.cast(y, x.dtype)
+    y = y if has_large_bias or is_unscaled else net.cast(y, x.dtype)
     if planned.lowering == Fp4Matmul.name:
         # TensorRT-RTX 1.6 would move a later slice or transpose into the matmul, and then not fuse or fail.
         y = net.no_op(y)
@@ -74,10 +88,24 @@ def emit_linear(net: Net, x: ITensor, planned: PlannedLayer, bias: Tensor | ITen
     return y if ones else net.unflatten_rows(y, x, outputs)
 
 
-def _matmul(net: Net, rows: ITensor, planned: PlannedLayer, weight: QuantizedWeight) -> ITensor:
+def _matmul(
+    net: Net, rows: ITensor, planned: PlannedLayer, weight: QuantizedWeight, dtype: DataType
+) -> ITensor:
+    """``dtype`` is the layer's own type, which ``rows`` need not have."""
     ones, tag = [1] * (len(rows.shape) - 2), layer_tag(planned.layer.name)
     net.metadata = tag  # The builder's log then shows which kernel dequantizes the weight, if one does.
-    matrix = net.reshape(_dequantized(net, planned, weight, rows.dtype), *ones, *weight.stored_shape)
+    if _leaves_out_rounding_scale(planned):
+        assert planned.layer.weight_rounding is not None
+        values, scale = (
+            BY_NAME[planned.lowering].emit(net, weight, dtype),
+            _scale(net, planned.layer.rounding_scale, 2),
+        )
+        matrix, _ = activations.for_narrow_matmul(
+            net, values, planned.layer.weight_rounding, values.shape[1], values, scale, rows.dtype
+        )
+    else:
+        matrix = _dequantized(net, planned, weight, rows.dtype)
+    matrix = net.reshape(matrix, *ones, *weight.stored_shape)
     net.metadata = ""
     if net.settings.use_fp32_acc and rows.dtype == trt.float16:
         rows, matrix = net.cast(rows, trt.float32), net.cast(matrix, trt.float32)
@@ -87,7 +115,21 @@ def _matmul(net: Net, rows: ITensor, planned: PlannedLayer, weight: QuantizedWei
 def _dequantized(net: Net, planned: PlannedLayer, weight: QuantizedWeight, dtype: DataType) -> ITensor:
     values = BY_NAME[planned.lowering].emit(net, weight, dtype)
     rounding = kept(planned.layer.weight_rounding, planned.target)
-    return values if rounding is None else activations.standalone(net, values, rounding, None, None)
+    if rounding is None:
+        return values
+    scale = _scale(net, planned.layer.rounding_scale, len(values.shape))
+    return activations.standalone(net, values, rounding, None, scale)
+
+
+def _scale(net: Net, scale: Tensor | None, rank: int) -> ITensor | None:
+    """A calibrated scale that the layer holds as a tensor."""
+    return None if scale is None else net.floats_as(scale, trt.float32, *[1] * rank)
+
+
+def _leaves_out_rounding_scale(planned: PlannedLayer) -> bool:
+    """Whether W4A8's matmul reads the weight's FP8 codes with a scale of 1, since their scale is an input."""
+    layer = planned.layer
+    return layer.weight.is_input and layer.rounding_scale is not None and _reads_quantized_input(planned)
 
 
 def _reads_quantized_input(planned: PlannedLayer) -> bool:
@@ -98,18 +140,18 @@ def _reads_quantized_input(planned: PlannedLayer) -> bool:
 
 
 def _left_operand(
-    net: Net, x: ITensor, planned: PlannedLayer, dtype: DataType
+    net: Net, x: ITensor, planned: PlannedLayer, dtype: DataType, scale: ITensor | None
 ) -> tuple[ITensor, list[ITensor | float]]:
     """The matmul's input, transformed and quantized, and any factors that the result must be multiplied by.
 
     The input is usually flattened to a matrix. Its width comes from the weight, and so is static. ``dtype``
-    is the type that a quantized input is dequantized to.
+    is the type that a quantized input is dequantized to, and ``scale`` is its calibrated scale if that is a tensor.
     """
     layer, activation = planned.layer, planned.activation
     features, stored, shape = layer.weight.shape[-1], layer.weight.stored_shape[-1], tuple(x.shape)
     is_plain_fp4 = planned.lowering == Fp4Matmul.name and not layer.transforms_input and features == stored
     keeps_rank = is_plain_fp4 and shape[2:] == (stored,) and -1 in shape and not net.forms.is_standard
-    if keeps_rank and activation and activation.scale:
+    if keeps_rank and activation and activation.scale and scale is None and not layer.weight.is_input:
         # Flattening this input would cost a kernel. Standard TensorRT documents scales only up to rank 2.
         return activations.blocks(net, net.cast(x, dtype), activation, activation.scale), []
     rows = _multiplied(net, net.reshape(x, -1, features), layer)
@@ -118,8 +160,13 @@ def _left_operand(
         return net.resize_columns(rows, stored), []
     if _reads_quantized_input(planned):
         rows = rows if activation.block else net.resize_columns(rows, stored)
-        return activations.for_narrow_matmul(net, net.cast(rows, dtype), activation, stored, x)
-    rows = net.resize_columns(activations.rounded(net, rows, activation, None, x), stored)
+        if BY_NAME[planned.lowering].swaps_pairs(layer.weight):
+            rows = _pairs_swapped(net, net.resize_columns(rows, stored))
+        product = dtype if layer.weight.is_input else None
+        return activations.for_narrow_matmul(
+            net, net.cast(rows, dtype), activation, stored, x, scale, product
+        )
+    rows = net.resize_columns(activations.rounded(net, rows, activation, scale, x), stored)
     if not (activation.is_integer or BY_NAME[planned.lowering].decodes):
         rows = mixed_dequantize.as_plain_floats(net, rows)
     return rows, []
@@ -136,6 +183,19 @@ def _multiplied(net: Net, rows: ITensor, layer: QuantizedLayer) -> ITensor:
 
 def _reordered(net: Net, rows: ITensor, order: Tensor) -> ITensor:
     return net.add("gather", rows, net.literal(order.int()), 1)
+
+
+def _inverse(net: Net, order: Tensor) -> ITensor:
+    """The indices that undo a reordering."""
+    if not order.is_meta:
+        return net.literal(order.argsort().int())
+    places = net.literal(torch.arange(len(order), dtype=torch.int32))
+    return net.add("scatter", places, net.literal(order), places, trt.ScatterMode.ELEMENT, axis=0)
+
+
+def _pairs_swapped(net: Net, rows: ITensor) -> ITensor:
+    """Both columns of a pair lie in one block, so this changes no scale and no code."""
+    return _reordered(net, rows, torch.arange(rows.shape[1]) ^ 1)
 
 
 def _rotated(net: Net, rows: ITensor, layer: QuantizedLayer) -> ITensor:

@@ -35,6 +35,8 @@ class Lookup(Lowering):
     def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
         if weight.element.bits == 4 and not use.target.has_int4:
             return f"needs INT4, which {use.target} lacks"
+        if weight.element.bits == 4 and use.is_input and forms_of(use).is_standard:
+            return "needs a constant, which can be padded to the INT4 blocks that standard TensorRT documents"
         return "needs 4- or 8-bit codes" if weight.element.bits == 2 else None
 
     def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
@@ -42,6 +44,8 @@ class Lookup(Lowering):
         return net.cast(self._decode(net, weight, weight.stored_shape, arithmetic), dtype)
 
     def cost(self, weight: QuantizedWeight, use: Use) -> Cost:
+        if use.is_input:
+            return Cost(weight.nbytes)
         floats = [part for part in (weight.scales, weight.offset) if isinstance(part, Tensor)]
         widening = sum(4 * part.numel() - part.nbytes for part in floats)
         forms, widening = forms_of(use), 0 if _stays_in_dtype(weight, use.dtype) else widening
@@ -75,7 +79,7 @@ class Lookup(Lowering):
             A single float is repeated to the smallest such shape that has several elements, because
             TensorRT-RTX 1.6 stores a separate kernel for each layer that has a scalar constant.
             """
-            if values.numel() > 1 or not values.is_floating_point():
+            if values.numel() > 1 or not values.is_floating_point() or weight.is_input:
                 return net.floats_as(values, dtype, *per_block)
             along_block = (*[1] * (len(grid) - 1), grid[-1])
             shape = min(per_block, along_block, key=lambda s: (max(s) == 1, math.prod(s)))
@@ -115,6 +119,8 @@ class IntDequantize(Lookup):
     def refusal(self, weight: QuantizedWeight, use: Use) -> str | None:
         if weight.element not in (Element.INT4, Element.INT8):
             return f"needs int4 or int8 codes, got {weight.element}"
+        if use.is_input and not weight.has_tensorrt_codes:
+            return "needs codes as TensorRT reads them, since an input cannot be repacked"
         return super().refusal(weight, use)
 
     def cost(self, weight: QuantizedWeight, use: Use) -> Cost:
@@ -144,6 +150,9 @@ class ByteLookup(Lookup):
 
     def _values(self, net: Net, weight: QuantizedWeight) -> ITensor:
         codes = unpack(torch.arange(256).view(256, 1), weight.element.bits, high_first=weight.high_first)
+        if weight.code_values().is_meta:  # The table is an input, so only the codes can be looked up ahead.
+            places = _look_up(net, _signed(net, weight, weight.codes, 8), codes.squeeze(1).float())
+            return _gathered(net, weight.code_values(), places)
         table = weight.code_values().cpu()[codes].squeeze(1)
         return _look_up(net, _signed(net, weight, weight.codes, 8), table)
 
@@ -162,8 +171,10 @@ def _signed(net: Net, weight: QuantizedWeight, data: Tensor, bits: int) -> ITens
     """Reads the bytes as signed integers of this width, as floats. A short last block is padded.
 
     TensorRT has no unsigned codes, and only a dequantize layer may read an INT4 constant, so we use one with
-    a scale of 1.
+    a scale of 1. An input cannot be padded, so it may end within a block.
     """
+    if weight.is_input:
+        return _signed_input(net, weight, bits)
     block_bits = weight.block * weight.element.bits
     nbytes = -(-weight.blocks * block_bits // 8)
     if _as_int4_blocks(net.forms, bits):
@@ -173,6 +184,16 @@ def _signed(net: Net, weight: QuantizedWeight, data: Tensor, bits: int) -> ITens
     rows = 1 if block_bits % 8 else weight.blocks
     codes = net.constant(data, trt.int4 if bits == 4 else trt.int8, (rows, nbytes * 8 // bits // rows))
     return net.dequantize(codes, net.floats(1.0))
+
+
+def _signed_input(net: Net, weight: QuantizedWeight, bits: int) -> ITensor:
+    """Bytes are cast and not dequantized, which any network may do, even beside FP8."""
+    nbytes, block_bits = weight.codes.numel(), weight.block * weight.element.bits
+    rows = weight.blocks if not block_bits % 8 and weight.blocks * block_bits == 8 * nbytes else 1
+    shape = rows, nbytes * 8 // bits // rows
+    if bits == 4:
+        return net.dequantize(net.constant(weight.codes, trt.int4, shape), net.floats(1.0))
+    return net.cast(net.constant(weight.codes, trt.int8, shape), trt.float32)
 
 
 def _padded(data: Tensor, nbytes: int) -> Tensor:
@@ -201,8 +222,18 @@ def _joined(net: Net, nibbles: ITensor) -> ITensor:
 
 
 def _look_up(net: Net, signed: ITensor, table: Tensor) -> ITensor:
-    """The table is indexed by unsigned codes. Rotating it by half its length makes it fit signed codes."""
+    """The table is indexed by unsigned codes. Rotating it by half its length makes it fit signed codes.
+
+    A table that is an input cannot be rotated, so the negative codes are moved up instead.
+    """
+    if table.is_meta:
+        moved = net.binary("SUM", signed, len(table))
+        return _gathered(net, table, net.add("select", net.binary("LESS", signed, 0), moved, signed))
     half = len(table) // 2
     shift = net.literal(torch.tensor([[half]], dtype=torch.int32))
     index = net.plus(net.cast(signed, trt.int32), shift)
     return net.add("gather", net.floats(table.roll(half, 0), *table.shape), index, 0)
+
+
+def _gathered(net: Net, table: Tensor, places: ITensor) -> ITensor:
+    return net.add("gather", net.floats_as(table, trt.float32, len(table)), net.cast(places, trt.int32), 0)

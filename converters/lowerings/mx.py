@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from trtquant.backend.torch_trt import trt
-from trtquant.converters.lowerings.base import Lowering, forms_of, unconfirmed
+from trtquant.converters.lowerings.base import LOW_NIBBLE_FIRST, Lowering, forms_of, unconfirmed
 from trtquant.converters.net import DataType, ITensor, Net
 from trtquant.formats import Element, QuantizedWeight
 from trtquant.formats.activation import MX_BLOCK
@@ -29,7 +29,7 @@ class MxDequantize(Lowering):
             )
         if weight.block != MX_BLOCK or weight.stored_shape[-1] % MX_BLOCK or weight.blocks == 1:
             return f"needs two or more blocks of {MX_BLOCK} that divide the rows"
-        return None
+        return LOW_NIBBLE_FIRST if use.is_input and not weight.has_tensorrt_codes else None
 
     def emit(self, net: Net, weight: QuantizedWeight, dtype: DataType) -> ITensor:
         assert isinstance(weight.scales, QuantizedWeight)

@@ -84,7 +84,8 @@ def _planned(
     if not all(isinstance(tensor, Tensor) for tensor in tensors):
         raise InputError(
             f"{name}: its packed weight is an input of the graph and not a constant. "
-            'Compile with ir="dynamo", which exports the model with its weights.'
+            'Compile with ir="dynamo", which exports the model with its weights, or use '
+            "trtquant.compile_blocks."
         )
     planned = PlannedLayer.assemble(spec, tensors)
     with about(planned.layer.name):

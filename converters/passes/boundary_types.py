@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
+from trtquant.backend.operands import operand_of
 from trtquant.converters.graph import Editor, aten
 from trtquant.manifest.signature import CARRIERS, dtype_name, to_carrier
 
@@ -39,5 +40,6 @@ def rewrite(module: GraphModule) -> list[torch.dtype | None]:
 
 
 def _carried_type(node: Any) -> torch.dtype | None:
-    dtype = getattr(node.meta.get("val"), "dtype", None) if isinstance(node, Node) else None
+    is_value = isinstance(node, Node) and operand_of(node) is None
+    dtype = getattr(node.meta.get("val"), "dtype", None) if is_value else None
     return dtype if dtype is not None and dtype_name(dtype) in CARRIERS else None

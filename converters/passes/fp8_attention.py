@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from trtquant.backend.ranges import size_range
 from trtquant.converters.graph import ATTENTION, MOVES, Editor, arguments, aten, skipping
-from trtquant.converters.passes import modelopt_nodes
+from trtquant.converters.passes import fusion, modelopt_nodes
 from trtquant.ops import library as ops
 from trtquant.ops.forms import Forms
 
@@ -22,6 +22,7 @@ NOTE = "trtquant_note"
 """The key in a quantizer node's metadata that holds its note for the report."""
 _LEAST_KEYS, _WIDEST_HEAD = 32, 256
 _IN_FP8 = "Attention reads this tensor in FP8, and rounds its softmax to FP8 too."
+_IN_FLOATS = "Attention reads the rounded values as floats, because FP8 attention {}."
 
 
 def rewrite(editor: Editor, forms: Forms) -> None:
@@ -30,6 +31,9 @@ def rewrite(editor: Editor, forms: Forms) -> None:
         operands: list[Any] = list(node.args[:3])
         quantizers = [skipping(operand, MOVES) for operand in operands]
         planned = {quantizer: modelopt_nodes.calibrated_fp8(editor, quantizer) for quantizer in quantizers}
+        for quantizer in quantizers:
+            if (found := fusion.with_input_scale(quantizer)) and found[0].format == "fp8":
+                quantizer.meta[NOTE] = _IN_FLOATS.format("needs scales that are constants of the plan")
         if len(operands) < 3 or not all(planned.values()):
             continue
         if reason := _refusal(node, forms):
@@ -64,7 +68,7 @@ def _keep_in_floats(editor: Editor, quantizers: dict[Node, Any], reason: str) ->
     """Replaces the quantizers by ``trtquant::quantize``, so Torch-TensorRT requests no FP8 kernel."""
     for node, planned in quantizers.items():
         new = editor.replace(node, editor.call(node, ops.QUANTIZE, node.args[0], None, planned.spec()))
-        new.meta[NOTE] = f"Attention reads the rounded values as floats, because FP8 attention {reason}."
+        new.meta[NOTE] = _IN_FLOATS.format(reason)
 
 
 def _mask_extra_keys(editor: Editor, node: Node, masks: dict[Node, Node]) -> None:

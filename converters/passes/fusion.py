@@ -8,9 +8,11 @@ import dataclasses
 import operator
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from trtquant.backend.operands import operand_of
 from trtquant.converters.graph import COPIES, RESHAPES, Editor, aten, is_random, skipping
 from trtquant.converters.passes import modelopt_nodes
 from trtquant.formats import ActivationQuant, QuantizedLayer, QuantizedWeight, constructors, slicing
@@ -51,13 +53,15 @@ def absorb_input_quantizer(editor: Editor, node: Node) -> None:
     if planned is None or planned.layer.activation is not None or planned.layer.transforms_input:
         return
     quantizer, columns = skipping(x, COPIES + RESHAPES), planned.layer.weight.shape[-1]
-    activation = activation_of(editor, quantizer)
+    activation, scale = activation_of(editor, quantizer), None
+    if planned.layer.weight.is_input and (found := with_input_scale(quantizer)):
+        activation, scale = found
     if activation is None or not _has_columns(quantizer, columns):
         return
     # Reshapes that keep the last axis can come after the matmul, where they cost no kernel.
     source = skipping(quantizer.args[0], COPIES + RESHAPES)
     source = source if _has_columns(source, columns) else quantizer.args[0]
-    layer = dataclasses.replace(planned.layer, activation=activation)
+    layer = dataclasses.replace(planned.layer, activation=activation, input_scale=scale)
     product = editor.linear(node, source, layer, node.args[2], planned)
     shaped = skipping(x, (*COPIES, quantizer.target))
     if shaped is not source and shaped.target in RESHAPES:
@@ -110,6 +114,14 @@ def activation_of(editor: Editor, node: Any) -> ActivationQuant | None:
     return modelopt_nodes.activation_of(editor, node) if node.target in modelopt_nodes.OPS else None
 
 
+def with_input_scale(node: Any) -> tuple[ActivationQuant, Tensor] | None:
+    """If the node is a quantizer whose calibrated scale is an operand: how it quantizes, and that scale."""
+    if getattr(node, "target", None) is not ops.QUANTIZE or (operand := operand_of(node.args[1])) is None:
+        return None
+    activation = PlannedActivation.assemble(str(node.args[2])).activation
+    return dataclasses.replace(activation, scale=1.0), operand.tensor
+
+
 def _viewed(layer: QuantizedLayer, node: Node, user: Node, result: Node) -> QuantizedWeight | None:
     """The packed weight that equals ``result``, a view of ``node`` made by ``user``. Else None."""
     weight, args = layer.weight, [*user.args, None, None, None, None]
@@ -127,15 +139,16 @@ def _viewed(layer: QuantizedLayer, node: Node, user: Node, result: Node) -> Quan
     if user.target is aten.slice.Tensor and args[4] in (None, 1) and after.numel():
         axis = (args[1] or 0) % before.ndim
         start = slice(args[2], args[3]).indices(before.shape[axis])[0]
-        if axis == 0 and before.ndim > 1:
+        if axis == 0 and before.ndim > 1 and not weight.is_input:  # A network reads only whole inputs.
             return slicing.rows(weight, start, start + len(after))
         # Dropped columns stay stored, so take only a slice that drops less than a block, such as padding.
         width = weight.stored_shape[-1]
         drops_little = 0 <= width - after.shape[-1] < min(weight.block, width)
         if axis == before.ndim - 1 and start == 0 and drops_little and not layer.transforms_input:
-            return constructors.compacted(slicing.first_columns(weight, after.shape[-1]))
+            cropped = slicing.first_columns(weight, after.shape[-1])
+            return cropped if weight.is_input else constructors.compacted(cropped)
     splits_rows = user.target in _SPLITS and result.target is operator.getitem and not args[2]
-    if splits_rows and before.ndim > 1 and after.numel():
+    if splits_rows and before.ndim > 1 and after.numel() and not weight.is_input:
         start = sum(len(part) for part in user.meta["val"][: result.args[1]])
         return slicing.rows(weight, start, start + len(after))
     return None

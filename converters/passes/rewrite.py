@@ -9,7 +9,7 @@ import dataclasses
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from trtquant.backend import decomposition_table
 from trtquant.backend.context import device_target
 from trtquant.backend.entry_points import apply_settings
+from trtquant.backend.operands import memory_of
 from trtquant.backend.ranges import size_range
 from trtquant.backend.reference_graph import COMPUTES, Reference
 from trtquant.backend.torch_trt import decline_refused_nodes, run_first, skip_op_rewrites
@@ -187,8 +188,8 @@ class _Planner:
 
     def __init__(self, editor: Editor, record: Record) -> None:
         self.editor, self.record = editor, record
-        self.codes: dict[str, int] = {}
-        self.prefers_size = True
+        self.codes: dict[str, Hashable] = {}
+        self.shares_kernels = True
         self.forms = Forms.of(record.target, editor.graph)
 
     def run(self) -> None:
@@ -198,7 +199,7 @@ class _Planner:
         for node in self.editor.nodes(ops.QUANTIZE, *modelopt_nodes.OPS):
             self._activation(node)
         tied_embedding.mark(self.editor)
-        if self.prefers_size and not self.forms.is_standard:
+        if self.shares_kernels and not self.forms.is_standard:
             kernel_sharing.mark(self.editor, sum(row.nbytes for row in self.record.layers.values()))
 
     def _target(self, prepared_for: Target | None) -> Target:
@@ -220,10 +221,11 @@ class _Planner:
         dtype, name, uses = node.meta["val"].dtype, layer.name, 1
         if node.target is ops.LINEAR and dtype == torch.float64:
             raise InputError(f"{name}: its input is torch.float64, which TensorRT lacks. Use float32.")
-        codes = layer.weight.codes.data_ptr()
+        codes = memory_of(layer.weight.codes)
         target, rows = self._target(planned.target), 1
+        # A block's plan is small in any case, and serves many blocks.
+        self.shares_kernels &= target.prefer != "speed" and not layer.weight.is_input
         if target.prefer == "speed":
-            self.prefers_size = False
             rows = self.record.least_rows or (_least_rows(node) if node.target is ops.LINEAR else 1)
         while True:
             chosen, row = choose_lowering(

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
+from trtquant.backend.operands import OPERAND
 from trtquant.backend.ranges import SHAPE_KEYS, input_specs, size_range
 from trtquant.backend.symbols import NUMBERS
 from trtquant.core.errors import InputError
@@ -26,6 +27,8 @@ _TYPES = ("float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8", "
 def check_boundary(module: GraphModule) -> None:
     results = module.graph.output_node().all_input_nodes
     for node in (*module.graph.find_nodes(op="placeholder"), *results):
+        if OPERAND in node.meta:
+            continue
         value, role = node.meta.get("val"), "input" if node.op == "placeholder" else "result"
         if isinstance(value, Tensor) and dtype_name(value.dtype) not in (*_TYPES, *CARRIERS):
             raise InputError(f"{role} {node.name} is {value.dtype}, which TensorRT lacks. Use float32.")

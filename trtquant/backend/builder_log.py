@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest.mock import patch
 
+from trtquant.backend.operands import PREFIX
 from trtquant.core.mapped_files import trim_heap
 
 # TensorRT keeps the first logger that it is given, which is Torch-TensorRT's. That one writes to this logger.
@@ -31,6 +32,7 @@ _NARROWEST_CODE = 2
 _LINE = re.compile(r"(.*?), LayerType: (\w+), (.*?)(?:, Constants: \[(.*?)\])?, Outputs: (.*)", re.DOTALL)
 _CONSTANT_INPUT = re.compile(r"\{ Name: [^{}]*?_(?:dconst|constant[A-Z]\w*), [^{}]*\}")
 """A line with no list of constants may have them among its inputs, where their names mark them."""
+_OPERAND = re.compile(rf"\{{ Name: {re.escape(PREFIX)}\d[^{{}}]*\}}")
 
 Tensors = tuple[tuple[str, int], ...]
 """The dtype and element count of each tensor. A tensor with a dynamic shape has a count of 0."""
@@ -45,6 +47,8 @@ class Kernel:
     metadata: str
     lists_constants: bool
     """If False, ``constants`` has only those that the line happens to show, as in standard TensorRT 10."""
+    operands: Tensors = ()
+    """Those of its inputs that are parts of packed weights, which it reads where they are stored."""
 
     @property
     def is_float32_matmul(self) -> bool:
@@ -102,7 +106,7 @@ class BuilderLog(logging.Handler):
         kernels that read them.
         """
         kernels = self.tagged(tag)
-        if not all(kernel.lists_constants for kernel in kernels):
+        if not all(kernel.lists_constants for kernel in kernels) or any(k.operands for k in kernels):
             return 0
         if _bits(kernels, _PACKED_BITS) >= _NARROWEST_CODE * weights:
             # The weight is packed, but another call of the layer may still hold a dense copy. Its matmul
@@ -121,12 +125,14 @@ class BuilderLog(logging.Handler):
 def _is_matmul(kernel: Kernel, weights: int) -> bool:
     """A multiply-and-sum kernel with no constant of the weight's size is another op's, such as LoRA's."""
     if kernel.kind == _SUM_OF_PRODUCTS:
-        return not kernel.lists_constants or any(count >= weights for _, count in kernel.constants)
+        stored = (*kernel.constants, *kernel.operands)
+        return not kernel.lists_constants or any(count >= weights for _, count in stored)
     return kernel.kind in _GEMMS
 
 
 def _reads_packed(kernel: Kernel, weights: int) -> bool | None:
-    if any(dtype in _PACKED_BITS and count >= weights for dtype, count in kernel.constants):
+    stored = (*kernel.constants, *kernel.operands)
+    if any(dtype in _PACKED_BITS and count >= weights for dtype, count in stored):
         return True
     return False if kernel.lists_constants else None
 
@@ -161,9 +167,8 @@ def _kernel(line: str) -> Kernel | None:
     constants = _tensors("".join(_CONSTANT_INPUT.findall(inputs)) if listed is None else listed)
     if weights := re.search(r', Weights: \{"Type": "(\w+)", "Count": (\d+)', rest):  # A convolution's own.
         constants += ((weights[1], int(weights[2])),)
-    return Kernel(
-        name, kind, _tensors(inputs), constants, rest.partition(", Metadata: ")[2], listed is not None
-    )
+    metadata, operands = rest.partition(", Metadata: ")[2], _tensors("".join(_OPERAND.findall(inputs)))
+    return Kernel(name, kind, _tensors(inputs), constants, metadata, listed is not None, operands)
 
 
 def _tensors(text: str) -> Tensors:

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
+from trtquant.backend.operands import OperandInputs
 from trtquant.backend.torch_trt import emit_kv_cache_update_layer, torch_tensorrt
 from trtquant.core.errors import InputError
 from trtquant.core.target import Target
@@ -28,6 +29,11 @@ def shared(ctx: Any) -> dict[Any, Any]:
     """A dict in which converters cache the tensors that other converters of the same network can reuse."""
     made: dict[Any, Any] = vars(ctx).setdefault("_trtquant_shared", {})
     return made
+
+
+def operand_inputs(ctx: Any) -> OperandInputs:
+    inputs: OperandInputs = vars(ctx).setdefault("_trtquant_operands", OperandInputs(ctx.net))
+    return inputs
 
 
 def current_node(ctx: Any) -> Node:

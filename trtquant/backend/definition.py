@@ -13,7 +13,8 @@ from torch.fx import GraphModule, Node
 
 from trtquant.backend import decomposition, decomposition_table
 from trtquant.backend.builder_log import capture_log
-from trtquant.backend.context import marks, module_path
+from trtquant.backend.context import marks, module_path, operand_inputs
+from trtquant.backend.operands import operand_of
 from trtquant.backend.reference_graph import COMPUTES
 from trtquant.backend.symbols import NUMBERS
 from trtquant.backend.torch_trt import CONVERTS, REFUSED, SETTINGS, get_trt_tensor, torch_tensorrt, trt
@@ -41,6 +42,11 @@ class Definition:
     def named(self) -> dict[str, Any]:
         """The network's tensor for each node of the reference graph, by the node's name."""
         return dict(self.interpreter.named)
+
+    @property
+    def operands(self) -> dict[str, str]:
+        """The inputs that read packed weights, each with the path of its argument."""
+        return dict(operand_inputs(self.interpreter.ctx).paths)
 
     @property
     def is_data_dependent(self) -> bool:
@@ -120,6 +126,9 @@ class _Interpreter(dynamo.conversion.TRTInterpreter):  # type: ignore[name-defin
         return {}
 
     def run_node(self, node: Node) -> Any:
+        if node.op == "get_attr" and (operand := operand_of(node)):
+            self.const_mapping[str(node)] = tuple(operand.tensor.shape), str(operand.tensor.dtype)
+            return operand_inputs(self.ctx).offer(operand)
         result = super().run_node(node)
         if isinstance(result, trt.ITensor):
             self.named.update(dict.fromkeys(node.meta.get(COMPUTES, ()), result))

@@ -10,7 +10,9 @@ from typing import Any
 from trtquant.backend import builder
 from trtquant.backend.builder_log import BuilderLog
 from trtquant.backend.definition import Definition
+from trtquant.backend.operands import operand_of
 from trtquant.backend.torch_trt import IS_RTX, VERSION
+from trtquant.converters.graph import packed_nodes
 from trtquant.core.errors import BuildError
 from trtquant.core.wording import size, some
 from trtquant.ops import library as ops
@@ -34,14 +36,17 @@ class _Weight:
 
 
 class DenseGuard:
-    """Records the sizes of a network's packed weights, and compares them with the builder's log."""
+    """Records the sizes of a network's packed weights, and compares them with the builder's log.
+
+    A weight that is an input is left out, since the builder never sees its values.
+    """
 
     def __init__(self, definition: Definition) -> None:
         self._given = definition.constant_bytes
         self._weights: dict[str, _Weight] = {}
         for node in definition.interpreter.module.graph.nodes:
-            if node.target in (ops.LINEAR, ops.DEQUANTIZE):
-                spec, parts = read_spec(node.args[-1]), node.args[1 if node.target is ops.LINEAR else 0]
+            if node.target in (ops.LINEAR, ops.DEQUANTIZE) and not any(map(operand_of, packed_nodes(node))):
+                spec, parts = read_spec(node.args[-1]), packed_nodes(node)
                 self._weights[spec.name] = _Weight(math.prod(spec.weight.shape), _nbytes(parts))
 
     def check(self, log: BuilderLog) -> tuple[str, ...]:

@@ -14,11 +14,12 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from trtquant.backend.definition import described
+from trtquant.backend.operands import operand_of
 from trtquant.backend.reference_graph import Reference
 from trtquant.backend.symbols import NUMBERS, Point, symbols_in, value_at
 from trtquant.network.layers import Layer, Network, Value, in_order
 from trtquant.network.simulator import simulate
-from trtquant.network.values import TORCH_TYPES
+from trtquant.network.values import TORCH_TYPES, from_memory
 from trtquant.ops import library as ops
 
 aten = torch.ops.aten
@@ -127,7 +128,13 @@ def _unnamed(fields: dict[str, Any]) -> dict[str, Any]:
 class Pieces:
     """A piece ends at each tensor of the reference that depends on an input and that the network has too."""
 
-    def __init__(self, reference: Reference, network: Network, names: Mapping[Node, str | None]) -> None:
+    def __init__(
+        self,
+        reference: Reference,
+        network: Network,
+        names: Mapping[Node, str | None],
+        operands: Mapping[str, str],
+    ) -> None:
         self._network, self._graph = network, reference.graph
         self._producers = {value: layer for layer in network.layers for value in layer.outputs}
         inputs = {value.name: value for value in network.inputs}
@@ -141,6 +148,9 @@ class Pieces:
                 if value is not None and is_there and isinstance(node.meta.get("val"), Tensor):
                     self.values[node] = value
         self._nodes = {value: node for node, value in reversed(self.values.items())}
+        by_path = {operand.path: node for node in names if (operand := operand_of(node))}
+        self._operands = {inputs[name]: by_path[path] for name, path in operands.items()}
+        self._nodes |= self._operands
         self._order = {node: place for place, node in enumerate(self._graph.nodes)}
 
     def __iter__(self) -> Iterator[Piece]:
@@ -173,7 +183,12 @@ class Pieces:
 
     def simulated(self, network: Network, tensors: Mapping[Node, Tensor]) -> Tensor:
         """Runs a piece's layers on the simulator. Inputs go by position, since names need not be unique."""
-        given = {self.values[node]: x for node, x in tensors.items()}
-        fed = [given[value].to(TORCH_TYPES[value.dtype], copy=True) for value in network.inputs]
+        given = {self.values.get(node): x for node, x in tensors.items()}
+        fed = [
+            from_memory(tensors[self._operands[value]], value, value.shape)
+            if value in self._operands
+            else given[value].to(TORCH_TYPES[value.dtype], copy=True)
+            for value in network.inputs
+        ]
         (result,) = simulate(network, fed).values()
         return result

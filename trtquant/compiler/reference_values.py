@@ -10,8 +10,10 @@ from torch.fx.node import map_aggregate
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from trtquant.backend.operands import operand_of
 from trtquant.backend.reference_graph import Reference
 from trtquant.backend.symbols import NUMBERS, Point
+from trtquant.compiler.made_up_weights import MadeUpWeights
 from trtquant.compiler.op_pieces import PRODUCTS, Piece, Pieces, aten, size_at
 from trtquant.core.errors import summary
 
@@ -43,6 +45,7 @@ class Evaluation:
     ) -> None:
         self._constants, self._pieces, self._examples = reference.constants, pieces, examples
         self._point, self._memory = point, memory
+        self._weights = MadeUpWeights(reference.graph)
         self._integers: dict[Node, Tensor] = {}
         self._generator = torch.Generator().manual_seed(0)
 
@@ -52,6 +55,8 @@ class Evaluation:
         Floats are computed from random values a few cheap ops earlier, so that a square root gets no negative
         number, and yet the whole model need not run.
         """
+        if operand_of(node):
+            return self._weights(node)
         like = node.meta["val"]
         shape = shape_at(like, self._point)
         if like.is_floating_point():
@@ -111,6 +116,8 @@ class Evaluation:
         for node in piece.nodes:
             if node.op == "get_attr":
                 values[node] = self._constants[node].detach().to(device)
+            elif node.op == "placeholder":  # Only an operand lies inside a piece.
+                values[node] = self._weights(node)
             else:
                 args, kwargs = map_aggregate((node.args, node.kwargs), argument)
                 values[node] = node.target(*args, **kwargs)  # type: ignore[operator]

@@ -7,7 +7,7 @@ its layers, so each distinct call is run only once at each shape.
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -47,6 +47,8 @@ class Subject:
     """For each input of the reference graph, its example value if it holds indices or a mask."""
     names: Sequence[str | None]
     """For each input of the reference graph, its name in the network."""
+    operands: Mapping[str, str] = field(default_factory=dict)
+    """As in the signature."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,10 @@ class Budget:
         return cls(0.5 + 0.015 * needs.layers + needs.weights / 2e8, needs.further_memory)
 
 
+_FOR_A_BLOCK = Budget(1.5, 1 << 30)
+"""The least budget of a network whose weights are inputs, since the size of its plan says nothing of them."""
+
+
 @dataclass(frozen=True)
 class _Trial:
     piece: Piece
@@ -73,7 +79,10 @@ class _Trial:
 def run_self_check(subject: Subject, network: Network, budget: Budget) -> SelfCheck:
     reference, names = subject.reference, subject.names
     inputs = reference.graph.find_nodes(op="placeholder")
-    pieces, points = Pieces(reference, network, dict(zip(inputs, names, strict=True))), _points(inputs)
+    if subject.operands:
+        budget = Budget(max(budget.seconds, _FOR_A_BLOCK.seconds), max(budget.memory, _FOR_A_BLOCK.memory))
+    pieces = Pieces(reference, network, dict(zip(inputs, names, strict=True)), subject.operands)
+    points = _points(inputs)
     shapes = [_described(inputs, names, point) for point in points]
     calls: dict[Hashable, list[Piece]] = defaultdict(list)
     for piece in pieces:

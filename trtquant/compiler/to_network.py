@@ -17,7 +17,7 @@ from trtquant.compiler.lora_paths import Attached
 from trtquant.compiler.lowered import Lowered
 from trtquant.compiler.self_check import Subject
 from trtquant.compiler.size_guards import SizeGuards
-from trtquant.converters.passes import boundary_types
+from trtquant.converters.passes import boundary_types, weight_inputs
 from trtquant.converters.passes.rewrite import NARROWS_DOUBLES, Record, is_quantized, packed_layers
 from trtquant.core.errors import InputError
 from trtquant.core.logs import progress
@@ -67,6 +67,8 @@ def lower_program(
         module = definition.decompose(without_examples(program), settings)
         if extras.adapters is not None:
             leaves |= boundary.lift_buffers(module, extras.adapters.buffers())
+        if extras.is_block:
+            weight_inputs.mark(module, list(leaves))
         boundary.check_boundary(module)
         builder.check_types(module, target)
         types = boundary_types.rewrite(module)
@@ -78,8 +80,9 @@ def lower_program(
                 "nothing quantized takes part in this call, so the engine would be an ordinary dense one. "
                 "Quantize the model first, or use torch_tensorrt.compile."
             )
+        used = weight_inputs.detach(module, leaves) if extras.is_block else leaves
         signature = boundary.flatten_boundary(
-            module, program.call_spec.out_spec, call.parameters, leaves, types
+            module, program.call_spec.out_spec, call.parameters, used, types
         )
         inputs = signature.paths
         fed = {place: inputs[path] for place, path in enumerate(call.leaves) if path in inputs}
@@ -88,14 +91,16 @@ def lower_program(
         progress.info("Defining the network")
         names = [binding.name for binding in signature.outputs]
         network = definition.define(module, ranges.inputs_for(signature), settings, names)
-    signature = dataclasses.replace(signature, data_dependent=network.is_data_dependent)
+    signature = dataclasses.replace(
+        signature, data_dependent=network.is_data_dependent, operands=network.operands
+    )
     notes = [*notes, *guards.notes(fed), *_remarks(signature, boundary.unbounded_inputs(module))]
     notes += [NARROWS_DOUBLES] if record.narrows_doubles else []
     report = Report(str(target), _rows(module, record, expected), notes=tuple(notes))
     assert record.reference is not None
     given = flatten_arguments(call.parameters, *program.example_inputs) if program.example_inputs else {}
     examples = [_indices(given.get(path)) for path in leaves]
-    subject = Subject(record.reference, examples, list(map(inputs.get, leaves)))
+    subject = Subject(record.reference, examples, list(map(inputs.get, leaves)), signature.operands)
     return Lowered(network, target, signature, report, extras.tokenizer, subject)
 
 

@@ -150,13 +150,19 @@ class QuantizedWeight:
         return sum(tensor.nbytes for tensor in self.tensors())
 
     @property
+    def is_input(self) -> bool:
+        """Whether this stands for an input of a network. It then has meta tensors, with no values."""
+        return self.codes.is_meta
+
+    @property
     def has_tensorrt_codes(self) -> bool:
         return not self.high_first and (self.twos_complement or self.element is not Element.INT4)
 
     def code_values(self) -> Tensor:
         values = self.element.values() if self.table is None else self.table
         assert values is not None
-        return (values.roll(8) if self.twos_complement else values).to(self.codes.device)
+        values = values.roll(8) if self.twos_complement else values
+        return values if self.is_input else values.to(self.codes.device)
 
     def tensorrt_codes(self) -> Tensor:
         """The codes as TensorRT reads them: low nibble first, and INT4 in two's complement."""

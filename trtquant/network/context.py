@@ -3,7 +3,6 @@
 Like TensorRT, it sees only the address of a bound tensor, and refuses calls that come in the wrong order.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from trtquant.network.layers import Dims, Network, Value
 from trtquant.network.simulator import Values, simulate
-from trtquant.network.values import TORCH_TYPES, require
+from trtquant.network.values import TORCH_TYPES, from_memory, require
 
 Profile = Mapping[str, tuple[Dims, Dims]]
 """The smallest and the largest shape of each dynamic input."""
@@ -63,7 +62,9 @@ class SimulatedContext:
             shapes is not None and memory.keys() == self._values.keys(), "a shape or an address is not set"
         )
         assert shapes is not None
-        inputs = {v.name: _viewed(memory[v.name], v, shapes[v.name]) for v in self._network.inputs}
+        inputs = {
+            v.name: _viewed(memory[v.name], v, shapes.get(v.name, v.shape)) for v in self._network.inputs
+        }
         results = simulate(self._network, inputs, self._kept)
         self._kept = self._kept or {}
         for name, y in results.items():
@@ -88,8 +89,6 @@ def _at_address(x: Tensor) -> Tensor:
 
 
 def _viewed(memory: Tensor | None, value: Value, shape: Dims) -> Tensor:
-    dtype = TORCH_TYPES[value.dtype]
-    nbytes = math.prod(shape) * dtype.itemsize
-    require(memory is not None and len(memory) >= nbytes, f"the memory for {value.name} is too small")
+    require(memory is not None, f"{value.name} has no address")
     assert memory is not None
-    return memory[:nbytes].view(dtype).view(shape)
+    return from_memory(memory, value, shape)

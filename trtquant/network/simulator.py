@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from trtquant.core.errors import SimulationError, about, summary
 from trtquant.network import arithmetic, movement, quantization, spatial
-from trtquant.network.layers import Layer, Network, Value, in_order
-from trtquant.network.values import Data, Narrow, require, type_of
+from trtquant.network.layers import Layer, Network, Value, Weights, in_order
+from trtquant.network.values import NARROW_TYPES, Data, Narrow, from_memory, from_weights, require, type_of
 
 # Each function takes the layer's inputs by position, and every one of its attributes by name.
 _KERNELS: dict[str, Callable[..., Data | tuple[Data, ...]]] = {
@@ -59,21 +60,29 @@ KEPT_LIMIT = 1 << 30
 def simulate(
     network: Network, inputs: Mapping[str, Tensor] | Sequence[Tensor], kept: Values | None = None
 ) -> dict[str, Tensor]:
-    """The inputs are given by name, or in the network's order.
+    """The inputs are given by name, or in the network's order. Narrow codes are given as their bytes.
 
     ``kept`` caches dequantized weights from one call to the next, up to ``KEPT_LIMIT`` bytes.
     """
     values: Values = dict(kept or {})
     given = [inputs[value.name] for value in network.inputs] if isinstance(inputs, Mapping) else inputs
+    packed: dict[Value | None, Tensor] = {}
     for value, x in zip(network.inputs, given, strict=True):
         with about(f"input {value.name}"):
-            _store(values, value, x.detach().cpu())
+            if value.dtype in NARROW_TYPES:
+                packed[value] = from_memory(x.detach().cpu(), value, value.shape)
+            else:
+                _store(values, value, x.detach().cpu())
     layers = network.layers
     if kept:
         layers = in_order((layer for layer in layers if layer.outputs[0] not in kept), network.outputs)
     worth_keeping, room = set() if kept is None or kept else _constant_operands(network), KEPT_LIMIT
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         for layer, finished in last_uses(layers, network.outputs):
+            # Codes take four bytes each here, so those of an input are unpacked only when they are needed.
+            for codes in (v for v in layer.inputs if v and v in packed and v not in values):
+                weights = Weights(codes.dtype, math.prod(codes.shape), packed[codes].numpy().data)
+                values[codes] = from_weights(weights, codes.shape)
             run_layer(layer, values)
             data = values[layer.outputs[0]]
             if kept is not None and layer.outputs[0] in worth_keeping and isinstance(data, Tensor):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trtquant.core.errors import SimulationError
-from trtquant.network.layers import Weights
+from trtquant.network.layers import Value, Weights
 
 TORCH_TYPES = {
     "FLOAT": torch.float32,
@@ -70,6 +70,20 @@ def from_weights(weights: Weights, shape: tuple[int, ...]) -> Data:
     codes = byte if weights.dtype in ("FP8", "E8M0") else np.stack([byte & 0xF, byte >> 4], axis=1)
     numbers = codes.view(NARROW_TYPES[weights.dtype]).astype(np.float32).take(data, axis=0)
     return Narrow(weights.dtype, torch.from_numpy(numbers).flatten()[: weights.count].reshape(shape))
+
+
+def byte_count(dtype: str, count: int) -> int:
+    if dtype in TORCH_TYPES:
+        return count * TORCH_TYPES[dtype].itemsize
+    return count if dtype in ("FP8", "E8M0") else -(-count // 2)
+
+
+def from_memory(memory: Tensor, value: Value, shape: tuple[int, ...]) -> Tensor:
+    """What TensorRT finds at a contiguous tensor's address, as a view. Narrow codes stay flat bytes."""
+    data, nbytes = memory.reshape(-1).view(torch.uint8), byte_count(value.dtype, math.prod(shape))
+    require(len(data) >= nbytes, f"the memory for {value.name} is too small")
+    data = data[:nbytes]
+    return data.view(TORCH_TYPES[value.dtype]).view(shape) if value.dtype in TORCH_TYPES else data
 
 
 def as_tensor(weights: Weights, shape: tuple[int, ...]) -> Tensor:

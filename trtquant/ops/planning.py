@@ -37,6 +37,8 @@ class Use:
     """The fewest rows that the activation can have. None until the model has been exported."""
     beside_fp8: bool = False
     """Whether this layer, or any other that is known, quantizes a tensor to FP8 while the model runs."""
+    is_input: bool = False
+    """Whether the weight is an input of the network. The choice then holds for any values, and reads none."""
 
 
 @dataclass(frozen=True)
@@ -131,11 +133,16 @@ def choose_lowering(
     least_rows: int | None = None,
     *,
     beside_fp8: bool = False,
+    as_input: bool = False,
 ) -> tuple[PlannedLayer, LayerReport]:
-    """Takes the first lowering that does not refuse, and records why the earlier ones refused."""
+    """Takes the first lowering that does not refuse, and records why the earlier ones refused.
+
+    ``as_input`` gives the choice that a block's plan makes, for a layer that still has its values.
+    """
     rounded = kept(layer.weight_rounding, target) is not None
     beside_fp8 |= any(q and q.format in FP8_FORMATS for q in (layer.activation, layer.weight_rounding))
-    use = Use(target, consumer, dtype, kept(layer.activation, target), rounded, least_rows, beside_fp8)
+    inputs, as_input = kept(layer.activation, target), as_input or layer.weight.is_input
+    use = Use(target, consumer, dtype, inputs, rounded, least_rows, beside_fp8, as_input)
     declined: dict[str, str] = {}
     for lowering in lowerings:
         reason = lowering.refusal(layer.weight, use)
@@ -173,7 +180,8 @@ def _report(planned: PlannedLayer, use: Use, cost: Cost, *, decodes: bool) -> La
     if not decodes:
         return row
     row = decoded_each_run(row, weights * (1 if use.rounded else use.dtype.itemsize))
-    return with_advice(row, layer.weight.shape) if use.consumer == "linear" and cost.fuses_as_int8 else row
+    could_fuse = use.consumer == "linear" and cost.fuses_as_int8 and not use.is_input
+    return with_advice(row, layer.weight.shape) if could_fuse else row
 
 
 def activation_refusal(activation: ActivationQuant | None, target: Target | None) -> str | None:
