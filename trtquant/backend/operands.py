@@ -18,7 +18,8 @@ OPERAND = "trtquant_operand"
 """The key of a node's metadata that holds its ``Operand``."""
 PREFIX = "packed."
 """How the name of a network input that reads an operand begins. No other input's name has a dot."""
-_HALF_BYTE_TYPES = ("FP4", "INT4")
+_BITS = {"FP4": 4, "INT4": 4, "E8M0": 8}
+"""The types whose ``itemsize`` is no whole number, or is missing."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +57,7 @@ class OperandInputs:
     def read(self, view: Tensor, dtype: Any, shape: Sequence[int], count: int) -> Any:
         """An input of ``count`` values. ``view`` must be an operand itself, with any dtype and shape."""
         operand = self._known.get(memory_of(view))
-        nbytes = -(-count // 2) if dtype.name in _HALF_BYTE_TYPES else count * dtype.itemsize
+        nbytes = -(-count * (_BITS.get(dtype.name) or 8 * dtype.itemsize) // 8)
         if operand is None or not view.is_contiguous() or not nbytes <= view.nbytes == operand.tensor.nbytes:
             raise BuildError(
                 "its lowering needs other bytes than the stored ones, but the weight is an input of the "
