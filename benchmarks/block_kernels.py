@@ -2,12 +2,12 @@
 
 .venv/bin/python benchmarks/block_kernels.py [--formats FORMAT...] [--blocks BLOCK...] [--dtype float16]
 
-It needs no GPU. The codes are random, and all calibrated scales are equal, which is the best case for constants:
-layers that read the same tensor then share its quantizer.
+It needs no GPU. The codes are random, and all calibrated scales are equal. With constants, layers that read
+the same tensor therefore share its quantizer. With inputs they do so only if their scale is one and the same
+input, which the column "Inputs, one scale" shows.
 """
 
 import argparse
-import copy
 import io
 
 import torch
@@ -160,12 +160,23 @@ def built(lowered):
     return log, [_as_built(layer, log) for layer in lowered.report.layers]
 
 
-def both_ways(name, format, width, dtype, target):
-    """What ``built`` gives with constants, and with inputs."""
+def share_input_scales(block):
+    """Makes all layers hold one tensor as their calibrated scale, so that it is one input of the graph."""
+    holders = [module for module in block.modules() if isinstance(module, PackedWeight)]
+    for holder in holders:
+        name = list(holder._buffers)[-1]
+        holder._buffers[name] = holders[0]._buffers[name]
+
+
+def each_way(name, format, width, dtype, target):
+    """What ``built`` gives with constants and with inputs, and then with one calibrated scale, if any."""
     block, inputs, shapes = prepared_block(name, format, width, dtype, target)
-    constants = built(lowered_with_constants(block, copy.deepcopy(inputs), shapes, target))
+    yield built(lowered_with_constants(block, inputs, shapes, target))
     make_generic(block, name)
-    return constants, built(lowered_with_inputs(block, inputs, shapes, target))
+    yield built(lowered_with_inputs(block, inputs, shapes, target))
+    if getattr(FORMATS[format][1].get("activation"), "scale", None):
+        share_input_scales(block)
+        yield built(lowered_with_inputs(block, inputs, shapes, target))
 
 
 def main():
@@ -176,14 +187,15 @@ def main():
     parser.add_argument("--width", type=int, default=3072)
     parser.add_argument("--sm", type=int, default=120)
     given = parser.parse_args()
-    header("Format", "Block", "Constants", "Inputs", "Ratio", "Fused layers", "Scratch (MB)")
+    header("Format", "Block", "Constants", "Inputs", "Inputs, one scale", "Fused layers", "Scratch (MB)")
     for format in given.formats:
         for name in given.blocks:
-            results = both_ways(name, format, given.width, getattr(torch, given.dtype), Target(given.sm))
-            before, after = (len(log.kernels) for log, _ in results)
-            fused = ", ".join(f"{sum(bool(r.fused) for r in rows)}/{len(rows)}" for _, rows in results)
+            results = list(each_way(name, format, given.width, getattr(torch, given.dtype), Target(given.sm)))
+            constants, *counts = (len(log.kernels) for log, _ in results)
+            inputs, shared, *_ = [*(f"{count} ({count / constants:.2f} x)" for count in counts), ""]
+            fused = ", ".join(f"{sum(bool(r.fused) for r in rows)}/{len(rows)}" for _, rows in results[:2])
             scratch = ", ".join(f"{log.totals['Activation'] / 1e6:.0f}" for log, _ in results)
-            row(format, name, before, after, f"{after / before:.2f}", fused, scratch)
+            row(format, name, constants, inputs, shared, fused, scratch)
 
 
 if __name__ == "__main__":

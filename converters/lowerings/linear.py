@@ -17,7 +17,6 @@ from trtquant.converters.lowerings.int8 import Int8WeightMatmul
 from trtquant.converters.net import TORCH_FLOATS, DataType, ITensor, Net
 from trtquant.converters.workarounds import float16_overflow, joined_matmuls, mixed_dequantize
 from trtquant.formats import QuantizedLayer, QuantizedWeight
-from trtquant.formats.activation import LEAST_SCALE
 from trtquant.formats.layer import hadamard
 from trtquant.ops.planning import PlannedLayer, kept, layer_tag
 
@@ -41,20 +40,17 @@ def emit_linear(net: Net, x: ITensor, planned: PlannedLayer, bias: Tensor | ITen
     layer, weight, lowering = planned.layer, planned.layer.weight, BY_NAME[planned.lowering]
     x = joined_matmuls.own_copy(net, x) if lowering.decodes else x
     has_large_bias = x.dtype == trt.float16 and float16_overflow.can_cancel_overflow(bias)
-    # A product that still lacks its scales would overflow float16.
+    # The matmul of a weight that is an input leaves out the scales, so its result would overflow float16.
     is_unscaled = weight.is_input and _reads_quantized_input(planned)
-    needs_range = (has_large_bias and _reads_quantized_input(planned)) or (
-        is_unscaled and x.dtype == trt.float16
-    )
-    dtype = trt.float32 if needs_range else x.dtype
+    needs_range = x.dtype == trt.float16 and (has_large_bias or is_unscaled)
+    dtype = trt.float32 if needs_range and _reads_quantized_input(planned) else x.dtype
     # Layers with the same input, such as Q, K and V, share its quantizer. Otherwise the builder would
     # rearrange the input's block scales once for each of them.
     own = layer.name if layer.transforms_input or layer.weight_rounding else None
-    key = own, planned.lowering, planned.activation, weight.shape[-1], weight.padding, dtype
     scale = None if planned.activation is None else _scale(net, layer.input_scale, 2)
-    rows, factors = net.once(
-        x, (key, scale, lowering.swaps_pairs(weight)), lambda: _left_operand(net, x, planned, dtype, scale)
-    )
+    layout = weight.shape[-1], weight.padding, lowering.swaps_pairs(weight)
+    key = own, planned.lowering, planned.activation, scale, layout, dtype
+    rows, factors = net.once(x, key, lambda: _left_operand(net, x, planned, dtype, scale))
     terms, leftover = lowering.terms(weight, TORCH_FLOATS[rows.dtype]), lowering.leftover(weight)
     if rows.dtype == trt.float16 and (len(terms) > 1 or leftover is not None):
         rows, factor = float16_overflow.shrunk(net, rows, terms, leftover)
@@ -66,11 +62,8 @@ def emit_linear(net: Net, x: ITensor, planned: PlannedLayer, bias: Tensor | ITen
         # TensorRT-RTX 1.6 would undo the flattening, and it fuses this matmul only at rank 2.
         rows = net.no_op(rows)
     ones, outputs = [1] * (len(rows.shape) - 2), weight.shape[0]
-    y = functools.reduce(net.plus, [_matmul(net, rows, planned, term, x.dtype) for term in terms])
-    if (outer := lowering.outer_scales(weight)) is not None:
-        factors = [*factors, net.floats_as(outer, trt.float32, 1, outputs)]
-    elif _leaves_out_rounding_scale(planned):
-        factors = [*factors, net.binary("MAX", _scale(net, layer.rounding_scale, 2), LEAST_SCALE)]
+    products = [_matmul(net, rows, planned, term, x.dtype) for term in terms]
+    y, factors = functools.reduce(net.plus, [y for y, _ in products]), [*factors, *products[0][1]]
     if leftover is not None:
         y = net.plus(y, offsets.product(net, rows, leftover))
     y = functools.reduce(net.multiply, factors, net.cast(y, trt.float32) if factors else y)
@@ -90,26 +83,26 @@ def emit_linear(net: Net, x: ITensor, planned: PlannedLayer, bias: Tensor | ITen
 
 def _matmul(
     net: Net, rows: ITensor, planned: PlannedLayer, weight: QuantizedWeight, dtype: DataType
-) -> ITensor:
-    """``dtype`` is the layer's own type, which ``rows`` need not have."""
+) -> tuple[ITensor, list[ITensor | float]]:
+    """The product, and the weight's scales that it still lacks. ``dtype`` is the layer's own type."""
     ones, tag = [1] * (len(rows.shape) - 2), layer_tag(planned.layer.name)
     net.metadata = tag  # The builder's log then shows which kernel dequantizes the weight, if one does.
-    if _leaves_out_rounding_scale(planned):
-        assert planned.layer.weight_rounding is not None
-        values, scale = (
-            BY_NAME[planned.lowering].emit(net, weight, dtype),
-            _scale(net, planned.layer.rounding_scale, 2),
-        )
-        matrix, _ = activations.for_narrow_matmul(
-            net, values, planned.layer.weight_rounding, values.shape[1], values, scale, rows.dtype
+    layer, lowering = planned.layer, BY_NAME[planned.lowering]
+    rounding = kept(layer.weight_rounding, planned.target)
+    if rounding and layer.rounding_scale is not None and _reads_quantized_input(planned):
+        # W4A8's second scale is a tensor, so the weight is quantized as an activation with such a scale is.
+        values, scale = lowering.emit(net, weight, dtype), _scale(net, layer.rounding_scale, 2)
+        matrix, factors = activations.for_narrow_matmul(
+            net, values, rounding, values.shape[1], values, scale, rows.dtype
         )
     else:
-        matrix = _dequantized(net, planned, weight, rows.dtype)
+        matrix, outer = _dequantized(net, planned, weight, rows.dtype), lowering.outer_scales(weight)
+        factors = [] if outer is None else [net.floats_as(outer, trt.float32, 1, weight.shape[0])]
     matrix = net.reshape(matrix, *ones, *weight.stored_shape)
     net.metadata = ""
     if net.settings.use_fp32_acc and rows.dtype == trt.float16:
         rows, matrix = net.cast(rows, trt.float32), net.cast(matrix, trt.float32)
-    return net.times_transposed(rows, matrix, metadata=tag)
+    return net.times_transposed(rows, matrix, metadata=tag), factors
 
 
 def _dequantized(net: Net, planned: PlannedLayer, weight: QuantizedWeight, dtype: DataType) -> ITensor:
@@ -126,12 +119,6 @@ def _scale(net: Net, scale: Tensor | None, rank: int) -> ITensor | None:
     return None if scale is None else net.floats_as(scale, trt.float32, *[1] * rank)
 
 
-def _leaves_out_rounding_scale(planned: PlannedLayer) -> bool:
-    """Whether W4A8's matmul reads the weight's FP8 codes with a scale of 1, since their scale is an input."""
-    layer = planned.layer
-    return layer.weight.is_input and layer.rounding_scale is not None and _reads_quantized_input(planned)
-
-
 def _reads_quantized_input(planned: PlannedLayer) -> bool:
     """Whether the matmul runs in a quantized type. W4A8 does too, with a weight rounded to FP8."""
     activation, rounding = planned.activation, kept(planned.layer.weight_rounding, planned.target)
@@ -145,7 +132,7 @@ def _left_operand(
     """The matmul's input, transformed and quantized, and any factors that the result must be multiplied by.
 
     The input is usually flattened to a matrix. Its width comes from the weight, and so is static. ``dtype``
-    is the type that a quantized input is dequantized to, and ``scale`` is its calibrated scale if that is a tensor.
+    is the type that a quantized input is dequantized to. ``scale`` is the calibrated scale, if a tensor.
     """
     layer, activation = planned.layer, planned.activation
     features, stored, shape = layer.weight.shape[-1], layer.weight.stored_shape[-1], tuple(x.shape)

@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
+from torch.fx.node import map_aggregate
+from torch.utils import _pytree as pytree
 
 from trtquant.backend.operands import OPERAND, Operand, operand_of
 from trtquant.converters.graph import COPIES, packed_nodes, skipping
@@ -38,6 +41,28 @@ def mark(module: GraphModule, paths: Sequence[str]) -> None:
         value = node.meta["val"]
         node.meta[OPERAND] = Operand(inputs[node], torch.empty(value.shape, dtype=value.dtype, device="meta"))
     module.graph.eliminate_dead_code()
+
+
+def move_to_cpu(module: GraphModule) -> None:
+    """A network is the same for any device, and folding its constants on the CPU needs no GPU."""
+    cpu = torch.device("cpu")
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, FakeTensor) and value.fake_device != cpu:
+            value = value.detach()  # The program keeps its own fake tensors.
+            value.fake_device = cpu
+        return cpu if isinstance(value, torch.device) else value
+
+    for node in module.graph.nodes:
+        node.args, node.kwargs = map_aggregate((node.args, node.kwargs), moved)
+        if "val" in node.meta:
+            node.meta["val"] = pytree.tree_map(moved, node.meta["val"])
+    for node in module.graph.find_nodes(op="get_attr"):
+        owner, _, name = node.target.rpartition(".")
+        constant = getattr(holder := module.get_submodule(owner), name)
+        if isinstance(constant, torch.Tensor) and constant.device != cpu:
+            delattr(holder, name)
+            holder.register_buffer(name, constant.detach().cpu())
 
 
 def detach(module: GraphModule, leaves: dict[str, Any]) -> dict[str, Any]:

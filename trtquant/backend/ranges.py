@@ -1,6 +1,8 @@
 """The ranges of a graph's dynamic sizes, and the ``torch_tensorrt.Input`` specs that describe them."""
 
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 import sympy
 import torch
@@ -21,7 +23,8 @@ def input_specs(module: GraphModule) -> list[Any]:
     The minimum and maximum shapes are computed again here. Torch-TensorRT finds the range of each axis
     separately, so an axis of size ``k`` would start at 1 while one of size ``k + 1`` starts at 3.
     """
-    specs = list(torch_tensorrt.dynamo.partitioning.construct_submodule_inputs(module))
+    with _without_examples():
+        specs = list(torch_tensorrt.dynamo.partitioning.construct_submodule_inputs(module))
     shapes = [node.meta["val"].shape for node in module.graph.find_nodes(op="placeholder")]
     sizes = [size for shape in shapes for size in shape if isinstance(size, torch.SymInt)]
     least, greatest = _corners(sizes)
@@ -40,8 +43,15 @@ def inputs_for(signature: Signature) -> list[Any]:
         if binding.min_shape != binding.max_shape:
             profiles = [_ends(profile[place]) for profile in signature.profiles.values()]
             shapes = {"profiles": profiles} if profiles else _ends(binding)
-        specs.append(torch_tensorrt.Input(**shapes, dtype=getattr(torch, binding.dtype), name=binding.name))
+        with _without_examples():
+            spec = torch_tensorrt.Input(**shapes, dtype=getattr(torch, binding.dtype), name=binding.name)
+        specs.append(spec)
     return specs
+
+
+def _without_examples() -> AbstractContextManager[object]:
+    """An ``Input`` would fill a random tensor of its shape, which for dense weights takes gigabytes."""
+    return patch.object(torch_tensorrt.Input, "example_tensor", lambda *_: None)
 
 
 def _ends(binding: Binding) -> dict[str, Any]:

@@ -31,19 +31,21 @@ class MadeUpWeights:
         self._of_user = functools.lru_cache(maxsize=1)(self._made_for)
 
     def __call__(self, node: Node) -> Tensor:
-        user = next(user for user in node.users if user.target in ops.QUANTIZED)
         like = node.meta["val"]
-        return self._of_user(user)[node].view(like.dtype).view(like.shape)
+        for user in node.users:
+            if user.target in ops.QUANTIZED and node in (made := self._of_user(user)):
+                return made[node].view(like.dtype).view(like.shape)
+        return torch.ones(like.shape, dtype=like.dtype)  # A scale whose quantizer the target leaves out.
 
     def _made_for(self, user: Node) -> dict[Node, Tensor]:
         draw, spec = _Draw(self._seeds[user]), str(user.args[-1])
         if user.target is ops.QUANTIZE:
             return {user.all_input_nodes[-1]: _calibrated(PlannedActivation.assemble(spec).activation, 1.0)}
         parts = packed_nodes(user)
-        like = PlannedLayer.assemble(
-            spec, [operand.tensor for operand in filter(None, map(operand_of, parts))]
-        )
-        return dict(zip(parts, draw.layer(like.layer).tensors(), strict=True))
+        tensors = [operand.tensor for operand in filter(None, map(operand_of, parts))]
+        if not tensors:  # Its weight is a constant.
+            return {}
+        return dict(zip(parts, draw.layer(PlannedLayer.assemble(spec, tensors).layer).tensors(), strict=True))
 
 
 def _calibrated(quantizer: ActivationQuant, size: float) -> Tensor:

@@ -74,13 +74,17 @@ class Piece:
     def is_dynamic(self) -> bool:
         return bool(self._symbols)
 
+    @property
+    def reads_operands(self) -> bool:
+        return any(map(operand_of, self.nodes))
+
     def is_sized_by(self, point: Point) -> bool:
         """Whether all its sizes follow from the inputs' sizes, and none depends on data."""
         return self._symbols.issubset(point)
 
     def cost(self, point: Point) -> tuple[float, int]:
         """The seconds and bytes that comparing this piece takes, estimated from its shapes."""
-        values = sum(_count(node, point) for node in (*self.inputs, *self.nodes))
+        values = sum(_count(node, point) for node in (*self.inputs, *self.nodes) if not operand_of(node))
         products = 0
         for node in self.nodes:
             if node.target in PRODUCTS:

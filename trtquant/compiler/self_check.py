@@ -172,7 +172,10 @@ def _described(inputs: Sequence[Node], names: Sequence[str | None], point: symbo
 def _affordable(
     pieces: Sequence[Piece], points: Sequence[symbols.Point], budget: Budget
 ) -> set[tuple[Piece, int]]:
-    """Spends the budget: first on each op at its cheapest shape, then on other shapes, cheapest first."""
+    """Spends the budget: first on each op at its cheapest shape, then on other shapes, cheapest first.
+
+    In a wide block every packed layer costs more than the other ops, so one of them goes ahead of all.
+    """
     ranked: list[tuple[bool, float, _Trial]] = []
     for piece in pieces:
         shapes = range(len(points)) if piece.is_dynamic else [0]
@@ -181,7 +184,9 @@ def _affordable(
         )
         ranked += [(place > 0, trial.seconds, trial) for place, trial in enumerate(trials)]
     chosen, left = set(), budget.seconds
-    for *_, trial in sorted(ranked, key=lambda row: row[:2]):
+    trials = [trial for *_, trial in sorted(ranked, key=lambda row: row[:2])]
+    ahead = next((trial for trial in trials if trial.piece.reads_operands), None)
+    for trial in sorted(trials, key=lambda trial: trial is not ahead):
         if trial.seconds <= left and trial.memory <= budget.memory:
             chosen.add((trial.piece, trial.shape))
             left -= trial.seconds

@@ -68,6 +68,7 @@ def lower_program(
         if extras.adapters is not None:
             leaves |= boundary.lift_buffers(module, extras.adapters.buffers())
         if extras.is_block:
+            weight_inputs.move_to_cpu(module)
             weight_inputs.mark(module, list(leaves))
         boundary.check_boundary(module)
         builder.check_types(module, target)
@@ -75,7 +76,7 @@ def lower_program(
         if extras.is_block or is_quantized(module):
             record.pack(module, settings)
         module = definition.run_passes(module, settings)
-        if not (record.layers or extras.is_block):
+        if not (record.layers or packed_layers(module) or extras.is_block):
             raise InputError(
                 "nothing quantized takes part in this call, so the engine would be an ordinary dense one. "
                 "Quantize the model first, or use torch_tensorrt.compile."
