@@ -309,7 +309,8 @@ def test_of_several_processes_only_one_builds(cache, start):
     lines = (
         "print(flush=True); input()\n"
         "with cache.building(key):\n"
-        "    if not cache.find(key): time.sleep(0.3); cache.store(key, '1', engine, 'Block'); print('built')\n"
+        "    if not cache.find(key):\n"
+        "        time.sleep(0.3); cache.store(key, '1', engine, 'Block'); print('built')\n"
         "assert 'torch' not in sys.modules"
     )
     processes = [start(lines) for _ in range(2)]

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import torch
 from torch.fx import GraphModule
 
-from trtquant.backend import refused_op
+from trtquant.backend import plan_stream, refused_op
 from trtquant.backend.builder_log import BuilderLog, capture_log
 from trtquant.backend.context import device_target
 from trtquant.backend.definition import Definition
@@ -16,6 +16,9 @@ from trtquant.backend.torch_trt import IS_RTX, torch_tensorrt, trt
 from trtquant.core import shell_commands
 from trtquant.core.errors import BuildError, InputError
 from trtquant.core.target import Target
+
+Build = Callable[[Definition, Any, IO[bytes] | None], tuple[BuilderLog, bool]]
+"""Builds a network with a configuration into a file, if any, and gives the log and whether it succeeded."""
 
 
 def check_can_define() -> None:
@@ -68,8 +71,19 @@ def profiles(definition: Definition) -> list[dict[str, tuple[tuple[int, ...], tu
     ]
 
 
+def in_this_process(definition: Definition, config: Any, file: IO[bytes] | None) -> tuple[BuilderLog, bool]:
+    write = len if file is None else file.write
+    with capture_log() as log:
+        return log, plan_stream.build(trt, definition.interpreter.builder, definition.network, config, write)
+
+
 def build_plan(
-    definition: Definition, target: Target, file: IO[bytes], *, weight_streaming: bool = False
+    definition: Definition,
+    target: Target,
+    file: IO[bytes],
+    *,
+    weight_streaming: bool = False,
+    build: Build = in_this_process,
 ) -> BuilderLog:
     """Streams the plan into the file, which spares the builder from holding a whole copy in memory."""
     check_can_build(target)
@@ -80,9 +94,9 @@ def build_plan(
     if IS_RTX:
         config.num_compute_capabilities = 1
         config.set_compute_capability(_rtx_capability(target), 0)
-    log, is_built = _build(definition, config, file.write)
+    log, is_built = build(definition, config, file)
     if not is_built:
-        raise _refusal(definition, config, target, log)
+        raise _refusal(definition, config, target, log, build)
     _check_kernels(log, target)
     file.flush()
     return log
@@ -121,7 +135,7 @@ def watching_stock_builds(check_for: Callable[[Definition], Callable[[BuilderLog
     except (RuntimeError, AssertionError) as error:
         if last and (log := last[0][2]).errors and "Weights" not in log.totals:
             definition, config, *_ = last[0]
-            raise _refusal(definition, config, _device(definition), log) from error
+            raise _refusal(definition, config, _device(definition), log, in_this_process) from error
         raise
     finish()
 
@@ -130,20 +144,11 @@ def _device(definition: Definition) -> Target:
     return device_target(definition.interpreter.compilation_settings)
 
 
-def _build(definition: Definition, config: Any, write: Callable[[bytes], int]) -> tuple[BuilderLog, bool]:
-    writer = _Writer(write)
-    with capture_log() as log:
-        is_built = definition.interpreter.builder.build_serialized_network_to_stream(
-            definition.network, config, writer
-        )
-    if writer.failure is not None:
-        raise writer.failure
-    return log, bool(is_built)
-
-
-def _refusal(definition: Definition, config: Any, target: Target, log: BuilderLog) -> BuildError:
+def _refusal(
+    definition: Definition, config: Any, target: Target, log: BuilderLog, build: Build
+) -> BuildError:
     def first_error() -> str | None:
-        attempt, is_built = _build(definition, config, len)
+        attempt, is_built = build(definition, config, None)
         return None if is_built else next(iter(attempt.errors), "")
 
     reason = next(iter(log.errors), "")
@@ -173,17 +178,3 @@ def no_float32_matmul(target: Target) -> str:
         f"TensorRT-RTX has no float32 matmul or attention on {target}, and the engine would return zeros. "
         "Compute it in float16 (model.half(), or --dtype float16), or build with standard TensorRT."
     )
-
-
-class _Writer(trt.IStreamWriter):  # type: ignore[misc]
-    def __init__(self, write: Callable[[bytes], int]) -> None:
-        super().__init__()
-        self._write = write
-        self.failure: BaseException | None = None
-
-    def write(self, data: bytes) -> int:
-        try:
-            return self._write(data)
-        except BaseException as error:  # A Python exception must not unwind through TensorRT's C++ code.
-            self.failure = error
-            return -1

@@ -6,9 +6,7 @@ child exits when its input closes, so it never outlives the parent.
 """
 
 import json
-import locale
 import pickle
-import signal
 import sys
 import tempfile
 import threading
@@ -25,6 +23,7 @@ from trtquant.cli.job import Job
 from trtquant.cli.progress import Progress
 from trtquant.cli.worker import GREETING
 from trtquant.core import atomic_write
+from trtquant.core.crashes import exit_message
 from trtquant.core.errors import BuildError, InputError
 from trtquant.core.paths import expanded
 from trtquant.manifest import storage
@@ -32,21 +31,6 @@ from trtquant.manifest import storage
 _TICK_SECONDS, _EXIT_SECONDS = 0.5, 5
 # With -P, a torch.py in the current directory is not imported in place of torch.
 _COMMAND = [sys.executable, "-P", "-X", "faulthandler", "-m", "trtquant.cli.worker"]
-_LOG_TAIL = 1 << 16
-_SIGKILL = 9
-_WINDOWS_ERRORS = 0xC0000000
-"""Windows gives a crashed process the exception's code as its exit status. Those codes start here."""
-_WINDOWS_CAUSES = {
-    0xC0000005: "Access violation",
-    0xC0000006: "A mapped file could not be read",
-    0xC0000017: "Out of memory",
-    0xC000001D: "Illegal instruction",
-    0xC00000FD: "Stack overflow",
-    0xC000012D: "Out of memory",
-    0xC0000135: "A DLL was not found",
-    0xC0000374: "Heap corruption",
-    0xC0000409: "Aborted",
-}
 
 
 def run(job: Job, on_text: Callable[[str], object] = print) -> dict[str, Any]:
@@ -132,20 +116,4 @@ def _read(pipe: IO[bytes], lines: SimpleQueue[bytes]) -> None:
 def _exit_message(status: int, step: str, log: IO[bytes], *, builds: bool) -> str:
     """Explains why the child ended without sending a result or an error."""
     during = f'during the step "{step}". {"No engine" if builds else "Nothing"} was written'
-    if status == -_SIGKILL:
-        return f"the builder's process was killed {during}. The usual cause is a lack of memory."
-    log.seek(max(0, log.seek(0, 2) - _LOG_TAIL))
-    text = log.read().decode(locale.getpreferredencoding(False), "replace").strip()
-    if cause := _crash(status, text):
-        return f"the builder's process crashed ({cause}) {during}. Add -v to see its log."
-    last = text.rpartition("\n")[2][-400:]
-    return f"the builder's process exited with status {status} {during}. {last or 'Add -v to see its log.'}"
-
-
-def _crash(status: int, log: str) -> str | None:
-    if status < 0:
-        return signal.strsignal(-status)
-    if status >= _WINDOWS_ERRORS:
-        return _WINDOWS_CAUSES.get(status, f"0x{status:X}")
-    # On Windows, abort() may end a process with an ordinary status.
-    return "Aborted" if "Fatal Python error: Aborted" in log else None
+    return exit_message(status, log, during, "Add -v to see its log.")

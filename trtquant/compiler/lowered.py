@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import tempfile
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from trtquant.backend.builder_log import BuilderLog, capture_log
 from trtquant.backend.torch_trt import FLAVOUR, VERSION, trt
 from trtquant.compiler import resources
 from trtquant.compiler import sample as samples
+from trtquant.compiler.child_builder import ChildBuilder
 from trtquant.compiler.dense_guard import DenseGuard
 from trtquant.compiler.self_check import Budget, Subject, run_self_check
 from trtquant.core.errors import BuildError, SimulationError, summary
@@ -96,21 +98,26 @@ class Lowered(Runnable):
         self_check: bool,
         sample: bool,
         weight_streaming: bool,
+        in_child: bool = False,
+        on_wait: Callable[[], object] | None = None,
     ) -> Engine:
+        """With ``in_child``, the builder runs in a child process while this one does the self-check.
+
+        ``on_wait`` is then called a few times a second until the child is done, and may raise to stop it.
+        """
         builder.check_can_build(self._target)
         self._needs.require(directory)
-        checked = self._self_check() if self_check else None
-        progress.info("Building the engine")
-        try:
-            with tempfile.TemporaryFile(dir=directory) as file:
-                log = builder.build_plan(
-                    self._definition, self._target, file, weight_streaming=weight_streaming
-                )
-                files = {PLAN: MappedFile(file)}
-        except OSError as error:
-            raise BuildError(
-                f"{directory}: could not write the plan ({error.strerror}). {resources.MORE_DISK}"
-            ) from error
+        checked = None
+
+        def check() -> None:
+            nonlocal checked
+            checked = self._self_check() if self_check else None
+            progress.info("Building the engine")
+
+        if (child := ChildBuilder(check, on_wait) if in_child else None) is None:
+            check()
+        plan, log = self._plan(directory, weight_streaming, child)
+        files = {PLAN: plan}
         report = self._measured(len(files[PLAN].view()), log)
         notes = report.notes + DenseGuard(self._definition).check(log)
         try:
@@ -134,6 +141,23 @@ class Lowered(Runnable):
         engine = Engine(manifest, files)
         engine._adapters = self._adapters
         return engine
+
+    def _plan(
+        self, directory: Path, weight_streaming: bool, child: ChildBuilder | None
+    ) -> tuple[MappedFile, BuilderLog]:
+        build = child or builder.in_this_process
+        try:
+            with tempfile.TemporaryFile(dir=directory) as file:
+                log = builder.build_plan(
+                    self._definition, self._target, file, weight_streaming=weight_streaming, build=build
+                )
+                return MappedFile(file), log
+        except OSError as error:
+            if child is not None and error is child.callers_error:
+                raise
+            raise BuildError(
+                f"{directory}: could not write the plan ({error.strerror}). {resources.MORE_DISK}"
+            ) from error
 
     def _sample(self) -> bytes:
         progress.info("Simulating a sample call")

@@ -37,7 +37,6 @@ def read_network(
 class _Translator:
     def __init__(self, trt: ModuleType) -> None:
         self.trt = trt
-        self.classes = {name[1:-5].upper(): getattr(trt, name) for name in dir(trt) if name.endswith("Layer")}
         # Tensor names need not be unique, so the key is the Python object. The bindings return the same
         # object for a tensor as long as a reference to it is held.
         self.values: dict[Any, Value] = {}
@@ -51,17 +50,12 @@ class _Translator:
         return self.values[tensor]
 
     def layer(self, layer: Any) -> Layer:
-        kind = self.trt.ILayer.type.__get__(layer).name
-        # The network returns base-class objects. A layer's own attributes appear once its class is set.
-        layer.__class__ = self.classes.get(kind.replace("_", ""), self.trt.ILayer)
-        source = layer.attention if kind.startswith("ATTENTION") else layer
-        source_class: type = type(source)
-        names = _attribute_names(source_class, self.trt.ILayer)
-        attributes = {name: self.plain(_attribute(source, name)) for name in names}
+        kind, own = attributes_of(self.trt, layer)
+        attributes = {name: plain(self.trt, value) for name, value in own.items()}
         inputs = [layer.get_input(i) for i in range(layer.num_inputs)]
         # TensorRT lists attention as an input layer and an output layer. Here they become one.
         if kind == "ATTENTION_OUTPUT":
-            inputs = [source.get_input(i) for i in range(3)]
+            inputs = [layer.attention.get_input(i) for i in range(3)]
             inputs += [attributes.pop("mask"), attributes.pop("normalization_quantize_scale")]
         return Layer(
             kind,
@@ -71,19 +65,35 @@ class _Translator:
             attributes,
         )
 
-    def plain(self, attribute: Any) -> Any:
-        if isinstance(attribute, self.trt.Dims):
-            return _dims(attribute)
-        if isinstance(attribute, self.trt.Permutation):
-            return tuple(attribute[i] for i in range(self.trt.Dims.MAX_DIMS))
-        if isinstance(attribute, np.ndarray):
-            dtype = _ARRAY_TYPES.get(attribute.dtype.name, attribute.dtype.name.upper())
-            return Weights(dtype, attribute.size, attribute.reshape(-1).view(np.uint8).data)
-        if isinstance(attribute, self.trt.Weights):
-            return _opaque_weights(attribute)
-        if isinstance(attribute, self.trt.ILoop) or hasattr(attribute, "__members__"):
-            return attribute.name
-        return attribute
+
+def attributes_of(trt: ModuleType, layer: Any) -> tuple[str, dict[str, Any]]:
+    """A layer's kind, and all of its attributes as the bindings give them."""
+    kind = trt.ILayer.type.__get__(layer).name
+    # The network returns base-class objects. A layer's own attributes appear once its class is set.
+    layer.__class__ = _layer_classes(trt).get(kind.replace("_", ""), trt.ILayer)
+    source = layer.attention if kind.startswith("ATTENTION") else layer
+    source_class: type = type(source)
+    return kind, {name: _attribute(source, name) for name in _attribute_names(source_class, trt.ILayer)}
+
+
+def plain(trt: ModuleType, attribute: Any) -> Any:
+    if isinstance(attribute, trt.Dims):
+        return _dims(attribute)
+    if isinstance(attribute, trt.Permutation):
+        return tuple(attribute[i] for i in range(trt.Dims.MAX_DIMS))
+    if isinstance(attribute, np.ndarray):
+        dtype = _ARRAY_TYPES.get(attribute.dtype.name, attribute.dtype.name.upper())
+        return Weights(dtype, attribute.size, attribute.reshape(-1).view(np.uint8).data)
+    if isinstance(attribute, trt.Weights):
+        return _opaque_weights(attribute)
+    if isinstance(attribute, trt.ILoop) or hasattr(attribute, "__members__"):
+        return attribute.name
+    return attribute
+
+
+@functools.cache
+def _layer_classes(trt: ModuleType) -> dict[str, type]:
+    return {name[1:-5].upper(): getattr(trt, name) for name in dir(trt) if name.endswith("Layer")}
 
 
 @functools.cache
