@@ -93,7 +93,8 @@ class PlanCache:
 
     def find(self, key: str) -> list[Entry]:
         """The intact entries under this key. Any other is passed over with a warning."""
-        found, paths = {}, []
+        found: dict[str, Entry] = {}
+        paths = []
         try:
             self._check_private()
             paths = self._paths(_prefix(key))
@@ -170,7 +171,7 @@ class PlanCache:
         """Every entry, the most recently used first. No plan is read."""
         rows = []
         for path in self._existing_paths():
-            facts: tuple[str, str, TensorRT] | tuple[None, None, None] = None, None, None
+            facts: tuple[str | None, str | None, TensorRT | None] = None, None, None
             with suppress(OSError, InputError):
                 record = _record(path)
                 facts = record.label, record.target, record.tensorrt

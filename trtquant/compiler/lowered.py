@@ -86,8 +86,10 @@ class Lowered(Runnable):
             sample: Whether to store a made-up call and the simulator's result, for ``Engine.verify``.
             weight_streaming: Whether weights that do not fit on the GPU may stay in host memory.
         """
-        options = {"self_check": self_check, "sample": sample, "weight_streaming": weight_streaming}
-        return self._build(resources.temporary_directory(), None, **options)
+        directory = resources.temporary_directory()
+        return self._build(
+            directory, None, self_check=self_check, sample=sample, weight_streaming=weight_streaming
+        )
 
     @one_at_a_time()
     def _build(
