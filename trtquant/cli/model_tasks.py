@@ -43,7 +43,8 @@ def do(job: Job, send_text: Callable[[str], object]) -> dict[str, Any]:
         return _check(job, engine)
     # The builder writes the plan to the output's own disk, because a temporary directory may be in RAM.
     disk = storage.nearest_existing(expanded(job.output)) if job.output else resources.temporary_directory()
-    lowered, how = _lower(job, disk), {"self_check": job.self_check, "weight_streaming": job.weight_streaming}
+    lowered = _lower(job, disk)
+    how: dict[str, Any] = {"self_check": job.self_check, "weight_streaming": job.weight_streaming}
     if job.command == "generate":
         model = lowered if job.simulate else lowered._build(disk, None, sample=False, **how)
         return generate(model, job, send_text)
