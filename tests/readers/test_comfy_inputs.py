@@ -2,8 +2,10 @@
 
 import pytest
 import torch
-from models import error, mlp
-from zoo import EIGHT_BIT, FP8, INT8, NVFP4, comfy, reference
+from comfy_kitchen.tensor import QuantizedTensor
+from models import Function, error, mlp
+from torch import nn
+from zoo import EIGHT_BIT, FP8, INT8, NVFP4, WEIGHT_ONLY, comfy, comfy_tensor, reference
 
 import trtquant
 
@@ -29,12 +31,57 @@ def test_a_scale_with_the_rank_of_the_input():
     assert error(trtquant.lower(model, (X,), target="sm120").simulate(X), reference(model, X)) < EIGHT_BIT
 
 
-def test_torch_compile_does_not_skip_the_input_quantizer():
+def compiled(model, **options):
+    torch._dynamo.reset()
+    return torch.compile(trtquant.prepare(model, target="sm120"), backend="eager", **options)
+
+
+@pytest.mark.parametrize("scale", [None, 0.03, torch.tensor(0.03)], ids=str)
+def test_torch_compile_quantizes_the_input(scale):
+    model = comfy(FP8, inputs=True)(mlp(dtype=X.dtype), X)
+    model[0].input_scale = scale
+    assert error(compiled(model, fullgraph=True)(X), reference(model, X)) < 1e-5
+    assert error(reference(model, X, quantized_inputs=False), reference(model, X)) > 0.01
+
+
+def casting(m, x):
+    """Casts the weight, and has a flag that keeps the input in full precision."""
+    weight = m.weight.to(dtype=x.dtype, device=x.device, non_blocking=True, copy=False)
+    if m.breaks:
+        torch._dynamo.graph_break()
+    if m.full_precision:
+        return nn.functional.linear(x, weight.dequantize())
+    if isinstance(weight, QuantizedTensor) and weight._layout_cls == FP8:
+        x = QuantizedTensor.from_float(x, FP8, scale=m.input_scale)
+    return nn.functional.linear(x, weight)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("breaks", [False, True])
+@pytest.mark.parametrize("layout", [FP8, INT8])
+def test_torch_compile_follows_the_attributes_of_a_layer(layout, breaks):
+    weight = nn.Parameter(comfy_tensor(torch.randn(64, 64), layout), requires_grad=False)
+    model = Function(casting, weight=weight, breaks=breaks, full_precision=False, input_scale=0.01)
+    fast = compiled(model, fullgraph=not breaks)
+    for name, value in [("input_scale", 0.01), ("input_scale", 0.003), ("full_precision", True)]:
+        for module in (model, fast._orig_mod):
+            setattr(module, name, value)
+        assert error(fast(X), reference(model, X)) < 1e-5
+
+
+def test_torch_compile_dequantizes_an_input_to_its_own_dtype():
+    def forward(m, x):
+        return m.layer(x) + QuantizedTensor.from_float(x, FP8).dequantize()
+
+    model, x = Function(forward, layer=comfy(FP8)(mlp(), X)), X.half()
+    assert error(compiled(model, fullgraph=True)(x), reference(model, x)) < WEIGHT_ONLY
+
+
+def test_other_code_gets_the_library_s_own_from_float():
     prepared = trtquant.prepare(comfy(FP8, inputs=True)(mlp(dtype=X.dtype), X), target="sm120")
-    with pytest.raises(
-        trtquant.TrtQuantError, match=r"0: the model's own code reads .* Use trtquant.compile"
-    ):
-        torch.compile(prepared, backend="eager")(X)
+    with pytest.raises(RuntimeError):
+        prepared(X[:, :32])
+    assert type(QuantizedTensor.from_float(X, FP8)) is QuantizedTensor
 
 
 def test_torch_compile_runs_plain_linear_layers():

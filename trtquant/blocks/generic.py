@@ -3,6 +3,9 @@
 import torch
 from torch import nn
 
+from trtquant.compiler import comfy_inputs
+from trtquant.compiler.modelopt_wrappers import REFUSAL
+from trtquant.core.errors import InputError
 from trtquant.ops.modules import PackedWeight, Quantize, layer_name
 
 
@@ -12,6 +15,10 @@ def make_generic(block: nn.Module, name: str) -> None:
     Each op's spec then holds only a layout and the layer's name within the block, and calibrated scales are
     tensors. The block computes what it did before.
     """
+    for module in block.modules():
+        if REFUSAL in vars(module):
+            raise InputError(vars(module)[REFUSAL])
+    comfy_inputs.make_generic(block)
     tensors = (*block.buffers(), *block.parameters())
     device = tensors[0].device if tensors else torch.device("cpu")
     for path, module in block.named_modules():

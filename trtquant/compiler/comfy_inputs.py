@@ -1,79 +1,120 @@
-"""Makes a model exportable whose own code quantizes its inputs with comfy-kitchen's ``from_float``.
+"""Makes a model traceable whose own code quantizes its inputs with comfy-kitchen's ``from_float``.
 
-Export cannot trace that call, which builds a tensor subclass and branches on the input's size. So while the
-prepared model's forward runs, and only in its thread, ``from_float`` calls ``trtquant::quantize`` instead.
+Neither export nor Dynamo can trace that call, which builds a tensor subclass and branches on the input's size.
+So while a prepared module's forward runs, and only in its thread, ``from_float`` calls ``trtquant::quantize``
+instead. Dynamo cannot follow a change to the library's class, so the method is wrapped once and stays wrapped.
+Anywhere else, the wrapper calls the library's own method.
 """
 
 import functools
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from trtquant.core.errors import about
 from trtquant.core.target import Target
 from trtquant.ops import library as ops
+from trtquant.ops.modules import subclass
 from trtquant.ops.planning import PlannedActivation
 from trtquant.readers import comfy_kitchen
 
-_lock = threading.Lock()
-_running: dict[int, list[tuple[str, Target]]] = {}
-"""For each thread, the name and target of each intercepting module whose forward is running."""
-_library_method: list[Any] = []
+Place = tuple[str, str, int]
+"""What an input quantizer's spec needs: its name, its source, and the target's ``sm``."""
+_PLACE = "_trtquant_place"
 
 
-def intercept(module: nn.Module, name: str, target: Target) -> None:
-    """Gives the module a subclass whose forward patches ``from_float`` while it runs."""
-    vars(module)["_trtquant_place"] = name, target
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.place: Place | None = None
+        """That of the innermost intercepting module whose forward is running."""
+
+
+_running = _Running()
+
+
+def intercept(module: nn.Module, name: str, target: Target, source: str = comfy_kitchen.SOURCE) -> None:
+    """Gives the module a subclass in whose forward ``from_float`` is ours."""
+    tensor_class = sys.modules["comfy_kitchen.tensor.base"].QuantizedTensor
+    if not hasattr(tensor_class.from_float, "_intercepts"):
+        tensor_class.from_float = classmethod(_wrapped(tensor_class.from_float.__func__))
+    vars(module)[_PLACE] = name, source, target.sm
     cls: Any = type(module)
     if not hasattr(cls.forward, "_intercepts"):
         object.__setattr__(module, "__class__", _intercepting(cls))
 
 
+def make_generic(block: nn.Module) -> None:
+    """Names the block's input quantizers relative to it. Its own code may then call ``from_float`` too."""
+    inner = {name: module for name, module in block.named_modules() if _PLACE in vars(module)}
+    if inner:
+        target = Target(vars(next(iter(inner.values())))[_PLACE][2])
+        for name, module in (inner | {"": block}).items():
+            intercept(module, name, target, source="")
+
+
 @functools.cache
-def _intercepting(base: Any) -> type:
+def _intercepting(base: Any) -> Any:
     @functools.wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with _patched(*self._trtquant_place):
-            return base.forward(self, *args, **kwargs)
+        outer, _running.place = _running.place, self._trtquant_place
+        try:
+            return super(cls, self).forward(*args, **kwargs)
+        finally:
+            _running.place = outer
 
     vars(forward)["_intercepts"] = True
-    names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    return type(base.__name__, (base,), {"forward": forward, **names})
+    cls: Any = subclass(base, {"forward": forward})
+    return cls
 
 
-@contextmanager
-def _patched(name: str, target: Target) -> Iterator[None]:
-    tensor_class, thread = sys.modules["comfy_kitchen.tensor.base"].QuantizedTensor, threading.get_ident()
-    with _lock:
-        if not _running:
-            _library_method[:] = [vars(tensor_class)["from_float"]]
-            tensor_class.from_float = classmethod(_from_float)
-        _running.setdefault(thread, []).append((name, target))
-    try:
-        yield
-    finally:
-        with _lock:
-            _running[thread].pop()
-            if not _running[thread]:
-                del _running[thread]
-            if not _running:
-                tensor_class.from_float = _library_method[0]
+def _wrapped(library_method: Any) -> Any:
+    def from_float(cls: type, /, tensor: Tensor, layout_cls: str, **options: Any) -> Any:
+        if _running.place is None:
+            return library_method(cls, tensor, layout_cls, **options)
+        return _quantized(_running.place, tensor, layout_cls, options)
+
+    vars(from_float)["_intercepts"] = True
+    return from_float
 
 
-def _from_float(cls: type, /, tensor: Tensor, layout_cls: str, **options: Any) -> Any:
-    if threading.get_ident() not in _running:
-        return _library_method[0].__func__(cls, tensor, layout_cls, **options)
-    name, target = _running[threading.get_ident()][-1]
-    with about(name):
-        activation = comfy_kitchen.activation(layout_cls, options)
-        scale = comfy_kitchen.scale_tensor(activation, options.get("scale"), tensor)
-    result = ops.QUANTIZE(
-        tensor, scale, PlannedActivation(f"{name}.input", comfy_kitchen.SOURCE, activation, target).spec()
-    )
+def _quantized(place: Place, x: Tensor, layout: str, options: dict[str, Any]) -> Tensor:
+    scale = options.get("scale")
+    if isinstance(scale, Tensor):
+        options = options | {"scale": comfy_kitchen.A_TENSOR}
+    elif isinstance(scale, float):  # Dynamo makes a float symbolic once it has seen two values.
+        options = options | {"scale": guard_scalar(scale)}
+    spec, takes_scale, is_scalar = _planned(place, layout, options)
+    if not (takes_scale and isinstance(scale, Tensor)):
+        scale = None
+    elif scale.ndim > x.ndim or (is_scalar and scale.numel() != 1):
+        with about(place[0]):
+            raise comfy_kitchen.unfit_scale(scale, x, layout)
+    result: Tensor = ops.QUANTIZE(x, scale, spec)
+    if torch.compiler.is_dynamo_compiling():
+        return result.as_subclass(_TracedInput)
     # Tensor's own dequantize() would make it float32.
-    result.dequantize = functools.partial(Tensor.detach, result.detach())
+    vars(result)["dequantize"] = functools.partial(Tensor.detach, result.detach())
     return result
+
+
+@torch.compiler.assume_constant_result
+def _planned(place: Place, layout: str, options: dict[str, Any]) -> tuple[str, bool, bool]:
+    """The op's spec, whether the layout uses a given scale, and whether that must be a single number."""
+    name, source, sm = place
+    with about(name):
+        activation = comfy_kitchen.activation(layout, options)
+    spec = PlannedActivation(f"{name}.input".removeprefix("."), source, activation, Target(sm)).spec()
+    return spec, activation.format != "mxfp8" and activation.span == "tensor", activation.block is not None
+
+
+class _TracedInput(Tensor):
+    """A quantized input under Dynamo, which does not call a method that is set on a tensor."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def dequantize(self) -> Tensor:
+        return self.detach()

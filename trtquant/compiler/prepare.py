@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from trtquant import readers
-from trtquant.compiler import comfy_inputs, copying
+from trtquant.compiler import comfy_inputs, copying, modelopt_wrappers
 from trtquant.compiler.requantize import SOURCE, Requantizer
 from trtquant.compiler.resources import Needs
 from trtquant.converters.lowerings import BY_NAME, LOWERINGS
@@ -50,6 +50,7 @@ def prepare(model: nn.Module, options: Options, *, for_blocks: bool = False) -> 
     """With ``for_blocks``, the copy is to be run and not exported: its KV caches stay on, and its layers'
     rows have the lowering ``IN_PYTORCH``, since a block's plan chooses its own.
     """
+    model = modelopt_wrappers.unwrapped(model) if for_blocks else model
     survey = _Survey(model, options, for_blocks)
     for path, module in model.named_modules():
         if module not in survey.absorbed:
@@ -170,8 +171,14 @@ class _Survey:
             owner, parent or "model", modules.renamed(module.found(), name), module.target
         )
 
+    @functools.cached_property
+    def _float_type(self) -> torch.dtype | None:
+        has_floats = any(parameter.is_floating_point() for parameter in self.model.parameters())
+        return modules.float_type(self.model) if has_floats else None
+
     def _linear(self, name: str, module: nn.Module, found: Linear) -> None:
-        weight = self._holder(module, name, found.weight)
+        dtype = found.weight.dtype if found.knows_dtype else self._float_type or found.weight.dtype
+        weight = self._holder(module, name, dataclasses.replace(found.weight, dtype=dtype))
         new = self.copies[id(module)] = PackedLinear.of(
             weight, found.bias, found.compute_dtype, found.follows_autocast
         )

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 
 from trtquant.core.errors import InputError
 from trtquant.core.target import Target
@@ -23,7 +22,7 @@ from trtquant.ops import library as ops
 from trtquant.ops.packed_tensor import packed_tensor
 from trtquant.ops.planning import PlannedActivation, PlannedLayer
 from trtquant.ops.spec import read_spec
-from trtquant.readers.comfy_kitchen import is_comfy
+from trtquant.ops.traced_weight import Original
 from trtquant.readers.results import Around, Packed
 
 HOLDER = "packed_"
@@ -43,9 +42,7 @@ class PackedWeight(nn.Module):
         super().__init__()
         self.target, self._dtype, self._transposed = target, packed.dtype, packed.transposed
         self._shape = packed.layer.weight.shape[:: -1 if packed.transposed else 1]
-        # Wrapped in a function, so that export does not treat the source's tensor as part of the model.
-        self._original = functools.partial(_identity, packed.original)
-        self._class_matters = is_comfy(packed.original)
+        self._original = Original(packed.original)
         self._hold(packed.layer, packed.outside)
         self._found_specs = self._spec, packed.outside and self._outside_spec
 
@@ -58,7 +55,7 @@ class PackedWeight(nn.Module):
         spec, outside_spec = self._found_specs
         layer = read_spec(spec).layer(self._tensors())
         outside = read_spec(outside_spec).layer(self._outside_tensors()) if outside_spec else None
-        return Packed(layer, self._dtype, self._transposed, self._original(), outside)
+        return Packed(layer, self._dtype, self._transposed, self._original.tensor, outside)
 
     def make_generic(self, name: str) -> None:
         """Leaves only this name and the layout in the ops' specs. ``found`` still gives the whole layer."""
@@ -74,10 +71,8 @@ class PackedWeight(nn.Module):
     def tensor(self) -> Tensor:
         """The tensor that the model's code receives when it reads the weight attribute."""
         if torch.compiler.is_dynamo_compiling():
-            if self._class_matters:
-                self._refuse_dynamo()
-            return self.dense()
-        return packed_tensor(self, self._original(), self._shape, self._dtype, self._tensors()[0].device)
+            return self._original.traced(self)
+        return packed_tensor(self, self._original.tensor, self._shape, self._dtype, self._tensors()[0].device)
 
     def dense(self) -> Tensor:
         weight: Tensor = ops.DEQUANTIZE(self._outside_tensors(), self._dtype, self._outside_spec)
@@ -102,17 +97,6 @@ class PackedWeight(nn.Module):
         is_shared = [getattr(outside or layer, name) is not None for name in vectors]
         is_shared = [True] * (len(self._buffers) - len(vectors)) + is_shared
         self._outside_parts = tuple(itertools.compress(self._buffers, is_shared))
-
-    @_disable_dynamo
-    def _refuse_dynamo(self) -> None:
-        """Code written for comfy-kitchen quantizes its input only if the weight has that library's class.
-
-        Dynamo cannot trace a ``PackedTensor``, and with a dense weight that code would take its other branch.
-        """
-        raise InputError(
-            f"{self.name}: the model's own code reads this comfy-kitchen weight, which torch.compile cannot "
-            "follow in a prepared model. Use trtquant.compile, or run the model without torch.compile."
-        )
 
     def _tensors(self) -> list[Tensor]:
         return list(self._buffers.values())  # type: ignore[arg-type]
@@ -223,8 +207,14 @@ def install(module: nn.Module, weights: dict[str, PackedWeight], base: type[nn.M
     is_linear = cls is nn.Linear and list(weights) == ["weight"] and not weights["weight"]._transposed
     if is_linear:
         state["out_features"], state["in_features"] = weights["weight"]._shape
-    subclass = PackedLinear if is_linear else _with_packed_attributes(cls, *weights)
-    object.__setattr__(module, "__class__", subclass)
+    new_class = PackedLinear if is_linear else _with_packed_attributes(cls, *weights)
+    object.__setattr__(module, "__class__", new_class)
+
+
+def subclass(base: type[nn.Module], members: dict[str, Any]) -> type[nn.Module]:
+    """A subclass under the base's own name, since libraries look modules up by the names of their classes."""
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    return type(base.__name__, (base,), members | names)
 
 
 def surround(module: nn.Module, name: str, around: Around, target: Target | None) -> list[Quantize]:
@@ -315,8 +305,7 @@ def _with_packed_attributes(base: type[nn.Module], *names: str) -> type:
         return base
     members: dict[str, Any] = {name: property(_getter(HOLDER + name)) for name in names}
     # A library's own _save_to_state_dict would read the internals of the packed tensor.
-    members |= {"_save_to_state_dict": nn.Module._save_to_state_dict, "__module__": base.__module__}
-    return type(base.__name__, (base,), members | {"__qualname__": base.__qualname__})
+    return subclass(base, members | {"_save_to_state_dict": nn.Module._save_to_state_dict})
 
 
 def _getter(holder: str) -> Callable[[Any], Tensor]:
@@ -329,10 +318,6 @@ def _quantize_input(module: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _quantize_output(module: Any, args: object, output: Tensor) -> Any:
     return module.packed_output_quantizer(output)
-
-
-def _identity(value: Any) -> Any:
-    return value
 
 
 def _under_autocast(x: Tensor) -> Tensor:

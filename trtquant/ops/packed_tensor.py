@@ -49,7 +49,7 @@ _METADATA_QUERIES = {
     torch.is_floating_point,
     torch.numel,
 }
-_KEEP_IT_PACKED = {Tensor.data.__get__, Tensor.detach, Tensor.contiguous}  # type: ignore[attr-defined]
+_KEEP_IT_PACKED = (Tensor.data.__get__, Tensor.detach, Tensor.contiguous)  # type: ignore[attr-defined]
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
@@ -65,7 +65,7 @@ class PackedTensor(Tensor):
         if func in _METADATA_QUERIES:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if func in _KEEP_IT_PACKED:
+        if args and isinstance(args[0], PackedTensor) and keeps_it_packed(func, args, kwargs):
             return args[0]
         if func == _SET_DATA:
             return _set_data(*args)
@@ -75,8 +75,7 @@ class PackedTensor(Tensor):
             with _counting_writes():
                 return _read_only(_dense(args[0]).t().contiguous(), args[0]._owner)
         if func is torch.nn.functional.linear:
-            named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
-            x, weight, bias = (named.get(name) for name in ("input", "weight", "bias"))
+            x, weight, bias = linear_operands(args, kwargs)
             if isinstance(weight, PackedTensor):
                 return weight._owner.product(_dense(x), _dense(bias))
         return cls.__torch_dispatch__(func, types, args, kwargs)
@@ -122,6 +121,20 @@ class _ReadOnlyView(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         return _set_data(*args) if func == _SET_DATA else _call_dequantized(func, args, kwargs or {})
+
+
+def keeps_it_packed(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether this call on the weight ``args[0]`` changes nothing, so that it can return the weight itself."""
+    if func is not Tensor.to:
+        return func in _KEEP_IT_PACKED
+    wanted = [*args[1:], *(value for name, value in kwargs.items() if name != "non_blocking")]
+    unchanged = None, False, args[0].dtype, args[0].device
+    return all(not isinstance(value, Tensor) and value in unchanged for value in wanted)
+
+
+def linear_operands(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The input, weight and bias of a call of ``F.linear``."""
+    return [*args, *(kwargs.get(name) for name in ("input", "weight", "bias")[len(args) :])]
 
 
 def write_refusal(name: str) -> InputError:

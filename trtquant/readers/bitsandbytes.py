@@ -97,4 +97,5 @@ def _llm_int8(name: str, module: Any) -> Linear:
         raise InputError(f"this LLM.int8 layer has no scales (SCB). {SAME_CHECKPOINT}")
     layer = layout.llm_int8(name, layout.int8(codes, maxima), state.threshold)
     dtype = torch.float16 if module.bias is None else module.bias.dtype
-    return Linear(Packed(layer, dtype).for_own_forward(), module.bias, follows_autocast=False)
+    packed = Packed(layer, dtype).for_own_forward()
+    return Linear(packed, module.bias, follows_autocast=False, knows_dtype=module.bias is not None)

@@ -15,6 +15,8 @@ from trtquant.readers import comfy_layout as layout
 from trtquant.readers.results import Packed
 
 SOURCE = LIBRARIES["comfy_kitchen"].name
+A_TENSOR = "a tensor"
+"""Stands for a scale that is a tensor, where only constants can be passed."""
 _FP8, _NVFP4, _MXFP8 = "TensorCoreFP8Layout", "TensorCoreNVFP4Layout", "TensorCoreMXFP8Layout"
 _INT8, _AWQ = "TensorWiseINT8Layout", "TensorCoreAWQW4A16Layout"
 _SHARED_PARAMETERS = {"scale", "orig_dtype", "orig_shape", "transposed"}
@@ -64,7 +66,7 @@ def read_tensor(name: str, tensor: Any) -> Packed | None:
 def activation(layout_name: str, options: Mapping[str, Any]) -> ActivationQuant:
     """Describes how ``from_float(x, layout_name, **options)`` quantizes x.
 
-    A scale that is a tensor is not included. ``scale_tensor`` gives that, for the op.
+    Only a scale that is a number is included. The op takes a tensor as an operand.
     """
     kind, options = _kind(layout_name), dict(options)
     scale = options.pop("scale", None)
@@ -92,16 +94,11 @@ def activation(layout_name: str, options: Mapping[str, Any]) -> ActivationQuant:
     return ActivationQuant(format)
 
 
-def scale_tensor(activation: ActivationQuant, scale: object, x: Tensor) -> Tensor | None:
-    """``scale``, if it is a tensor that the layout uses. MXFP8 and per-row layouts compute their own."""
-    if not isinstance(scale, Tensor) or activation.format == "mxfp8" or activation.span != "tensor":
-        return None
-    if scale.ndim > x.ndim or (activation.block and scale.numel() != 1):
-        raise InputError(
-            f"from_float got a scale of shape {tuple(scale.shape)}, which does not fit an input of shape "
-            f"{tuple(x.shape)} in {activation.format.upper()}. Give it a scalar."
-        )
-    return scale
+def unfit_scale(scale: Tensor, x: Tensor, layout_name: str) -> InputError:
+    return InputError(
+        f"from_float got a scale of shape {tuple(scale.shape)}, which does not fit an input of shape "
+        f"{tuple(x.shape)} in {layout_name}. Give it a scalar."
+    )
 
 
 def _layout_class(name: str) -> Any:

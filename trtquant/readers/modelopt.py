@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from trtquant.core.errors import InputError, about
-from trtquant.formats import QuantizedLayer, QuantizedWeight, constructors, slicing
+from trtquant.formats import ActivationQuant, QuantizedLayer, QuantizedWeight, constructors, slicing
 from trtquant.formats.activation import Span
 from trtquant.formats.layer import multiplier
 from trtquant.readers import modelopt_compressed
@@ -40,13 +40,12 @@ def read(name: str, module: Any) -> Found | None:
     if not isinstance(module, modules.QuantLinearConvBase):
         return None
     steps = _steps(getattr(module, "weight_quantizer", None), modules)
-    is_compressed = hasattr(module._parameters.get("weight"), "get_qtensor")
-    # MultiheadAttention never calls its out_proj, which has this class, and only reads its weight.
-    if isinstance(module, NonDynamicallyQuantizableLinear) and not is_compressed:
+    is_compressed = _is_compressed(module)
+    if _is_bypassed(module):
         return Bypassed()
-    if getattr(module, "_should_use_implicit_gemm", bool)() and not is_compressed:
+    if _is_nvfp4_conv3d(module):
         return _nvfp4_conv3d(name, module, steps[0])
-    if not any(step.is_enabled and step._if_quant for step in steps):
+    if not any(map(_is_active, steps)):
         return None
     if is_plain_linear(module, modules):
         packed = _weight(name, module, steps)
@@ -61,6 +60,50 @@ def read(name: str, module: Any) -> Found | None:
         absorbed = list(module.weight_quantizer.modules())
         return Tensors({"weight": _weight(name, module, steps)}, absorbs=absorbed)
     return None
+
+
+def is_replaced_whole(module: Any, modules: Any) -> bool:
+    """Whether ``read`` finds all that this module does, so that none of ModelOpt's code stays in it."""
+    steps = _steps(module._modules.get("weight_quantizer"), modules)
+    is_linear = any(map(_is_active, steps)) and is_plain_linear(module, modules) and not _is_bypassed(module)
+    return is_linear or _is_nvfp4_conv3d(module)
+
+
+def own_weight(name: str, module: Any, modules: Any) -> Packed | None:
+    """The weight as the module's own forward sees it, if that is quantized."""
+    steps = _steps(module._modules.get("weight_quantizer"), modules)
+    if any(step.rotate_is_enabled or step.pre_quant_scale is not None for step in steps):
+        raise unsupported("rotation or pre-quant scale on a weight in a block")
+    return _weight(name, module, steps) if any(map(_is_active, steps)) and not _is_bypassed(module) else None
+
+
+def on_activation(live: Any) -> tuple[ActivationQuant | None, Tensor | None]:
+    """How a quantizer rounds an activation after its pre-quant scale, and its scales if it has several."""
+    quantizer = _quantizer(live)
+    if live.rotate_is_enabled:
+        raise unsupported("rotation in a block")
+    if quantizer is None:
+        return None, None
+    if _span(live) is None and (quantizer.amax is None or live.block_sizes):
+        raise unsupported("scales of an activation that are neither per tensor, per token nor per channel")
+    return quantizer.activation(), quantizer.scale() if quantizer.has_many_scales else None
+
+
+def _is_active(quantizer: Any) -> bool:
+    return bool(quantizer.is_enabled and quantizer._if_quant)
+
+
+def _is_compressed(module: Any) -> bool:
+    return hasattr(module._parameters.get("weight"), "get_qtensor")
+
+
+def _is_bypassed(module: Any) -> bool:
+    """MultiheadAttention never calls its out_proj, which has this class, and only reads its weight."""
+    return isinstance(module, NonDynamicallyQuantizableLinear) and not _is_compressed(module)
+
+
+def _is_nvfp4_conv3d(module: Any) -> bool:
+    return getattr(module, "_should_use_implicit_gemm", bool)() and not _is_compressed(module)
 
 
 def _nvfp4_conv3d(name: str, module: Any, live: Any) -> Tensors:
@@ -108,7 +151,7 @@ def is_plain_linear(module: Any, modules: Any) -> bool:
 
 def _weight(name: str, module: Any, steps: list[Any]) -> Packed:
     tensor = module._parameters["weight"]
-    first, *rest = (step for step in steps if step.is_enabled and step._if_quant)
+    first, *rest = (step for step in steps if _is_active(step))
     with about("weight_quantizer"):
         rounding = [quantizer for step in rest if (quantizer := _quantizer(step))]
         if any(q.format != "fp8" or q.amax is None or q.has_many_scales for q in rounding) or rounding[1:]:

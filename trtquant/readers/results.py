@@ -63,6 +63,8 @@ class Linear:
     """The dtype that the input is cast to for the matmul, if any."""
     follows_autocast: bool = True
     around: Around = Around()
+    knows_dtype: bool = True
+    """False if the layer keeps no record of its weight's float dtype, so that the model's is a better guess."""
 
 
 @dataclass(frozen=True)
