@@ -1,7 +1,9 @@
 """One Dynamo trace serves all equal blocks, whichever library quantized them."""
 
 import copy
+import pickle
 
+import bitsandbytes as bnb
 import modelopt.torch.quantization as mtq
 import peft
 import pytest
@@ -74,7 +76,7 @@ def tensors(result):
     return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
 
 
-def traced(model, path, *inputs, limit=ROUNDING, source=None, start=0):
+def traced(model, path, *inputs, limit=ROUNDING, start=0, suffix=""):
     """Checks that one trace serves the blocks under ``path``, and that the model equals its source."""
     prepared = prepare(model, OPTIONS, for_blocks=True)
     assert type(prepared.module) is type(model)
@@ -85,14 +87,16 @@ def traced(model, path, *inputs, limit=ROUNDING, source=None, start=0):
     ]
     with torch.no_grad():
         actual = tensors(prepared.module(*inputs))[0]
-    assert error(actual, tensors(reference(source or model, *inputs))[0]) < limit
+    assert error(actual, tensors(reference(model, *inputs))[0]) < limit
     for hook in hooks:
         hook.remove()
     traces = Traces()
     for (name, block), (args, kwargs, before) in zip(blocks, calls, strict=True):
         make_generic(block, f"{path}.{name}")
+        # Dynamo also guards on whether an input is a view.
+        args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
         torch.testing.assert_close(tensors(traces(block, *args, **kwargs)), tensors(before), rtol=0, atol=0)
-    rows = {row.name for row in prepared.layers}
+    rows = {row.name + suffix for row in prepared.layers}
     assert traces.names()
     assert {f"{path}.{block}.{name}" for block, _ in blocks for name in traces.names()} <= rows
     return traces
@@ -295,9 +299,39 @@ def test_a_block_whose_own_code_calls_from_float():
     model = comfy(FP8)(chain(lambda: Function(forward, fc=nn.Linear(64, 64))), x)
     blocks, traces = prepare(model, OPTIONS, for_blocks=True).module.blocks, Traces()
     for i, block in enumerate(blocks):
+        assert error(block(x), reference(model.blocks[i], x)) < ROUNDING  # As it would run outside a block.
         make_generic(block, f"blocks.{i}")
         assert error(traces(block, x), reference(model.blocks[i], x)) < ROUNDING
     assert traces.names() == {"fc", "input"}
+
+
+def calling_bitsandbytes(function, name):
+    return ZOO[name].quantize(chain(lambda: Function(function, fc=nn.Linear(64, 64))), None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["bitsandbytes NF4", "bitsandbytes NF4, nested"])
+def test_a_block_whose_own_code_calls_matmul_4bit(name):
+    def forward(m, x):
+        return bnb.matmul_4bit(x, m.fc.weight.t(), m.fc.weight.quant_state, bias=m.fc.bias)
+
+    traces = traced(calling_bitsandbytes(forward, name), "blocks", torch.randn(8, 64), suffix=".weight")
+    assert (traces.count(ops.LINEAR), traces.count(ops.DEQUANTIZE)) == (1, 0)
+
+
+def test_bitsandbytes_never_takes_a_dequantized_weight_for_codes():
+    def forward(m, x):
+        return x @ bnb.functional.dequantize_4bit(m.fc.weight, m.fc.weight.quant_state)
+
+    prepared = prepare(calling_bitsandbytes(forward, "bitsandbytes NF4"), OPTIONS, for_blocks=True).module
+    with pytest.raises(InputError, match=r"blocks\.0\.fc: .* Call F\.linear"):
+        prepared(torch.randn(8, 64))
+
+
+def test_a_prepared_model_can_be_pickled():
+    x = torch.randn(8, 64)
+    prepared = prepare(ZOO["quanto int8"].quantize(mlp(dtype=x.dtype), x), OPTIONS).module
+    assert torch.equal(pickle.loads(pickle.dumps(prepared))(x), prepared(x))
 
 
 def test_half_does_not_round_a_scale_and_a_generic_block_can_be_prepared_again():

@@ -1,8 +1,8 @@
 """Makes a model traceable whose own code quantizes its inputs with comfy-kitchen's ``from_float``.
 
-Neither export nor Dynamo can trace that call, which builds a tensor subclass and branches on the input's size.
-So while a prepared module's forward runs, and only in its thread, ``from_float`` calls ``trtquant::quantize``
-instead. Dynamo cannot follow a change to the library's class, so the method is wrapped once and stays wrapped.
+Export cannot trace that call, which builds a tensor subclass and branches on the input's size. So while a
+prepared module's forward runs, and only in its thread, ``from_float`` calls ``trtquant::quantize`` instead.
+Dynamo cannot follow a change to the library's class, so the method is wrapped once and stays wrapped.
 Anywhere else, the wrapper calls the library's own method.
 """
 

@@ -1,8 +1,8 @@
 """Rewrites ModelOpt's modules in terms of trtquant's own, for a model whose blocks Dynamo will trace.
 
-Export can keep ModelOpt's quantizers, since a graph pass reads their scales as constants. A block's scales are
-inputs, and ModelOpt's wrappers patch global functions while they run. So each wrapped module gets its own class
-back, with ``Quantize`` modules and packed weights. Plain linear layers are left for ``prepare``.
+Export can keep ModelOpt's quantizers, since a graph pass reads their scales as constants. A block's scales
+are inputs, and ModelOpt's wrappers patch global functions while they run. So each wrapped module gets its own
+class back, with ``Quantize`` modules and packed weights. Plain linear layers are left for ``prepare``.
 """
 
 import functools
@@ -100,8 +100,8 @@ def _unwrapping(name: str, module: Any, library: Any) -> _Edit:
     is_sparse = is_from(module, "modelopt", "SparseModule")
     if not forwards or not forwards <= known or is_patched or is_sparse:
         raise InputError(
-            f"{name}: a block cannot hold this {original.__name__}, since ModelOpt or a patch has changed its "
-            "forward in a way that trtquant does not know. Merge any adapter before you quantize, or use "
+            f"{name}: a block cannot hold this {original.__name__}, since ModelOpt or a patch has changed "
+            "its forward in a way that trtquant does not know. Merge any adapter before you quantize, or use "
             "trtquant.compile."
         )
     children = {key: child for key, child in module.named_children() if _is_quantizer(child)}

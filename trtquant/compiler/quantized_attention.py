@@ -62,13 +62,13 @@ def refuse_unknown(name: str, attention: nn.Module, quantizers: Collection[str])
         )
     if "config" not in vars(attention):
         raise InputError(
-            f"{name}: a block cannot quantize the operands of an attention module that has no config. Disable "
-            "its quantizers, or use trtquant.compile."
+            f"{name}: a block cannot quantize the operands of an attention module that has no config. "
+            "Disable its quantizers, or use trtquant.compile."
         )
 
 
 def in_transformers(attention: nn.Module, original: type) -> None:
-    """Makes a transformers attention module choose an attention function that quantizes its operands first."""
+    """Makes a transformers attention module choose a function that quantizes its operands first."""
     sys.modules["transformers"].AttentionInterface.register(_IMPLEMENTATION, _quantized_operands)
     home = sys.modules[original.__module__]
     eager = getattr(home, "eager_attention_forward", None)
@@ -76,7 +76,7 @@ def in_transformers(attention: nn.Module, original: type) -> None:
 
 
 class _Config:
-    """The model's config, but for the name of the attention function. The model's masks follow the real one."""
+    """The model's config, but for the name of the attention function. Masks follow the real one."""
 
     _attn_implementation = _IMPLEMENTATION
 

@@ -79,7 +79,7 @@ class QuantizedWeight:
         """
         if self.codes.is_meta:
             return self
-        scales = self.decoded_scales()
+        scales = self._extreme_scales()
         for part, values in (("scale", scales), ("table entry", self.table), ("offset", self.offset)):
             if values is not None and not values.isfinite().all():
                 raise InputError(f"a {part} of this {self.format} weight is NaN or infinite. {_UNDAMAGED}")
@@ -88,11 +88,23 @@ class QuantizedWeight:
         if self.element is Element.INT4:
             codes = self.tensorrt_codes()
             return dataclasses.replace(self, codes=codes, high_first=False, twos_complement=True)
-        if self.element is not Element.FP8 or all((part & 0x7F).max() != 0x7F for part in chunks(self.codes)):
+        if self.element is not Element.FP8 or not any(map(_has_fp8_nan, chunks(self.codes))):
             return self
         is_nan = (self.codes & 0x7F) == 0x7F
         self.refuse_scaled(is_nan)
         return dataclasses.replace(self, codes=self.codes.masked_fill(is_nan, 0))
+
+    def _extreme_scales(self) -> Tensor:
+        """Some of the scales, among them the least and the greatest. Decoding all would slow down loading."""
+        scales = self.scales
+        if isinstance(scales, Tensor):
+            return torch.stack(scales.aminmax()).float()
+        is_plain = scales.blocks == 1 and scales.is_symmetric and scales.count == self.scale_count
+        if is_plain and scales.element in (Element.FP8, Element.E8M0):
+            ends = torch.stack((scales.codes.amin(), scales.codes.amax())).int()
+            if scales.element is Element.E8M0 or ends[1] < 0x80:  # Without a sign, values grow with codes.
+                return scales.code_values()[ends] * scales.decoded_scales()
+        return self.decoded_scales()
 
     def refuse_scaled(self, is_nan: Tensor) -> None:
         """Raises an error if a code that is flagged in ``is_nan`` has a scale other than 0."""
@@ -198,6 +210,10 @@ class QuantizedWeight:
         for part in (self.table, self.zero_points, self.offset, self.scales):
             tensors += part.tensors() if isinstance(part, QuantizedWeight) else integer_view(part)
         return tensors
+
+
+def _has_fp8_nan(codes: Tensor) -> bool:
+    return bool(codes.amax() == 0xFF or codes.view(torch.int8).amax() == 0x7F)
 
 
 def integer_view(tensor: Tensor | None) -> list[Tensor]:

@@ -22,7 +22,7 @@ from trtquant.ops import library as ops
 from trtquant.ops.packed_tensor import packed_tensor
 from trtquant.ops.planning import PlannedActivation, PlannedLayer
 from trtquant.ops.spec import read_spec
-from trtquant.ops.traced_weight import Original
+from trtquant.ops.traced_weight import Original, traced
 from trtquant.readers.results import Around, Packed
 
 HOLDER = "packed_"
@@ -42,7 +42,7 @@ class PackedWeight(nn.Module):
         super().__init__()
         self.target, self._dtype, self._transposed = target, packed.dtype, packed.transposed
         self._shape = packed.layer.weight.shape[:: -1 if packed.transposed else 1]
-        self._original = Original(packed.original)
+        self.original = Original(packed.original)
         self._hold(packed.layer, packed.outside)
         self._found_specs = self._spec, packed.outside and self._outside_spec
 
@@ -55,7 +55,7 @@ class PackedWeight(nn.Module):
         spec, outside_spec = self._found_specs
         layer = read_spec(spec).layer(self._tensors())
         outside = read_spec(outside_spec).layer(self._outside_tensors()) if outside_spec else None
-        return Packed(layer, self._dtype, self._transposed, self._original.tensor, outside)
+        return Packed(layer, self._dtype, self._transposed, self.original.tensor, outside)
 
     def make_generic(self, name: str) -> None:
         """Leaves only this name and the layout in the ops' specs. ``found`` still gives the whole layer."""
@@ -71,8 +71,8 @@ class PackedWeight(nn.Module):
     def tensor(self) -> Tensor:
         """The tensor that the model's code receives when it reads the weight attribute."""
         if torch.compiler.is_dynamo_compiling():
-            return self._original.traced(self)
-        return packed_tensor(self, self._original.tensor, self._shape, self._dtype, self._tensors()[0].device)
+            return traced(self.dense(), self.original.traced_class, self)
+        return packed_tensor(self, self.original.tensor, self._shape, self._dtype, self._tensors()[0].device)
 
     def dense(self) -> Tensor:
         weight: Tensor = ops.DEQUANTIZE(self._outside_tensors(), self._dtype, self._outside_spec)

@@ -25,6 +25,9 @@ class Owner(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def original(self) -> Any: ...
+
     def dense(self) -> Tensor: ...
 
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor: ...
@@ -124,7 +127,7 @@ class _ReadOnlyView(Tensor):
 
 
 def keeps_it_packed(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Whether this call on the weight ``args[0]`` changes nothing, so that it can return the weight itself."""
+    """Whether this call on the weight ``args[0]`` changes nothing, so that it can return the weight."""
     if func is not Tensor.to:
         return func in _KEEP_IT_PACKED
     wanted = [*args[1:], *(value for name, value in kwargs.items() if name != "non_blocking")]
@@ -135,6 +138,29 @@ def keeps_it_packed(func: Callable[..., Any], args: Sequence[Any], kwargs: Mappi
 def linear_operands(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """The input, weight and bias of a call of ``F.linear``."""
     return [*args, *(kwargs.get(name) for name in ("input", "weight", "bias")[len(args) :])]
+
+
+def is_from_bitsandbytes(func: Callable[..., Any]) -> bool:
+    return isinstance(func, torch._ops.OpOverload) and func.namespace == "bitsandbytes"
+
+
+def instead_of_bitsandbytes(
+    owner: Owner, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Tensor:
+    """Stands in for an op of bitsandbytes, which would take the dequantized weight's bytes for codes.
+
+    Under export, ``converters/passes/bitsandbytes_graph.py`` does this.
+    """
+    state = owner.original.attributes.get("quant_state")
+    if state is not None and func is torch.ops.bitsandbytes.gemm_4bit.default:
+        scales = kwargs.get("absmax_8bit") if state.nested else args[3]
+        if scales is state.absmax:
+            return owner.product(args[0], kwargs.get("bias"))
+    raise InputError(
+        f"{owner.name}: the model's own code passes this weight to bitsandbytes, and a prepared model runs "
+        "only matmul_4bit with the weight's own quant_state. Call F.linear with the weight, or use "
+        "trtquant.compile."
+    )
 
 
 def write_refusal(name: str) -> InputError:
@@ -161,6 +187,10 @@ def _class_for(source_class: type) -> Any:
 
 def _call_dequantized(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Calls ``func`` on dequantized copies. Their version counters reveal any in-place write."""
+    if is_from_bitsandbytes(func) and not torch.compiler.is_compiling():
+        for value in args:
+            if isinstance(value, PackedTensor | _ReadOnlyView):
+                return instead_of_bitsandbytes(value._owner, func, args, kwargs)
     copies: list[tuple[Tensor, int, Owner]] = []
 
     def dequantized(value: Any) -> Tensor:

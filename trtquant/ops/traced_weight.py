@@ -1,7 +1,7 @@
-"""``TracedWeight``: what a packed weight's attribute returns under Dynamo, which cannot trace ``PackedTensor``.
+"""``TracedWeight``: what a module's packed weight is under Dynamo, which cannot trace ``PackedTensor``.
 
-It is the result of ``trtquant::dequantize``, with the class and the attributes of the source library's tensor.
-``F.linear`` with it calls ``trtquant::linear`` instead, and then nothing in the graph uses that result.
+It is the result of ``trtquant::dequantize``, with the class and the attributes of the source library's
+tensor. ``F.linear`` with it calls ``trtquant::linear`` instead, which leaves that result unused.
 """
 
 import functools
@@ -12,7 +12,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from trtquant.ops.packed_tensor import Owner, keeps_it_packed, linear_operands
+from trtquant.ops.packed_tensor import (
+    Owner,
+    instead_of_bitsandbytes,
+    is_from_bitsandbytes,
+    keeps_it_packed,
+    linear_operands,
+)
 
 
 class Original:
@@ -27,10 +33,11 @@ class Original:
     def __reduce__(self) -> tuple[Any, ...]:
         return Original, (self.tensor,)
 
-    def traced(self, owner: Owner) -> Tensor:
-        weight = owner.dense().as_subclass(self.traced_class)
-        weight._owner, weight._original = owner, self
-        return weight
+
+def traced(values: Tensor, cls: type["_Traced"], owner: Owner) -> Tensor:
+    result = values.as_subclass(cls)
+    result._owner = owner
+    return result
 
 
 class _Absent:
@@ -40,9 +47,10 @@ class _Absent:
         raise AttributeError
 
 
-class TracedWeight(Tensor):
+class _Traced(Tensor):
+    """The weight, or the view of it that bitsandbytes passes to its ops."""
+
     _owner: Owner
-    _original: Original
 
     # Dynamo inlines __torch_function__ only for a class that does not wrap other tensors.
     __torch_dispatch__ = Tensor.__torch_dispatch__
@@ -60,8 +68,15 @@ class TracedWeight(Tensor):
                     return weight._owner.product(x, bias)
             elif args and isinstance(args[0], TracedWeight) and keeps_it_packed(func, args, kwargs):
                 return args[0]
+            elif func in (Tensor.t, Tensor.view) and "quant_state" in args[0]._owner.original.attributes:
+                return traced(func(*args, **kwargs).contiguous(), _Traced, args[0]._owner)
+            elif is_from_bitsandbytes(func):
+                owners = [value._owner for value in (*args, *kwargs.values()) if isinstance(value, _Traced)]
+                return instead_of_bitsandbytes(owners[0], func, args, kwargs)
             return func(*args, **kwargs)
 
+
+class TracedWeight(_Traced):
     def dequantize(self, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
         return self.unpack().to(device=device, dtype=dtype)
 
@@ -83,4 +98,4 @@ def _class_for(source_class: type, *attributes: str) -> type[TracedWeight]:
 
 
 def _getter(name: str) -> Callable[[TracedWeight], Any]:
-    return lambda weight: weight._original.attributes[name]
+    return lambda weight: weight._owner.original.attributes[name]

@@ -64,7 +64,7 @@ class Linear:
     follows_autocast: bool = True
     around: Around = Around()
     knows_dtype: bool = True
-    """False if the layer keeps no record of its weight's float dtype, so that the model's is a better guess."""
+    """False if the layer keeps no record of its weight's float dtype, so that it gets the model's."""
 
 
 @dataclass(frozen=True)
