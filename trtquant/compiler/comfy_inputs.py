@@ -101,7 +101,7 @@ def _quantized(place: Place, x: Tensor, layout: str, options: dict[str, Any]) ->
     return result
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _planned(place: Place, layout: str, options: dict[str, Any]) -> tuple[str, bool, bool]:
     """The op's spec, whether the layout uses a given scale, and whether that must be a single number."""
     name, source, sm = place
