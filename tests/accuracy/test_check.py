@@ -15,7 +15,7 @@ from zoo import ZOO
 
 import trtquant
 from trtquant.accuracy.error_sums import ErrorSums
-from trtquant.accuracy.layers import LayerChecks
+from trtquant.accuracy.network_layers import NetworkLayers
 from trtquant.backend.torch_trt import trt
 from trtquant.converters.lowerings import linear, op_converters
 from trtquant.core.target import Target
@@ -271,8 +271,8 @@ def test_convolutions_and_layers_that_are_only_read(format, kind):
 
 
 def test_linear_layers_are_cut_from_the_network_and_a_hooked_one_is_lowered_alone(monkeypatch):
-    alone, original = [], LayerChecks._lowered_alone
-    monkeypatch.setattr(LayerChecks, "_lowered_alone", lambda *args: alone.append(args[1]) or original(*args))
+    alone, original = [], NetworkLayers._lowered_alone
+    monkeypatch.setattr(NetworkLayers, "_lowered_alone", lambda *args: alone.append(args[1]) or original(*args))
     model = quantize(mlp(), "nf4")
     model[2].register_forward_pre_hook(lambda _, args: args[0] * 3)
     assert (check(model).passed, alone) == (True, ["2"])

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 from trtquant.accuracy.limits import MINIMUMS, SCALED_ERRORS
 from trtquant.accuracy.result import CheckResult
-from trtquant.accuracy.result_rows import Figures, LayerCheck, OutputCheck
+from trtquant.accuracy.result_rows import BlockCheck, Figures, LayerCheck, Row
 from trtquant.core import json_metadata
 from trtquant.core.errors import InputError
 from trtquant.core.paths import expanded
@@ -64,8 +64,8 @@ def gated(result: CheckResult, saved: CheckResult) -> CheckResult:
     failures = []
     if result.reference != saved.reference:
         failures.append(f"The reference is {result.reference}, but the baseline used {saved.reference}.")
-    rows: tuple[OutputCheck | LayerCheck, ...] = (*result.layers, *result.outputs)
-    earlier: tuple[OutputCheck | LayerCheck, ...] = (*saved.layers, *saved.outputs)
+    rows: tuple[Row, ...] = (*result.blocks, *result.layers, *result.outputs)
+    earlier: tuple[Row, ...] = (*saved.blocks, *saved.layers, *saved.outputs)
     now, worse = {_key(row): row for row in rows}, set()
     for old in earlier:
         new = now.get(key := _key(old))
@@ -74,15 +74,19 @@ def gated(result: CheckResult, saved: CheckResult) -> CheckResult:
             worse.add(key)
     outputs = (dataclasses.replace(r, passed=r.passed and _key(r) not in worse) for r in result.outputs)
     layers = (dataclasses.replace(r, passed=r.passed and _key(r) not in worse) for r in result.layers)
+    blocks = (dataclasses.replace(r, passed=r.passed and _key(r) not in worse) for r in result.blocks)
     return dataclasses.replace(
         result,
         outputs=tuple(outputs),
         layers=tuple(sorted(layers, key=lambda row: row.passed)),
+        blocks=tuple(sorted(blocks, key=lambda row: row.passed)),
         failures=(*result.failures, *failures),
     )
 
 
-def _key(row: OutputCheck | LayerCheck) -> str:
+def _key(row: Row) -> str:
+    if isinstance(row, BlockCheck):
+        return f"Block {row.name}"
     if isinstance(row, LayerCheck):
         return f"Layer {row.name}"
     return f"Output {row.name} ({row.sample}, {dims(row.shape)})"

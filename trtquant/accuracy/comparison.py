@@ -1,32 +1,28 @@
-"""Runs a lowered model and one reference on the same samples, and decides whether they agree."""
+"""Runs trtquant's version of a model and one reference on the same samples, and decides whether they agree."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal
-
-from torch import Tensor, nn
+from typing import Any
 
 from trtquant.accuracy import limits as bounds
+from trtquant.accuracy.block_checks import BlockChecks
 from trtquant.accuracy.error_sums import ErrorSums
 from trtquant.accuracy.layers import LayerChecks
-from trtquant.accuracy.noise import Noise, rounding_step
-from trtquant.accuracy.output_limits import Distances, ExpectedOutput
-from trtquant.accuracy.reference import Reference
+from trtquant.accuracy.noise import Noise
+from trtquant.accuracy.output_limits import DRAWS, Distances, ExpectedOutput, drawn_limits
+from trtquant.accuracy.reference import OwnError, Reference
 from trtquant.accuracy.result import CheckResult, ReferenceKind
 from trtquant.accuracy.result_rows import OutputCheck
 from trtquant.accuracy.samples import Sample
-from trtquant.compiler.lowered import Lowered
+from trtquant.accuracy.subject import Outputs, Subject
 from trtquant.core.errors import InputError, SimulationError, TrtQuantError, summary
 from trtquant.core.logs import progress
 from trtquant.core.wording import some
-from trtquant.manifest import result_structure
-from trtquant.manifest.signature import Signature
 
-Outputs = dict[str, Tensor]
-_DRAWS, _DRAWS_ONCE_FAILED = 32, 4
-"""The most noise draws for one sample. Once a sample has failed, later ones get fewer, to save time."""
+_DRAWS_ONCE_FAILED = 4
+"""Once a sample has failed, later ones get fewer noise draws, to save time."""
 _NOISY = 0.1
 """If rounding noise moves an output by more than this, a note warns that small faults can be missed."""
 
@@ -69,12 +65,7 @@ _Rows = dict[object, _Row]
 class Comparison:
     """All that a check needs apart from the reference, so that it can be run against more than one."""
 
-    lowered: Lowered
-    prepared: nn.Module | None
-    signature: Signature
-    run: Callable[..., Any]
-    """Runs the engine or the simulator."""
-    ran_on: Literal["engine", "simulator"]
+    subject: Subject
     samples: list[Sample]
     """The user's samples, followed by the made-up ones."""
     overrides: dict[str, float]
@@ -82,38 +73,43 @@ class Comparison:
     logits: list[str]
 
     def against(self, reference: Reference) -> CheckResult:
-        layers, notes = LayerChecks(self.lowered, self.prepared, reference), list(reference.notes)
-        noise, draws = Noise(reference, rounding_step(self.lowered), layers), _DRAWS
+        subject, notes = self.subject, list(reference.notes)
+        layers = subject.layer_checks(reference)
+        noise, draws = Noise(reference, subject.step, layers), DRAWS
+        blocks = subject.block_checks(noise, self.overrides.get("block"))
         rows: _Rows = {}
         for sample in self.samples:
-            if sample.is_made_up and (refusal := _refusal(self.signature, sample)):
+            if sample.is_made_up and (refusal := subject.refusal(sample)):
                 notes.append(f"The {sample.name} shape was skipped, since the engine refuses it: {refusal}")
                 continue
             progress.info("Comparing with the %s reference: %s", reference.kind, sample.name)
-            expected = self._expected(reference, sample, None if sample.is_made_up else layers)
-            actual = result_structure.pick(self.signature.returns, self.run(*sample.args, **sample.kwargs))
+            expected = self._expected(reference, sample, layers if blocks or not sample.is_made_up else None, blocks)
+            actual = subject.run(sample)
             touched = self._add_to_rows(rows, sample, actual, expected)
             valid = {row.name: row for row in touched if actual[row.name].numel() and not row.sums.problem}
             verdicts = self._verdicts(noise, sample, {name: actual[name] for name in valid}, expected, draws)
             for name, verdict in verdicts.items():
                 valid[name].verdicts.append(verdict)
                 draws = _DRAWS_ONCE_FAILED if bounds.exceeded(verdict.distances, verdict.limits) else draws
-            if sample.is_made_up and any(self._judged(row, rows)[1] for row in touched):
+            if sample.is_made_up and not blocks and any(self._judged(row, rows)[1] for row in touched):
                 # A layer may be wrong at this shape only, so compare the layers here too.
                 self._expected(reference, sample, layers)
-        return self._result(rows, layers, reference.kind, notes)
+        return self._result(rows, layers, blocks, reference.kind, notes)
 
-    def _result(self, rows: _Rows, layers: LayerChecks, kind: ReferenceKind, notes: list[str]) -> CheckResult:
+    def _result(
+        self, rows: _Rows, layers: LayerChecks, blocks: BlockChecks | None, kind: ReferenceKind, notes: list[str]
+    ) -> CheckResult:
         judged = [self._judged(row, rows) for row in rows.values()]
         outputs = [output for output, _ in judged]
         checks = layers.results(outputs, self.overrides.get("layer")) if outputs else []
-        failures = []
+        failures = blocks.failures if blocks else []
+        notes += blocks.notes if blocks else []
         for check in (check for check in checks if not check.passed):
             reasons = bounds.breaches(check, {"relative_l2": check.limit})
             failures += [f"Layer {check.name}: {reason}." for reason in reasons]
         failures += [failure for _, found in judged for failure in found]
         for name in self.overrides:
-            if name != "layer" and all(getattr(o, name) is None and not o.problem for o in outputs):
+            if name not in bounds.PARTS and all(getattr(o, name) is None and not o.problem for o in outputs):
                 failures.append(f"The limit {name} was given, but no output has that figure.")
         untested = layers.got_only_zeros
         if not any(row.sums.mean_square or row.sums.problem for row in rows.values()):
@@ -122,7 +118,7 @@ class Comparison:
             failures.append("Nothing was compared: every layer got only zeros. Give real inputs.")
         elif untested:
             notes.append(f"{some(untested)}: got only zeros, so the weight is untested. Give real inputs.")
-        if not failures and self._passes_zeros(list(rows.values())):
+        if not failures and not blocks and self._passes_zeros(list(rows.values())):
             failures.append(
                 "Nothing was compared: rounding alone moves the reference so far that outputs of zeros would "
                 "pass. Give more real inputs, or set the limit relative_l2."
@@ -131,17 +127,20 @@ class Comparison:
             notes.append(
                 f"{some(list(dict.fromkeys(output.name for output in noisy)))}: rounding alone moves the "
                 f"reference by up to {max(output.noise or 0 for output in noisy):.0%}, so only the "
-                "comparison of layers can find a small fault."
+                f"comparison of {'blocks and ' if blocks else ''}layers can find a small fault."
             )
         widest = _widest([output.limits for output in outputs])
         measured = {name: widest[name] for name in ("relative_l2", "equal") if name in widest}
         return CheckResult(
-            target=self.lowered.report.target,
-            ran_on=self.ran_on,
+            model=self.subject.name,
+            target=self.subject.target,
+            ran_on=self.subject.ran_on,
             reference=kind,
             limits=measured | self.overrides,
             outputs=tuple(outputs),
             layers=tuple(checks),
+            blocks=blocks.results() if blocks else (),
+            plans=self.subject.plans,
             failures=tuple(failures),
             notes=tuple(notes),
         )
@@ -153,7 +152,8 @@ class Comparison:
         the layer checks still test the network. They are not exempt on an engine, which only the outputs
         test.
         """
-        is_few = self.ran_on == "simulator" and sum(row.sums.count for row in rows) < bounds.FEW_VALUES
+        count = sum(row.sums.count for row in rows)
+        is_few = self.subject.ran_on == "simulator" and count < bounds.FEW_VALUES
         passes_zeros = all(verdict.passes_zeros for row in rows for verdict in row.verdicts)
         return passes_zeros and not is_few and not self.overrides.keys() & {"relative_l2", "equal"}
 
@@ -169,23 +169,13 @@ class Comparison:
     def _verdicts(
         self, noise: Noise, sample: Sample, actual: Outputs, expected: Outputs, draws: int
     ) -> dict[str, _CallResult]:
-        """Measures each output, and draws noise until all are within their limits or the draws run out.
+        def draw(seed: int) -> Outputs:
+            with _blaming_reference(noise.reference, sample):
+                return self.subject.outputs(noise.draw(sample, seed))
 
-        Another draw can only widen a limit, so stopping early does not change whether an output passes.
-        """
         outputs = {n: ExpectedOutput(expected[n], logits=n in self.logits, step=noise.step) for n in actual}
         distances = {name: output.distances(actual[name]) for name, output in outputs.items()}
-        limits: dict[str, Distances] = {}
-        waiting = list(outputs)
-        for seed in range(draws):
-            if not waiting:
-                break
-            with _blaming_reference(noise.reference, sample):
-                drawn = result_structure.pick(self.signature.returns, noise.draw(sample, seed))
-            for name in waiting:
-                outputs[name].add_draw(drawn.get(name))
-                limits[name] = bounds.with_given(outputs[name].limits(), self.overrides)
-            waiting = [name for name in waiting if bounds.exceeded(distances[name], limits[name])]
+        limits = drawn_limits(outputs, distances, draw, draws, self.overrides)
         return {
             name: _CallResult(sample.name, distances[name], limits[name], output.noise, output.passes_zeros)
             for name, output in outputs.items()
@@ -204,7 +194,7 @@ class Comparison:
         verdicts = [] if found.problem else row.verdicts
         worst = _widest([verdict.distances for verdict in verdicts])
         figures: dict[str, Any] = vars(found) | {name: worst.get(name) for name in bounds.SCALED_ERRORS}
-        skipped = ("layer", *bounds.AGREEMENTS) if is_made_up else ("layer",)
+        skipped = (*bounds.PARTS, *bounds.AGREEMENTS) if is_made_up else bounds.PARTS
         given = {name: limit for name, limit in self.overrides.items() if name not in skipped}
         output = OutputCheck(
             name=row.name,
@@ -220,15 +210,13 @@ class Comparison:
         failures = [f"Output {row.name} ({label}): {'; '.join(parts)}." for label, parts in reasons if parts]
         return dataclasses.replace(output, passed=not failures), failures
 
-    def _expected(self, reference: Reference, sample: Sample, layers: LayerChecks | None) -> Outputs:
-        """Runs the reference. If ``layers`` is given, each layer is also compared during that run.
-
-        The layers are skipped for a shape that a saved engine accepts but the newly lowered network does not.
-        """
-        can_watch = layers is not None and not _refusal(self.lowered._signature, sample)
-        watching = layers.watching(sample.group) if layers and can_watch else nullcontext()
-        with _blaming_reference(reference, sample), watching:
-            return result_structure.pick(self.signature.returns, reference(sample))
+    def _expected(self, reference: Reference, sample: Sample, *parts: BlockChecks | LayerChecks | None) -> Outputs:
+        """Runs the reference. Each of ``parts`` makes its comparisons during that run."""
+        with ExitStack() as stack:
+            for checks in filter(None, parts):
+                stack.enter_context(checks.watching(sample))
+            with _blaming_reference(reference, sample):
+                return self.subject.outputs(reference(sample))
 
 
 @contextmanager
@@ -237,6 +225,8 @@ def _blaming_reference(reference: Reference, sample: Sample) -> Iterator[None]:
         yield
     except (SimulationError, MemoryError):
         raise
+    except OwnError as error:
+        raise error.cause from error.cause.__cause__
     except Exception as error:  # The model's own code and its library can raise anything.
         cause = str(error) if isinstance(error, TrtQuantError) else summary(error)
         advice = " The engine takes that shape, so narrow its range, or give a sample of that shape."
@@ -244,15 +234,6 @@ def _blaming_reference(reference: Reference, sample: Sample) -> Iterator[None]:
             f'The {reference.kind} reference fails on "{sample.name}" ({cause}).'
             + (advice if sample.is_made_up else "")
         ) from error
-
-
-def _refusal(signature: Signature, sample: Sample) -> str:
-    """Why the engine does not accept this sample, or an empty string if it does."""
-    try:
-        signature.bind(sample.args, sample.kwargs)
-    except InputError as error:
-        return str(error)
-    return ""
 
 
 def _widest(many: list[Distances]) -> Distances:

@@ -14,7 +14,9 @@ from trtquant.manifest.report import LayerReport
 
 SCALED_ERRORS = ("sample_error", "row_error", "channel_error", "drift")
 """The figures that are computed from scaled errors. Outputs have them, and layers do not."""
-NAMES = ("relative_l2", *SCALED_ERRORS, "max_error", "cosine", "top1", "kl", "equal", "layer")
+PARTS = ("layer", "block")
+"""The limits on the ``relative_l2`` of each part of a model. The others are on its outputs."""
+NAMES = ("relative_l2", *SCALED_ERRORS, "max_error", "cosine", "top1", "kl", "equal", *PARTS)
 MINIMUMS = ("cosine", "top1", "equal")
 """The figures for which a higher value is better, so that the limit is a minimum."""
 AGREEMENTS = ("top1", "equal")

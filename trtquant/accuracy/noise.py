@@ -6,7 +6,8 @@ One such run is a *draw*. Hooks change each module's result by about one unit in
 
 import functools
 import math
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +19,7 @@ from trtquant.accuracy import libraries, limits
 from trtquant.accuracy.layers import LayerChecks
 from trtquant.accuracy.reference import Reference
 from trtquant.accuracy.samples import Sample
-from trtquant.backend.torch_trt import trt
-from trtquant.compiler.lowered import Lowered
 
-_MATMULS = (trt.LayerType.MATRIX_MULTIPLY, trt.LayerType.CONVOLUTION, trt.LayerType.DECONVOLUTION)
 _PERIOD = 65521
 """Random numbers are slow to generate, so this many are repeated. A prime does not line up with any rows."""
 _BEFORE_QUANTIZER, _AFTER_KERNEL, _ELSEWHERE = 1.25, 1.0, 0.6
@@ -30,18 +28,6 @@ _BEFORE_QUANTIZER, _AFTER_KERNEL, _ELSEWHERE = 1.25, 1.0, 0.6
 One rounding is worth about 0.4 steps, and a library's quantized kernel rounds several times.
 """
 _MOVED_CODES, _LARGEST_STEP = 4, 0.05
-
-
-def rounding_step(lowered: Lowered) -> float:
-    """The machine epsilon of the coarsest float type that the network computes in.
-
-    float32 counts as float16, because a GPU multiplies it as TF32, which has float16's precision.
-    """
-    layers = map(lowered.network.get_layer, range(lowered.network.num_layers))
-    is_coarse = any(b.dtype == "bfloat16" for b in lowered._signature.outputs) or any(
-        layer.type in _MATMULS and layer.get_output(0).dtype == trt.bfloat16 for layer in layers
-    )
-    return torch.finfo(torch.bfloat16 if is_coarse else torch.float16).eps
 
 
 @dataclass(frozen=True)
@@ -56,24 +42,35 @@ class Noise:
     layers: LayerChecks
 
     def draw(self, sample: Sample, seed: int) -> Any:
-        draw, gaps, compared = _Draw(self.step, seed), dict[str, float](), self.layers.rows_by_module
-        for row in self.layers.rows_in[""]:
+        with self.added(self.reference.module, "", seed):
+            return self.reference(sample)
+
+    @contextmanager
+    def added(self, part: nn.Module, name: str, seed: int) -> Iterator["Draw"]:
+        """Adds noise while the reference runs, or the block of it that has this name.
+
+        Inside a block, a module that holds others may return the residual stream. In float32 that is no
+        product and keeps its precision, so such a result gets only the noise of its own type.
+        """
+        draw, gaps, compared = Draw(self.step, seed), dict[str, float](), self.layers.rows_by_module
+        for row in self.layers.rows_in.get(name, ()):
             owner = self.layers.owners[row.name]
             gaps[owner] = max(gaps.get(owner, 0.0), limits.code_gap(row))
         with ExitStack() as hooks:
-            for path, module in self.reference.module.named_modules():
+            for path, module in part.named_modules(prefix=name):
                 if "weight_quantizer" in path.split("."):
                     continue
                 loss = limits.extra_loss(compared.get(path, ()), is_dequantized=self.layers.is_float32)
                 if (gap := gaps.get(path, 0.0)) or loss:
                     before = functools.partial(draw.before, gap, loss)
                     hooks.enter_context(module.register_forward_pre_hook(before, prepend=True))
-                after = functools.partial(draw.after, _AFTER_KERNEL if path in gaps else _ELSEWHERE, loss)
+                is_exact = bool(name and module._modules) and path not in gaps
+                after = functools.partial(draw.after, _AFTER_KERNEL if path in gaps else _ELSEWHERE, loss, is_exact)
                 hooks.enter_context(module.register_forward_hook(after, prepend=True))
-            return self.reference(sample)
+            yield draw
 
 
-class _Draw:
+class Draw:
     """The hooks of one draw. ``gap`` and ``loss`` are a module's ``code_gap`` and ``extra_loss``."""
 
     def __init__(self, step: float, seed: int) -> None:
@@ -91,8 +88,10 @@ class _Draw:
         step = max(_BEFORE_QUANTIZER * self.step, min(_LARGEST_STEP, _MOVED_CODES * gap / args[0].numel()))
         return self._perturbed(args[0], step, loss), *args[1:]
 
-    def after(self, bits: float, loss: float, module: nn.Module, args: Any, result: Any) -> Any:
-        """Adds noise to a module's result.
+    def after(
+        self, bits: float, loss: float, is_exact: bool, module: nn.Module, args: Any, result: Any
+    ) -> Any:
+        """Adds noise to a module's result, which with ``is_exact`` is rounded only to its own type.
 
         A tensor that is only passed through, or that holds whole numbers as a mask does, was not rounded and
         gets no noise.
@@ -101,11 +100,16 @@ class _Draw:
         def perturbed(x: Tensor) -> Tensor:
             if not loss and (any(x is other for other in (self.last, *args)) or _is_whole(x)):
                 return x
-            self.last = self._perturbed(x, bits * self.step, loss)
+            self.last = self._perturbed(x, bits * (torch.finfo(x.dtype).eps if is_exact else self.step), loss)
             return self.last
 
         is_changed = any(map(_is_float, pytree.tree_leaves(result)))
         return pytree.tree_map_only(_is_float, perturbed, result) if is_changed else result
+
+    def rounded(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """Adds the noise of the additions to a residual stream of this type."""
+        is_rounded = _is_float(x) and dtype.is_floating_point and not _is_whole(x)
+        return self._perturbed(x, _AFTER_KERNEL * torch.finfo(dtype).eps, 0.0) if is_rounded else x
 
     def _perturbed(self, x: Tensor, step: float, loss: float) -> Tensor:
         """Changes each value at random by about ``step`` of itself, and ``loss`` of its row's RMS."""

@@ -6,11 +6,12 @@ judged separately. docs/accuracy.md has the formulas.
 """
 
 import math
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
-from trtquant.accuracy.limits import SCALED_ERRORS, exceeded
+from trtquant.accuracy.limits import SCALED_ERRORS, exceeded, with_given
 
 _CHUNK, _SAMPLED_COLUMNS, _ENOUGH = 1 << 18, 512, 16
 _MARGIN = 1.05
@@ -21,7 +22,34 @@ have grown to the whole error of the quantized activations.
 """
 _LEAST_KL, _LOOSE_INDICES, _MASKED = 1e-6, 4, 1000
 
+DRAWS = 32
+"""The most noise draws for one call."""
+
 Distances = dict[str, float]
+
+
+def drawn_limits(
+    outputs: Mapping[str, "ExpectedOutput"],
+    distances: Mapping[str, Distances],
+    draw: Callable[[int], Mapping[str, Tensor]],
+    draws: int,
+    given: Mapping[str, float],
+) -> dict[str, Distances]:
+    """Draws noise until all outputs are within their limits or the draws run out, and returns those limits.
+
+    Another draw can only widen a limit, so stopping early does not change whether an output passes.
+    """
+    limits: dict[str, Distances] = {}
+    waiting = list(outputs)
+    for seed in range(draws):
+        if not waiting:
+            break
+        drawn = draw(seed)
+        for name in waiting:
+            outputs[name].add_draw(drawn.get(name))
+            limits[name] = with_given(outputs[name].limits(), given)
+        waiting = [name for name in waiting if exceeded(distances[name], limits[name])]
+    return limits
 
 
 class ExpectedOutput:

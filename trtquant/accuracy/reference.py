@@ -4,8 +4,8 @@ The reference is a copy that shares the model's tensors, so the user's model is 
 """
 
 import functools
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from trtquant.accuracy import dequantized, libraries, library_loader
+from trtquant.accuracy import call_copies, dequantized, libraries, library_loader
 from trtquant.accuracy.libraries.target_types import lacks
 from trtquant.accuracy.modelopt_in_pytorch import QuantizersInPyTorch
 from trtquant.accuracy.result import ReferenceKind
@@ -31,6 +31,13 @@ from trtquant.ops import modules
 from trtquant.ops.modules import PackedWeight, Quantize
 
 
+class OwnError(Exception):
+    """Carries an error of trtquant's side out of a hook, so that the reference is not blamed for it."""
+
+    def __init__(self, cause: Exception) -> None:
+        self.cause = cause
+
+
 @dataclass(frozen=True)
 class Reference:
     kind: ReferenceKind
@@ -39,6 +46,9 @@ class Reference:
     placed: Callable[[Any], Any]
     """Moves a call's ``(args, kwargs)`` to the devices on which the module takes them."""
     notes: tuple[str, ...] = ()
+    staged: Callable[[nn.Module], nn.Module] = lambda module: module
+    """Gives the module that one call goes to: a part of the model, or a copy with a state of its own."""
+    _patches: ExitStack = field(default_factory=ExitStack)
     _blocks: QuantizersInPyTorch = field(default_factory=lambda: QuantizersInPyTorch(is_frozen=True))
 
     def __call__(self, sample: Sample) -> Any:
@@ -46,12 +56,26 @@ class Reference:
         if is_float32:
             args, kwargs = pytree.tree_map(dequantized.widened, (args, kwargs))
         widening = dequantized.InFloat32() if is_float32 else nullcontext()
-        with torch.no_grad(), self._blocks, libraries.running(self.target), widening:
-            return pytree.tree_map(libraries.plain, self.module(*args, **kwargs))
+        module, fallback = self.staged(self.module), libraries.MatmulFallback(self.target)
+        with torch.no_grad(), self._blocks, fallback, widening, self._patches:
+            self._patches.enter_context(libraries.patched(self.target))
+            return pytree.tree_map(libraries.plain, module(*args, **kwargs))
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Undoes the reference's function modes and patches, so that a hook can run trtquant's code."""
+        self._patches.close()
+        try:
+            with libraries.without_modes():
+                yield
+        finally:
+            self._patches.enter_context(libraries.patched(self.target))
 
 
-def make(model: nn.Module | ExportedProgram, target: Target, wanted: ReferenceKind) -> Reference:
-    """Builds the wanted kind of reference.
+def make(
+    model: nn.Module | ExportedProgram, target: Target, wanted: ReferenceKind, *, keeps_caches: bool = False
+) -> Reference:
+    """Builds the wanted kind of reference. Its KV caches are off, as a network's are, unless ``keeps_caches``.
 
     The result has the kind ``reader`` if any layer exists only in trtquant's own form, as it does after
     ``prepare``, or after ``load`` if no library can load the checkpoint again.
@@ -75,14 +99,19 @@ def make(model: nn.Module | ExportedProgram, target: Target, wanted: ReferenceKi
         else:
             copies[id(module)] = module.replanned(target=target)
     _refuse_impossible(wanted, uses_reader=bool(packed))
-    copying.switch_off_caches(model, copies)
+    if not keeps_caches:
+        copying.switch_off_caches(model, copies)
     new = copying.copied(model, copies, {})
     libraries.adjust(new, target)
     if wanted == "dequantized":
         dequantized.adjust(new)
-    return Reference(
-        "reader" if packed else wanted, new, target, functools.partial(beside, new), tuple(notes)
-    )
+    placed = functools.partial(_copied_beside if keeps_caches else beside, new)
+    return Reference("reader" if packed else wanted, new, target, placed, tuple(notes))
+
+
+def _copied_beside(model: nn.Module, call: Any) -> Any:
+    """Like ``beside``, but it also copies the objects among the arguments, such as a KV cache."""
+    return call_copies.copied(call, lambda x, _: call_copies.cloned(beside(model, x)))
 
 
 def _refuse_impossible(wanted: ReferenceKind, *, uses_reader: bool) -> None:

@@ -7,12 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from trtquant.accuracy.html_page import render
+from trtquant.accuracy import html_page
 from trtquant.accuracy.result_rows import (
+    BLOCK_COLUMNS,
     LAYER_COLUMNS,
     OUTPUT_COLUMNS,
+    BlockCheck,
     LayerCheck,
     OutputCheck,
+    block_cells,
     layer_cells,
     output_cells,
 )
@@ -20,6 +23,7 @@ from trtquant.core import atomic_write
 from trtquant.core.errors import InputError
 from trtquant.core.wording import aligned, printable
 from trtquant.manifest.float_comparison import FloatComparison
+from trtquant.manifest.report import PlanReport
 
 ReferenceKind = Literal["eager", "dequantized", "reader"]
 REFERENCES: dict[ReferenceKind, str] = {
@@ -34,10 +38,12 @@ _SHOWN = 10
 class CheckResult:
     """What ``trtquant.check`` found. ``print(result)`` gives a summary.
 
-    ``passed`` is the verdict, and ``failures`` has a sentence for each reason to fail. ``outputs`` and
-    ``layers`` hold the error figures, which docs/accuracy.md defines.
+    ``passed`` is the verdict, and ``failures`` has a sentence for each reason to fail. ``outputs``,
+    ``blocks`` and ``layers`` hold the error figures, which docs/accuracy.md defines.
     """
 
+    model: str = ""
+    """The model's class, or the command line's SOURCE."""
     target: str
     ran_on: Literal["engine", "simulator"]
     reference: ReferenceKind
@@ -45,6 +51,9 @@ class CheckResult:
     outputs: tuple[OutputCheck, ...]
     layers: tuple[LayerCheck, ...]
     """The worst layer comes first."""
+    blocks: tuple[BlockCheck, ...] = ()
+    """Only for a model from ``compile_blocks``, as ``plans`` is. The worst block comes first."""
+    plans: tuple[PlanReport, ...] = ()
     failures: tuple[str, ...]
     notes: tuple[str, ...]
     against_float: FloatComparison | None = None
@@ -65,15 +74,23 @@ class CheckResult:
         atomic_write.text(path, json.dumps(self.to_dict(), indent=1) + "\n")
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        """Saves one self-contained page, with charts of each layer's error and size."""
+        """Saves one self-contained page, with charts of each block's and each layer's error."""
         cost = self.against_float.lines() if self.against_float else []
-        page = render(self._heading, self.failures, self.notes, cost, self.outputs, self.layers)
+        tables = [
+            html_page.outputs(self.outputs),
+            html_page.blocks(self.blocks, self.plans),
+            html_page.plans(self.plans),
+            html_page.layers(self.layers),
+        ]
+        page = html_page.render(self.model, self._heading, self.failures, self.notes, cost, tables)
         atomic_write.text(path, page)
 
     @property
     def _heading(self) -> list[str]:
         subject = "engine" if self.ran_on == "engine" else "simulated network"
-        limits = ", ".join(f"{name} {value:.3g}" for name, value in self.limits.items())
+        if self.blocks:
+            subject = "blocks' engines" if self.ran_on == "engine" else "simulated blocks"
+        limits = ", ".join(f"{name} {value:.3g}" for name, value in self.limits.items()) or "none"
         return [
             f"Checked the {subject} for {self.target} against {REFERENCES[self.reference]}.",
             f"Limits: {limits}",
@@ -83,15 +100,17 @@ class CheckResult:
         worst = sorted(self.outputs, key=lambda row: (row.passed, -row.badness))[:_SHOWN]
         outputs = [output_cells(row) for row in self.outputs if row in worst]
         layers = [layer_cells(row) for row in self.layers[:_SHOWN]]
-        blocks = [
+        blocks = [block_cells(row) for row in self.blocks[:_SHOWN]]
+        parts = [
             self.against_float.lines() if self.against_float else [],
             self._heading,
             [*aligned([OUTPUT_COLUMNS, *outputs]), *_more(self.outputs, "outputs")] if outputs else [],
+            [*aligned([BLOCK_COLUMNS, *blocks]), *_more(self.blocks, "blocks")] if blocks else [],
             [*aligned([LAYER_COLUMNS, *layers]), *_more(self.layers, "layers")] if layers else [],
             list(self.notes),
             ["Passed"] if self.passed else ["Failed", *self.failures[:_SHOWN], *_more(self.failures, "")],
         ]
-        return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)
+        return "\n\n".join("\n".join(map(printable, part)) for part in parts if part)
 
 
 def _more(items: Sequence[object], what: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""The error figures of one output or one layer, and how they are shown in tables."""
+"""The error figures of one output, block or layer, and how they are shown in tables."""
 
 from dataclasses import dataclass, field
 
@@ -52,6 +52,22 @@ class LayerCheck(Figures):
     note: str = ""
 
 
+@dataclass(frozen=True, kw_only=True)
+class BlockCheck(Figures):
+    """The worst result of any call of one block. Its relative figures are against what the block adds."""
+
+    name: str
+    calls: int
+    result: str
+    """Which of the block's results the figures are for. It may be an argument that the block writes to."""
+    limit: float | None
+    noise: float | None
+    passed: bool
+    note: str = ""
+
+
+Row = OutputCheck | BlockCheck | LayerCheck
+BLOCK_COLUMNS = ("block", "calls", "worst result", "relative L2", "noise", "limit", "")
 OUTPUT_COLUMNS = (
     *("output", "sample", "shape", "relative L2", "noise", "worst row", "max error", "cosine"),
     *("top-1", "KL", ""),
@@ -66,6 +82,11 @@ def output_cells(row: OutputCheck) -> tuple[str, ...]:
     return row.name, row.sample, shape, *errors, cosine, top1, number(row.kl), _verdict(row)
 
 
+def block_cells(row: BlockCheck) -> tuple[str, ...]:
+    figures = map(number, (row.relative_l2, row.noise, row.limit))
+    return row.name, str(row.calls), row.result or "-", *figures, _verdict(row)
+
+
 def layer_cells(row: LayerCheck) -> tuple[str, ...]:
     return row.name, row.format, *map(number, (row.relative_l2, row.limit, row.max_error)), _verdict(row)
 
@@ -74,5 +95,5 @@ def number(value: float | None, style: str = ".3g") -> str:
     return "-" if value is None else format(value, style)
 
 
-def _verdict(row: OutputCheck | LayerCheck) -> str:
+def _verdict(row: Row) -> str:
     return "" if row.passed else "FAILED"

@@ -42,6 +42,15 @@ class Sample:
         return args, kwargs
 
 
+def refusal(signature: Signature, sample: Sample) -> str:
+    """Why an engine does not accept this sample, or an empty string if it does."""
+    try:
+        signature.bind(sample.args, sample.kwargs)
+    except InputError as error:
+        return str(error)
+    return ""
+
+
 class SampleMaker:
     """Turns tensors that are named after the engine's inputs into calls with the example's structure."""
 
@@ -53,12 +62,7 @@ class SampleMaker:
     def all(self, given: Sequence[Mapping[str, Tensor]] | None) -> list[Sample]:
         """The given samples or else the example, followed by the usual, smallest and largest shapes."""
         inputs = self.signature.arguments
-        if given is None:
-            sets = [self.signature.bind(self.example.args, self.example.kwargs)]
-        else:
-            sets = [tensors for group in self._regrouped(given) for tensors in self._split(group)]
-            if not 0 < len(sets) <= SAMPLE_LIMIT:
-                raise InputError(f"there are {len(sets)} samples. Give from 1 to {SAMPLE_LIMIT}.")
+        sets = [self._of_example()] if given is None else self._sets(given)
         names = ["usual"] if given is None else [f"sample {i}" for i in range(len(sets))]
         samples = [self._call(name, tensors) for name, tensors in zip(names, sets, strict=True)]
         seen = [[list(tensors[b.name].shape) for b in inputs] for tensors in sets]
@@ -72,6 +76,15 @@ class SampleMaker:
                 tensors = {b.name: resized(sets[0][b.name], s) for b, s in zip(inputs, shapes, strict=True)}
                 samples.append(self._call(name, tensors, is_made_up=True))
         return samples
+
+    def _of_example(self) -> dict[str, Tensor]:
+        return self.signature.bind(self.example.args, self.example.kwargs)
+
+    def _sets(self, given: Sequence[Mapping[str, Tensor]]) -> list[dict[str, Tensor]]:
+        sets = [tensors for group in self._regrouped(given) for tensors in self._split(group)]
+        if not 0 < len(sets) <= SAMPLE_LIMIT:
+            raise InputError(f"there are {len(sets)} samples. Give from 1 to {SAMPLE_LIMIT}.")
+        return sets
 
     def _within_guards(self, shapes: list[list[int]], accepted: list[list[int]]) -> list[list[int]]:
         """Moves each size towards the ``accepted`` shapes until the exported model's shape guards hold."""

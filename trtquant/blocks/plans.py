@@ -64,6 +64,8 @@ class Plans:
     cache: PlanCache
     simulate: bool
     self_check: bool
+    builds: bool = True
+    """False for networks that are only simulated, and that the cache has no part in."""
     _by_key: dict[str, list[Plan]] = field(default_factory=dict)
 
     def for_call(self, graph: BlockGraph, args: Sequence[Any], name: str, label: str) -> Plan:
@@ -72,7 +74,7 @@ class Plans:
             digest, inputs = self._key(graph, args), graph.flat_inputs(args)
             known = self._by_key.setdefault(digest, [])
             if (plan := _narrowest(known, inputs)) is None:
-                plan = self._cached(digest, inputs)
+                plan = self._cached(digest, inputs) if self.builds else None
                 if plan is None or self.simulate:
                     with showing_progress(name, is_shown=plan is None):
                         plan = self._made(graph, args, digest, label, is_another=bool(known))
@@ -105,7 +107,7 @@ class Plans:
     ) -> Plan:
         """Lowers the graph and, unless the cache has its plan, builds it."""
         inputs, start = graph.flat_inputs(args), time.monotonic()
-        if self.simulate and not builder.can_build(self.target):
+        if self.simulate and not (self.builds and builder.can_build(self.target)):
             return Plan(None, _widest(graph, args, self._lower)[0], built=False)
         builder.check_can_build(self.target)
         with self.cache.building(digest, None):

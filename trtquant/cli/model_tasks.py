@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from trtquant import families
-from trtquant.accuracy.check import check, target_of
+from trtquant.accuracy.check import check
+from trtquant.accuracy.whole_subject import target_of
 from trtquant.backend.builder import check_can_build
 from trtquant.cli import check_inputs, example_call, quantizing, sources
 from trtquant.cli.generate import generate

@@ -34,9 +34,10 @@ def adjust(model: nn.Module, target: Target) -> None:
 
 
 @contextmanager
-def running(target: Target) -> Iterator[None]:
+def patched(target: Target) -> Iterator[None]:
+    """The changes to PyTorch and to the libraries that a reference needs besides ``MatmulFallback``."""
     # Without force_eager, bitsandbytes would compile C++.
-    with _MatmulFallback(target), torch.compiler.set_stance("force_eager"), ExitStack() as stack:
+    with torch.compiler.set_stance("force_eager"), ExitStack() as stack:
         for key, library_running in functions(__name__, "running").items():
             if LIBRARIES[key].module in sys.modules:
                 stack.enter_context(library_running(target))
@@ -46,10 +47,15 @@ def running(target: Target) -> Iterator[None]:
 @contextmanager
 def paused() -> Iterator[None]:
     """Suspends the reference's function modes and autocast, so that they do not affect the code in a hook."""
+    with without_modes(), torch._C._DisableAutocast():  # On every device.
+        yield
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
     with ExitStack() as stack:
         while torch.overrides._get_current_function_mode() is not None:
             stack.enter_context(torch.overrides._pop_mode_temporarily())
-        stack.enter_context(torch._C._DisableAutocast())  # On every device.
         yield
 
 
@@ -59,7 +65,7 @@ def plain(value: Any) -> Any:
     return value.dequantize() if is_quantized else value
 
 
-class _MatmulFallback(TorchFunctionMode):
+class MatmulFallback(TorchFunctionMode):
     """Dequantizes the operands of ``linear`` where a library's own kernel cannot be used."""
 
     def __init__(self, target: Target) -> None:
