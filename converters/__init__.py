@@ -17,15 +17,19 @@ __all__: list[str] = []
 
 
 def _hook(name: str) -> entry_points.Hook:
-    """The hook is imported on its first call, because ``trtquant.compiler`` itself imports this package."""
+    """The hook is imported on its first call, because its own module imports this package."""
 
     def call(*args: Any, **options: Any) -> Any:
-        return pkgutil.resolve_name(f"trtquant.compiler.stock_entry_point:{name}")(*args, **options)
+        return pkgutil.resolve_name(f"trtquant.{name}")(*args, **options)
 
     return call
 
 
-entry_points.install(trace=_hook("trace"), compile=_hook("compile"))
+entry_points.install(
+    trace=_hook("compiler.stock_entry_point:trace"),
+    compile=_hook("compiler.stock_entry_point:compile"),
+    backend=_hook("blocks.torch_compile:backend"),
+)
 op_converters.register()
 kv_cache.register()
 modelopt_nodes.register()

@@ -8,10 +8,13 @@ import weakref
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.hooks import Hooks
+from torch._dynamo.variables import SliceVariable
+from torch._dynamo.variables.base import NO_SUCH_SUBOBJ
 from torch.fx import GraphModule
 from torch.fx.experimental import _config as shape_config
 
@@ -39,8 +42,14 @@ _SETTINGS = {
 
 class _Converter(convert_frame.ConvertFrameAssert):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # With duck shapes, two sizes that happen to be equal in the first call would have to stay equal.
-        with one_at_a_time(), torch._dynamo.config.patch(_SETTINGS), shape_config.patch(use_duck_shape=False):
+        with (
+            one_at_a_time(),
+            torch._dynamo.config.patch(_SETTINGS),
+            # With duck shapes, two sizes that happen to be equal in the first call would have to stay equal.
+            shape_config.patch(use_duck_shape=False),
+            # Otherwise even ``some_slice is None`` would fix the slice's bounds at their present values.
+            patch.object(SliceVariable, "get_real_python_backed_value", lambda _: NO_SUCH_SUBOBJ),
+        ):
             return super().__call__(*args, **kwargs)
 
 

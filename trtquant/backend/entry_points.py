@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 import operator
 from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
@@ -16,17 +17,19 @@ from trtquant.backend.torch_trt import SETTINGS, torch_tensorrt
 Hook = Callable[..., Any]
 """A hook is called with Torch-TensorRT's original function, followed by that function's arguments."""
 _GIVEN_OPTIONS = ContextVar[Collection[str]]("given_options", default=())
+_BACKENDS = "torch_tensorrt.dynamo.backend.backends"
 _CHECK = "trtquant_check"
 dynamo = torch_tensorrt.dynamo
 
 
-def install(*, trace: Hook, compile: Hook) -> None:
-    """Hooks ``dynamo.trace`` and ``dynamo.compile``, both of which ``torch_tensorrt.compile`` calls.
+def install(*, trace: Hook, compile: Hook, backend: Hook) -> None:
+    """Hooks the two steps of ``torch_tensorrt.compile``, and the backend for ``torch.compile``.
 
     Each function's code object is replaced, and not the module's attribute, because the user may have
     imported the function by name before importing trtquant.
     """
-    for function, hook in ((dynamo.trace, trace), (dynamo.compile, compile)):
+    stock_backend = importlib.import_module(_BACKENDS).aot_torch_tensorrt_aten_backend
+    for function, hook in ((dynamo.trace, trace), (dynamo.compile, compile), (stock_backend, backend)):
         stock = FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
         stock.__kwdefaults__ = function.__kwdefaults__
         function.__code__, function.__defaults__ = _redirected.__code__, None

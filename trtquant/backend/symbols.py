@@ -14,7 +14,7 @@ import sympy
 import torch
 from torch.fx import Node
 from torch.utils import _pytree as pytree
-from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy import interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -35,7 +35,11 @@ class _InPython(PythonReferenceAnalysis):
 
 def value_at(expression: Any, point: Mapping[Any, int]) -> Any:
     """Evaluates with Python's own arithmetic, which rounds floats as the model's code does."""
-    return sympy_interp(_InPython, dict(point), expression)
+    was_disabled, interp.log.disabled = interp.log.disabled, True  # It would log each division by zero.
+    try:
+        return interp.sympy_interp(_InPython, dict(point), expression)
+    finally:
+        interp.log.disabled = was_disabled
 
 
 def exported_guards(shape_env: Any, symbols: Collection[Any]) -> Iterator[tuple[Any, Any]]:

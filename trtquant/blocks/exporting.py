@@ -39,18 +39,17 @@ def output_names(signature: Signature) -> tuple[list[str | None], dict[int, str]
 class _Flat(nn.Module):
     """Takes ``BlockGraph.flat_inputs``. Returns the results, and the new values of the written inputs."""
 
-    def __init__(self, graph: BlockGraph, args: Sequence[Any]) -> None:
+    def __init__(self, graph: BlockGraph, count: int) -> None:
         super().__init__()
-        self._graph, self._count = graph, len(args)
-        self._pinned, self._rulers = graph.pinned(args), graph.rulers(args)
+        self._graph, self._count = graph, count
         self.written: set[int] = set()
 
     def forward(self, *x: Tensor) -> tuple[list[Tensor | None], dict[int, Tensor]]:
         graph = self._graph
         inputs = [tensor.clone() if i in self.written else tensor for i, tensor in enumerate(x)]
         versions = [tensor._version for tensor in inputs]
-        args: dict[int, Any] = dict(zip([*graph.tensors, *self._rulers], inputs, strict=True))
-        args |= {place: args[place].size(0) for place in self._rulers} | self._pinned
+        args: dict[int, Any] = dict(zip([*graph.tensors, *graph.rulers], inputs, strict=True))
+        args |= {place: args[place].size(0) for place in graph.rulers}
         self._fill_in_sizes(args)
         device = graph.device.type if graph.device else "cpu"
         with _autocast(device, graph.autocast):
@@ -100,9 +99,9 @@ def export(graph: BlockGraph, args: Sequence[Any], ranges: Ranges) -> ExportedPr
     """A size that ``ranges`` lacks is fixed at its value in this call."""
     graph.check_arguments(args)
     _refuse_strides(graph)
-    module, inputs = _Flat(graph, args), tuple(x.contiguous() for x in graph.flat_inputs(args))
+    module, inputs = _Flat(graph, len(args)), tuple(x.contiguous() for x in graph.flat_inputs(args))
     axes = [graph.values[place].shape for place in graph.tensors]
-    axes += [[graph.values[place]] for place in graph.rulers(args)]
+    axes += [[graph.values[place]] for place in graph.rulers]
     shapes = (tuple({i: _dim(ranges, size) for i, size in enumerate(shape)} for shape in axes),)
     call = Call.of_module(module, inputs, {}, shapes)
     program = call.export(module, shapes)

@@ -12,8 +12,11 @@ from torch.utils import _pytree as pytree
 
 from trtquant.backend.symbols import NUMBERS, Point, exported_guards, holds
 from trtquant.core.errors import BuildError
+from trtquant.ops import library as ops
 
-_AXIS_SIZES = range(2, 1 << 24)
+_LONGEST_RULER = 1 << 24
+_GROWTH = 2**10 * 3**2 * 5 * 7
+"""A large step that keeps a size's remainder by any usual divisor."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,9 @@ class BlockGraph:
     def __init__(self, module: GraphModule) -> None:
         """Make it while Dynamo is calling its backend, since it adds guards."""
         self.module = module
+        _remove_unread_weights(module)
         inputs = module.graph.find_nodes(op="placeholder")
+        _fix_unmeasurable_integers([value_of(node) for node in inputs if node.users])
         _fix_confined_sizes(list(map(value_of, inputs)))
         self.values: dict[int, Any] = {i: value_of(node) for i, node in enumerate(inputs) if node.users}
         """The symbolic value of each argument that the graph reads, by its position."""
@@ -60,20 +65,13 @@ class BlockGraph:
         if isinstance(value, torch.SymInt) and value.node.expr.free_symbols:
             self.sizes.setdefault(value.node.expr, size)
 
-    def pinned(self, args: Sequence[Any]) -> dict[int, int]:
-        """The integer arguments that no ruler can stand for, such as 0. A plan has their values built in."""
-        integers = (size.place for size in self.sizes.values() if size.axis is None)
-        return {place: args[place] for place in integers if args[place] not in _AXIS_SIZES}
-
-    def rulers(self, args: Sequence[Any]) -> list[int]:
-        pinned = self.pinned(args)
-        return [size.place for size in self.sizes.values() if size.axis is None and size.place not in pinned]
+    @property
+    def rulers(self) -> list[int]:
+        return [size.place for size in self.sizes.values() if size.axis is None]
 
     def flat_inputs(self, args: Sequence[Any]) -> list[Tensor]:
         """The tensors that a plan takes for this call."""
-        rulers = (
-            torch.zeros(args[place], dtype=torch.bool, device=self.device) for place in self.rulers(args)
-        )
+        rulers = (torch.zeros(args[place], dtype=torch.bool, device=self.device) for place in self.rulers)
         return [*(args[place] for place in self.tensors), *rulers]
 
     def point(self, args: Sequence[Any]) -> Point:
@@ -97,26 +95,47 @@ class BlockGraph:
                 )
 
 
+def _remove_unread_weights(module: GraphModule) -> None:
+    """Code that only asks for a packed weight's dtype leaves a dequantize op behind.
+
+    FX's own removal of dead code would also drop the methods that write in place.
+    """
+    for node in module.graph.find_nodes(op="call_function", target=ops.DEQUANTIZE):
+        if not node.users:
+            module.graph.erase_node(node)
+    module.recompile()
+
+
+def _fix_unmeasurable_integers(values: Sequence[Any]) -> None:
+    """Makes an integer static if no ruler can stand for it, as for 0. Each comparison becomes a guard."""
+    axes = {expression_of(size) for x in values if isinstance(x, Tensor) for size in x.shape}
+    for value in (n for n in values if isinstance(n, torch.SymInt) and expression_of(n) not in axes):
+        if value < 2 or value > _LONGEST_RULER:
+            int(value)
+
+
 def _fix_confined_sizes(values: Sequence[Any]) -> None:
-    """Makes a size static if the trace allows it only a few values, as ``size // 3 == 64`` does.
+    """Makes a size static if the trace keeps it from growing, as ``size // 3 == 64`` or ``64 % size == 0`` do.
 
     Dynamo starts with every axis dynamic, and settles only those that must equal a constant outright.
     """
     numbers = (n for x in values for n in (x.shape if isinstance(x, Tensor) else [x]))
     sizes: dict[Any, Any] = {n.node.expr: n for n in numbers if isinstance(n, torch.SymInt)}
-    while free := {e: n for e, n in sizes.items() if e.is_Symbol and n.node.expr.free_symbols}:
-        guards = exported_guards(next(iter(free.values())).node.shape_env, free)
-        equalities = {g for g, _ in guards if isinstance(g, sympy.Eq) and len(g.free_symbols) == 1}
-        confined = {
-            symbol
-            for guard in equalities
-            for symbol in guard.free_symbols
-            if not any(holds(guard, {symbol: factor * free[symbol].node.hint}) for factor in (2, 3))
-        }
+    while free := {e: n for e, n in sizes.items() if e.is_Symbol and n.node.expr == e}:
+        point = {symbol: int(size.node.hint) for symbol, size in free.items()}
+        guards = {guard for guard, _ in exported_guards(next(iter(free.values())).node.shape_env, free)}
+        equalities = [guard for guard in guards if isinstance(guard, sympy.Eq)]
+        confined = {s for guard in equalities for s in guard.free_symbols if not _may_grow(s, guard, point)}
         if not confined:
             break
         for symbol in confined:
             int(sizes.pop(symbol))
+
+
+def _may_grow(symbol: Any, guard: Any, point: Point) -> bool:
+    alone = ({symbol: size} for size in (point[symbol] + _GROWTH, point[symbol] * _GROWTH))
+    together = {other: size * _GROWTH for other, size in point.items()}
+    return any(holds(guard, point | change) for change in (*alone, together))
 
 
 def value_of(node: Any) -> Any:

@@ -21,9 +21,8 @@ _LEAST = 2
 
 
 def ranges(graph: BlockGraph, args: Sequence[Any]) -> Ranges:
-    """The least and the greatest value of each of ``graph.sizes`` that is not pinned."""
-    point, pinned = graph.point(args), graph.pinned(args)
-    sizes = {expression: size for expression, size in graph.sizes.items() if size.place not in pinned}
+    """The least and the greatest value of each of ``graph.sizes``."""
+    point, sizes = graph.point(args), graph.sizes
     symbols = [expression for expression in sizes if expression.is_Symbol]
     batches = _batch_sizes(graph)
     tops = {s: _rung(point[s], FIRST_BATCH_RUNG if s in batches else FIRST_RUNG) for s in symbols}

@@ -1,12 +1,12 @@
 """Finds the plan for a call of a block: among those in use, in the cache, or else by building it."""
 
+import functools
 import hashlib
 import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -39,7 +39,7 @@ class Plan:
     """False if the plan came from the cache."""
     is_verified: bool = False
 
-    @cached_property
+    @functools.cached_property
     def signature(self) -> Signature:
         return self._runnable._signature
 
@@ -86,13 +86,11 @@ class Plans:
         self._by_key.clear()
 
     def _key(self, graph: BlockGraph, args: Sequence[Any]) -> str:
-        pinned = graph.pinned(args)
-        settings = graph.autocast, [pinned.get(size.place) for size in graph.sizes.values()]
         try:
-            return key.plan_key(graph.module, self.target, *settings)
+            return key.plan_key(graph.module, self.target, graph.autocast)
         except key.Opaque:
             exported = _widest(graph, args, lambda program: program)[0].module(check_guards=False)
-            return key.plan_key(exported, self.target, *settings, is_exported=True)
+            return key.plan_key(exported, self.target, graph.autocast, is_exported=True)
 
     def _cached(self, digest: str, inputs: Sequence[Tensor]) -> Plan | None:
         plan = _narrowest((Plan(entry, None, built=False) for entry in self.cache.find(digest)), inputs)
@@ -108,7 +106,8 @@ class Plans:
         if self.simulate and not builder.can_build(self.target):
             return Plan(None, _widest(graph, args, self._lower)[0], built=False)
         builder.check_can_build(self.target)
-        with self.cache.building(digest, None):
+        waiting = functools.cache(lambda: progress.info("Waiting for another process that builds this plan"))
+        with self.cache.building(digest, waiting):
             if cached := self._cached(digest, inputs):  # Another process may just have built it.
                 cached.lowered = _widest(graph, args, self._lower)[0] if self.simulate else None
                 return cached
@@ -131,8 +130,10 @@ class Plans:
 
     def _build(self, program: ExportedProgram) -> tuple[Lowered, Any]:
         lowered = self._lower(program)
-        options = {"self_check": self.self_check, "sample": False, "weight_streaming": False}
-        return lowered, lowered._build(resources.temporary_directory(), None, **options, in_child=True)
+        directory, options = resources.temporary_directory(), {"sample": False, "weight_streaming": False}
+        return lowered, lowered._build(
+            directory, None, self_check=self.self_check, in_child=True, on_wait=None, **options
+        )
 
 
 def _widest(

@@ -15,7 +15,7 @@ from torch import nn
 from trtquant.backend import dynamo
 from trtquant.blocks import arguments
 from trtquant.blocks.placement import Placement
-from trtquant.blocks.runner import FALLBACK_ADVICE, Backend, NeedsOriginals
+from trtquant.blocks.runner import Backend, NeedsOriginals
 from trtquant.core.errors import BuildError, InputError
 
 Forward = Callable[..., Any]
@@ -132,7 +132,7 @@ class Route:
                 if not is_wrapper:
                     router.backend.left_to_pytorch(reason)
                 return result
-        raise BuildError(f"{self._names[0]}: {reason} {FALLBACK_ADVICE}") from error
+        raise BuildError(f"{self._names[0]}: {reason} {router.backend.advice}") from error
 
     def _in_python(self, args: Any, kwargs: Any) -> Any:
         return (self._forward or type(self._block).forward.__get__(self._block))(*args, **kwargs)
@@ -145,5 +145,7 @@ def _explained(error: Exception) -> str:
     gist = next(
         (line.removeprefix("Explanation: ") for line in lines if line.startswith("Explanation")), lines[0]
     )
+    if ours := re.search(r"InputError\((?:'|\")(.*?)(?:'|\")\)", text):  # Raised by the traced code.
+        gist = ours[1]
     places = re.findall(r'File "(.*)", line (\d+)', text)
     return gist[:400].rstrip(".") + (f", at {':'.join(places[-1])}" if places else "")

@@ -17,7 +17,6 @@ from trtquant.blocks.graph import BlockGraph, expression_of
 from trtquant.blocks.plans import Plan, Plans
 from trtquant.core.errors import InputError, TrtQuantError
 
-FALLBACK_ADVICE = "To leave such blocks to PyTorch, pass fallback=True."
 _KEPT_CALLS = 64
 
 
@@ -32,6 +31,7 @@ class Backend:
     plans: Plans
     fallback: bool
     verify: bool
+    advice: str = "To leave such blocks to PyTorch, pass fallback=True."
     block: tuple[str, str] = ("model", "graph")
     """The name and the class name of the block that is running."""
     has_copies: bool = False
@@ -87,7 +87,7 @@ class Runner:
         except TrtQuantError as error:
             if backend.fallback:
                 return str(error)
-            error.args = (f"{backend.block[0]}: {error} {FALLBACK_ADVICE}",)
+            error.args = (f"{backend.block[0]}: {error} {backend.advice}".strip(),)
             raise
 
     def _verified(self, call: "_Call", args: Sequence[Any]) -> Sequence[Any]:
