@@ -44,9 +44,16 @@ def parser() -> argparse.ArgumentParser:
         return new
 
     model = model_parser()
-    build = command("build", "build an engine and save it", model)
-    build.add_argument("-o", "--output", required=True, metavar="DIR", help="the directory for the engine")
-    command("inspect", "show how each layer of a model would be lowered, or describe a saved engine", model)
+    build = command("build", "build an engine and save it, or fill the cache of block plans", model)
+    build.add_argument(
+        "-o",
+        "--output",
+        metavar="DIR",
+        help="the directory for the engine; with --blocks, a directory to use as the cache (default: your own)",
+    )
+    inspect = command(
+        "inspect", "show how each layer of a model would be lowered, or describe a saved engine", model
+    )
     check = command("check", "compare an engine, or its simulated network, with the model in PyTorch", model)
     _check_options(check)
     generate = command("generate", "continue a prompt with a saved engine, or on the CPU simulator", model)
@@ -62,6 +69,9 @@ def parser() -> argparse.ArgumentParser:
     onnx.add_argument("-o", "--output", required=True, metavar="FILE", help="the ONNX file to write")
     for compares in (build, check, onnx):
         _comparison_options(compares)
+    _block_options(build, takes_cache=False)
+    for reads_cache in (inspect, check):
+        _block_options(reads_cache)
     verify = command("verify", "run a saved engine's stored sample on the GPU, and compare the result")
     verify.add_argument("engine", metavar="DIR", help="a saved engine")
     _bench_options(command("bench", "time a saved engine on its GPU"))
@@ -110,6 +120,21 @@ def _loading_options(command: argparse.ArgumentParser) -> None:
     add("--calibration", type=Path, metavar="FILE", help="data for --quantize: text, .safetensors or .npz")
     add("--dtype", choices=DTYPES, help="the model's floating-point type (default: the type that it has)")
     add("--trust", action="store_true", help="allow .pt2 files, pickled weights and a model's remote code")
+
+
+def _block_options(command: argparse.ArgumentParser, *, takes_cache: bool = True) -> None:
+    add = command.add_argument_group("block engines, for large models").add_argument
+    add("--blocks", action="store_true", help="use one plan for all equal blocks, with the weights as inputs")
+    add(
+        "--block",
+        dest="block_names",
+        action="append",
+        metavar="NAME",
+        help="a class of blocks, or a pattern of their names such as 'layers.*' (repeatable; default: detected)",
+    )
+    add("--fallback", action="store_true", help="leave a block that cannot be built to PyTorch")
+    if takes_cache:
+        add("--cache", metavar="DIR", help="the directory of the plans (default: your own cache)")
 
 
 def _bench_options(bench: argparse.ArgumentParser) -> None:

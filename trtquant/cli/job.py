@@ -1,7 +1,7 @@
 """``Job``, which holds what a command was asked to do, and the checks of it that do not need torch."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -63,6 +63,12 @@ class Job:
     """How long the child may take."""
     weight_streaming: bool = False
     generation: dict[str, Any] = field(default_factory=dict)
+    blocks: bool = False
+    """Whether the model goes through ``compile_blocks``. The fields below are that call's arguments."""
+    block_names: list[str] | None = None
+    fallback: bool = False
+    cache: str | None = None
+    offload: str | bool | int = "auto"
 
     @property
     def path(self) -> Path:
@@ -89,17 +95,18 @@ class Job:
 
     @property
     def _takes_engine(self) -> bool:
-        return self.command in ("inspect", "generate") and not self.simulate
+        return self.command in ("inspect", "generate") and not (self.simulate or self.blocks)
 
     @property
     def needs_no_codes(self) -> bool:
         """Whether the layers' shapes and scales are enough, so that the packed weights need not be read."""
         reads_weights = self.options.changes_weights or self.options.prefer == "speed"
-        return self.command == "inspect" and not reads_weights
+        return self.command == "inspect" and not (reads_weights or self.blocks)
 
     def check(self) -> None:
         """Refuses flags that conflict or would have no effect, and files that are missing."""
         options, kind = self.options, self.kind
+        self._check_blocks()
         if self._is_engine_alone:
             self._check_files()
             return
@@ -118,6 +125,22 @@ class Job:
         self._refuse_fixed()
         self._check_comparison()
         self._check_files()
+
+    def _check_blocks(self) -> None:
+        if not self.blocks:
+            given: dict[str, object] = {"--block": self.block_names, "--fallback": self.fallback}
+            given |= {"--cache": self.cache is not None, "--offload": self.offload != "auto"}
+            _refuse(given, "is only for --blocks. Add that, or leave it out.")
+            return
+        whole = {"--kv-cache": self.options.kv_cache, "--weight-streaming": self.weight_streaming}
+        whole |= {"--no-sample": not self.sample, "--engine": self.engine is not None}
+        _refuse(whole, "is for an engine of the whole model. Leave out either it or --blocks.")
+        if self.kind == "program":
+            raise InputError(
+                f"{self.path} is an exported program, which has no blocks left. Give --blocks the model itself."
+            )
+        if not all(self.block_names or ()):
+            raise InputError("--block is empty. Give a class's name, or a pattern such as 'layers.*'.")
 
     def _check_comparison(self) -> None:
         given = {"--max-loss": self.max_loss is not None}
@@ -181,6 +204,12 @@ class Job:
         elif self.output is not None:
             names = [PLAN, *[SAMPLE] * self.sample, *[TOKENIZER] * self.options.kv_cache]
             storage.check_destination(expanded(self.output), names)
+
+
+def _refuse(flags: Mapping[str, object], reason: str) -> None:
+    """Refuses the first of the flags that was given."""
+    if flag := next((flag for flag, is_given in flags.items() if is_given), None):
+        raise InputError(f"{flag} {reason}")
 
 
 def _require(name: str | None, test: Callable[[Path], bool], problem: str) -> None:

@@ -39,13 +39,21 @@ def job_of(args: argparse.Namespace) -> Job:
         given["arguments"].append("--weight-streaming")
     if args.command == "bench":
         given |= _bench(args)
-    if given.get("output") == "" and args.command == "build":
-        raise InputError("-o is empty. Name the directory for the engine.")
+    if args.command == "build":
+        given |= _destination(args)
     job = Job(**{field.name: given[field.name] for field in dataclasses.fields(Job) if field.name in given})
     if job.command == "generate" and job.kind != "engine":
         job = dataclasses.replace(job, options=job.options.but(kv_cache=True))
     job.check()
     return job
+
+
+def _destination(args: argparse.Namespace) -> dict[str, Any]:
+    if args.output == "":
+        raise InputError(f"-o is empty. Name the directory for the {'plans' if args.blocks else 'engine'}.")
+    if args.output is None and not args.blocks:
+        raise InputError("-o/--output is required. Name the directory for the engine, or add --blocks.")
+    return {"cache": args.output, "output": None} if args.blocks else {}
 
 
 def _generation(args: argparse.Namespace) -> dict[str, Any]:
