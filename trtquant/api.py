@@ -16,6 +16,7 @@ from trtquant.backend import builder
 from trtquant.backend.driverless import answering_device_queries
 from trtquant.backend.torch_trt import SETTINGS, torch_tensorrt
 from trtquant.blocks import model as block_model
+from trtquant.blocks import suggestion
 from trtquant.blocks.model import BlockModel
 from trtquant.blocks.report import report as block_report
 from trtquant.compiler import pipeline, resources
@@ -89,8 +90,8 @@ def build(
     """Builds an engine: ``lower``, then ``Lowered.build``. It stops early if memory or disk is short."""
     chosen = Options.of("build", target=target, **options)
     builder.check_can_build(chosen.gpu)
-    require = functools.partial(resources.Needs.require, directory=resources.temporary_directory())
-    example = Example.of(model, inputs, kwargs, dynamic_shapes, chosen)
+    example, disk = Example.of(model, inputs, kwargs, dynamic_shapes, chosen), resources.temporary_directory()
+    require = functools.partial(suggestion.require, model=example.model, options=chosen, directory=disk)
     lowered = pipeline.lower(example, chosen, require)[0]
     return lowered.build(self_check=self_check, sample=sample, weight_streaming=weight_streaming)
 

@@ -15,6 +15,8 @@ from torch import nn
 import trtquant
 from trtquant.backend.builder import can_build
 from trtquant.backend.torch_trt import VERSION
+from trtquant.blocks import offload_copies
+from trtquant.blocks.cache import PlanCache
 from trtquant.cli import child, doctor, gpu_trial, trial_table
 from trtquant.cli.job import Job
 from trtquant.cli.trials import TRIALS, Trial
@@ -124,11 +126,16 @@ def test_gpu_trials_need_a_gpu(run):
     )
 
 
+def shrink_trials(monkeypatch):
+    for name, value in {"WIDTH": 128, "TOKENS": 64, "DEPTH": 4, "WARMUP": 1, "RUNS": 2}.items():
+        monkeypatch.setattr(gpu_trial, name, value)
+
+
 @pytest.mark.slow
 def test_every_trial_runs_though_one_crashes_and_one_is_wrong(run, simulated_gpu, monkeypatch):
     class Inferring(simulated_gpu.context):
         def output_shape(self, name):
-            return self._shapes.get("x")
+            return self._shapes.get("x") or super().output_shape(name)
 
         def enqueue(self, stream, allocate):
             late = super().enqueue(stream, allocate)
@@ -154,8 +161,7 @@ def test_every_trial_runs_though_one_crashes_and_one_is_wrong(run, simulated_gpu
         monkeypatch.setattr(module, "TRIALS", trials)
     monkeypatch.setattr(child, "run", work)
     monkeypatch.setattr(doctor, "_probe", lambda facts, *_, **__: facts.update(gpus=[found], targets=[able]))
-    monkeypatch.setattr(gpu_trial, "WIDTH", 128)
-    monkeypatch.setattr(gpu_trial, "TOKENS", 64)
+    shrink_trials(monkeypatch)
     monkeypatch.setattr(timing, "measure", lambda call, *_: timing.Timing.of([len(call()[0])] * 2, 0))
     status, out, _ = run("doctor --gpu")
 
@@ -163,12 +169,36 @@ def test_every_trial_runs_though_one_crashes_and_one_is_wrong(run, simulated_gpu
         [cell.strip() for cell in line.split("|")[1:-1]] for line in out.splitlines() if line.startswith("|")
     ]
     assert status == 1
-    assert [row[:2] for row in table[2:]] == [
+    table, blocks = table[:-6], table[-4:]
+    assert [row[:2] for row in table[2:] + blocks] == [
         [name, "FAILED" if i < 2 else "passed"] for i, name in enumerate(trials)
     ], out
     assert (table[4][2], table[8][2]) == ("4/4", "0/4")
     assert all(row[-2:] == ["64", "64"] for row in table[4:-1])
     assert ("- crashing: the process crashed" in out, "- wrong: its output0 differs" in out) == (True, True)
+    assert [row[2:4] for row in blocks] == [["fp8", "16/16"]] * 2 + [["nvfp4", "16/16"], ["nf4", "0/16"]], out
+    assert all(row[6:8] == ["64", "64"] and float(row[8]) > 0 for row in blocks)
+    assert [row[-1] == "-" for row in blocks] == [True, False, True, True]
+    assert PlanCache().listing() == []
+
+
+@pytest.mark.slow
+def test_a_streamed_block_that_goes_wrong_after_its_first_call_fails_on_a_gpu_without_fp8(
+    simulated_gpu, monkeypatch
+):
+    def stale(job, *args, run=offload_copies._Job.run):
+        """After some passes, the last block runs on what an earlier one left in its slot."""
+        copies.append(job.transfer.sources[0].data_ptr())
+        job.is_wanted = len(copies) < 6 or copies[-1] != list(dict.fromkeys(copies))[-1]
+        run(job, *args)
+
+    copies = []
+    shrink_trials(monkeypatch)
+    monkeypatch.setattr(Target, "present", lambda device=None: Target(86))
+    monkeypatch.setattr(offload_copies._Job, "run", stale)
+    row = gpu_trial.run("blocks, streamed")
+    assert (row["result"], row["format"]) == ("FAILED", "int8")
+    assert row["reason"].startswith("after the timed calls"), row
 
 
 def test_gpu_trials_need_the_compiler(run, monkeypatch):

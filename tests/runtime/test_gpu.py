@@ -111,7 +111,7 @@ def test_streamed_weights_stay_off_the_gpu_and_unloading_frees_it():
 
 def test_doctor(run):
     status, out, _ = run("doctor --gpu")
-    assert (status, out.count("| passed")) == (0, 8), out
+    assert (status, out.count("| passed")) == (0, 12), out
 
 
 def test_what_compile_returns_can_be_saved(tmp_path):

@@ -1,9 +1,12 @@
 """A fixture under which an ``Engine`` loads and runs, with the simulator in the place of its plan.
 
-Engines are really built. Only ``PlanContext``, which needs a GPU to load a plan, is replaced.
+Engines are really built. Only ``PlanContext``, which needs a GPU to load a plan, is replaced, and the
+CPU and its clock stand in for the GPU. It runs only plans that were built under it, so block engines get a
+cache of their own.
 """
 
 import hashlib
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +16,7 @@ from trtquant.backend import builder
 from trtquant.compiler.lowered import Lowered
 from trtquant.core.target import Target
 from trtquant.network.context import SimulatedContext
-from trtquant.runtime import kernel_cache, loading
+from trtquant.runtime import kernel_cache, loading, timing
 
 
 class Recording(SimulatedContext):
@@ -57,6 +60,12 @@ class Recording(SimulatedContext):
         super().close()
 
 
+def milliseconds(call):
+    start = time.perf_counter()
+    call()
+    return 1000 * (time.perf_counter() - start)
+
+
 def install(monkeypatch, cache_directory, device="cpu"):
     gpu = SimpleNamespace(networks={}, log=[], free=8 << 30, streamable=0, scratch=0, context=Recording)
     build = Lowered._build
@@ -74,12 +83,16 @@ def install(monkeypatch, cache_directory, device="cpu"):
     monkeypatch.setattr(
         loading, "_current_gpu", lambda: (torch.empty(0, device=device).device, "A GPU", gpu.free)
     )
+    monkeypatch.setattr(timing, "gpu", lambda: loading._current_gpu()[0])
+    monkeypatch.setattr(timing, "milliseconds", milliseconds)
     monkeypatch.setattr(kernel_cache, "default_directory", lambda: cache_directory)
     monkeypatch.setattr(Target, "present", lambda device=None: Target(120))
     if not torch.cuda.is_available():
         answers = {
             "get_device_capability": (12, 0),
+            "get_device_name": "A GPU",
             "current_device": 0,
+            "synchronize": None,
             "mem_get_info": (gpu.free, gpu.free),
         }
         for name, answer in answers.items():
@@ -88,5 +101,6 @@ def install(monkeypatch, cache_directory, device="cpu"):
 
 
 @pytest.fixture
-def simulated_gpu(monkeypatch, tmp_path):
+def simulated_gpu(monkeypatch, tmp_path, tmp_path_factory):
+    monkeypatch.setenv("TRTQUANT_CACHE", str(tmp_path_factory.mktemp("plans")))
     return install(monkeypatch, tmp_path / "kernels")

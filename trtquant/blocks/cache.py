@@ -29,6 +29,7 @@ from trtquant.core import atomic_write, caches
 from trtquant.core.errors import InputError, TrtQuantError, blaming_paths
 from trtquant.core.mapped_files import checksum
 from trtquant.core.paths import expanded
+from trtquant.core.sizes import byte_count
 from trtquant.core.version import __version__
 from trtquant.core.wording import printable
 from trtquant.manifest import storage
@@ -41,8 +42,6 @@ _RECORD, _RECORD_LIMIT, _LABEL_LIMIT = "entry.json", 1 << 16, 100
 _ENTRY = re.compile(r"[0-9a-f]{24}-[0-9a-f]{16}\.trtquant")
 _TICK_SECONDS = 0.2
 _ELSEWHERE = f"Fix that, or name another directory with cache= or {caches.DIRECTORY_VARIABLE}."
-_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
-_UNITS |= {"kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30, "tib": 1 << 40}
 
 
 @dataclass(frozen=True)
@@ -246,6 +245,11 @@ class PlanCache:
             warnings.warn(message, stacklevel=3)
 
 
+def is_entry(path: Path) -> bool:
+    """Whether this directory is an entry of a cache, or a copy of one."""
+    return os.path.lexists(path / _RECORD) and os.path.lexists(path / MANIFEST)
+
+
 def _checked(directory: object) -> Path:
     name = os.fspath(directory) if isinstance(directory, str | os.PathLike) else None
     if not isinstance(name, str) or not name or "\0" in name:
@@ -261,8 +265,7 @@ def _checked(directory: object) -> Path:
 def _limit() -> int:
     if not (text := os.environ.get(LIMIT_VARIABLE, "").strip()):
         return DEFAULT_LIMIT
-    found = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) *([a-z]*)", text.lower())
-    if found and (nbytes := round(float(found[1]) * _UNITS.get(found[2], 0))):
+    if nbytes := byte_count(text):
         return nbytes
     raise InputError(f"{LIMIT_VARIABLE} is {text!r:.60}. Give a size above zero, such as 500MB or 10GiB.")
 

@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 from trtquant.backend import builder
-from trtquant.blocks import finding, rehearsal
+from trtquant.blocks import examples, finding, rehearsal
 from trtquant.blocks.cache import PlanCache
 from trtquant.blocks.generic import make_generic
 from trtquant.blocks.placement import Placement
@@ -72,8 +73,14 @@ class BlockModel:
 
 
 def compile_blocks(
-    model: nn.Module, inputs: Any, kwargs: Any, options: Options, settings: Settings
+    model: nn.Module,
+    inputs: Any,
+    kwargs: Any,
+    options: Options,
+    settings: Settings,
+    calls: Iterable[Example] | None = None,
 ) -> nn.Module:
+    """``calls`` are those to build plans for, if they are not to come from the inputs and the sizes."""
     if not isinstance(model, nn.Module):
         raise InputError(
             f"the model is a {type(model).__name__}. Pass a torch.nn.Module, such as pipe.transformer."
@@ -87,7 +94,8 @@ def compile_blocks(
     )
     names = finding.find(source, settings.blocks)
     has_example = not (isinstance(inputs, tuple | list) and not inputs) or kwargs or options.given(*SIZES)
-    example = Example.of(source, inputs, kwargs, None, options) if has_example else None
+    if calls is None and has_example:
+        calls = examples.covering(Example.of(source, inputs, kwargs, None, options), options)
     progress.info("Reading the layers")
     with one_at_a_time():
         prepared = prepare.prepare(source, options, for_blocks=True)
@@ -99,7 +107,7 @@ def compile_blocks(
     router = Router(Backend(plans, settings.fallback, settings.verify))
     weakref.finalize(router, plans.close).atexit = False
     Placement.check(settings.offload)
-    if example is not None:
+    for example in calls or ():
         rehearsal.rehearse(fast, names, router, example)
     placement = Placement(blocks, settings.offload)
     router.attach(blocks, placement)

@@ -40,8 +40,12 @@ class _Plan:
     available: int | None
     """Under "auto", the GPU's free memory, with that of the weights that were already there."""
 
+    @property
+    def streamed_bytes(self) -> int:
+        return sum(self.sizes[i] for i in self.schedule.streamed)
+
     def note(self) -> str:
-        count, travelling = len(self.schedule.streamed), sum(self.sizes[i] for i in self.schedule.streamed)
+        count, travelling = len(self.schedule.streamed), self.streamed_bytes
         staying = size(self.fixed + sum(self.sizes) - travelling)
         if not count:
             return f"All {len(self.sizes)} blocks ({staying}) stay on the GPU."
@@ -183,6 +187,11 @@ class Placement:
     def notes(self) -> list[str]:
         """Where the latest schedule put the weights."""
         return [] if self._plan is None else [self._plan.note()]
+
+    @property
+    def streamed_bytes(self) -> int:
+        """What the latest schedule copies to the GPU when each block is called once."""
+        return 0 if self._plan is None else self._plan.streamed_bytes
 
     def _bring(self, name: str, block: PlacedBlock, conveyor: Conveyor) -> None:
         if block.module in self._order.ran:

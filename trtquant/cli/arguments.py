@@ -14,6 +14,7 @@ from trtquant.accuracy import limits
 from trtquant.accuracy.result import REFERENCES
 from trtquant.core.errors import InputError
 from trtquant.core.libraries import RECIPES
+from trtquant.core.sizes import byte_count
 from trtquant.core.target import EmbeddingFormat, FusedFormat, Prefer
 from trtquant.core.version import __version__
 
@@ -74,7 +75,7 @@ def parser() -> argparse.ArgumentParser:
         _block_options(reads_cache)
     verify = command("verify", "run a saved engine's stored sample on the GPU, and compare the result")
     verify.add_argument("engine", metavar="DIR", help="a saved engine")
-    _bench_options(command("bench", "time a saved engine on its GPU"))
+    _bench_options(command("bench", "time a saved engine, or a model's block engines, on the GPU"))
     _triton_options(command("triton", "write a saved engine into a Triton model repository"))
     cache = command("cache", "list the cached plans of block engines, or remove them")
     cache.add_argument("directory", nargs="?", metavar="DIR", help="a cache's directory (default: your own)")
@@ -122,8 +123,9 @@ def _loading_options(command: argparse.ArgumentParser) -> None:
     add("--trust", action="store_true", help="allow .pt2 files, pickled weights and a model's remote code")
 
 
-def _block_options(command: argparse.ArgumentParser, *, takes_cache: bool = True) -> None:
-    add = command.add_argument_group("block engines, for large models").add_argument
+def _block_options(command: argparse.ArgumentParser, *, takes_cache: bool = True) -> argparse._ArgumentGroup:
+    group = command.add_argument_group("block engines, for large models")
+    add = group.add_argument
     add("--blocks", action="store_true", help="use one plan for all equal blocks, with the weights as inputs")
     add(
         "--block",
@@ -135,18 +137,35 @@ def _block_options(command: argparse.ArgumentParser, *, takes_cache: bool = True
     add("--fallback", action="store_true", help="leave a block that cannot be built to PyTorch")
     if takes_cache:
         add("--cache", metavar="DIR", help="the directory of the plans (default: your own cache)")
+    return group
 
 
 def _bench_options(bench: argparse.ArgumentParser) -> None:
     add = bench.add_argument
-    add("engine", metavar="DIR", help="a saved engine")
+    add("engine", metavar="DIR|SOURCE", help="a saved engine, or with --blocks a model")
     add("--source", metavar="SOURCE", help="also time the model that the engine was built from, in PyTorch")
     add("--shape", choices=("min", "opt", "max"), default="opt", help="the shapes to time (default: opt)")
     add("--input", action="append", default=[], metavar="NAME=SHAPE", help="one input's shape (repeatable)")
-    add("--warmup", type=int, default=10, metavar="COUNT", help="calls before timing starts (default: 10)")
-    add("--runs", type=int, default=100, metavar="COUNT", help="timed calls (default: 100)")
+    add(
+        "--warmup",
+        type=int,
+        metavar="COUNT",
+        help="calls before timing starts (default: 10, or 2 for blocks)",
+    )
+    add("--runs", type=int, metavar="COUNT", help="timed calls (default: 100, or 10 for blocks)")
     add("--cuda-graphs", action="store_true", help="run the engine as a CUDA graph")
     _loading_options(bench)
+    add = _block_options(bench).add_argument
+    add(
+        "--offload",
+        type=_offload,
+        default="auto",
+        metavar="BYTES",
+        help="the GPU memory for the blocks' weights, such as 8GB; auto (the default); or none, to keep all there",
+    )
+    add("--no-eager", dest="eager", action="store_false", help="do not time the model in PyTorch too")
+    _size_options(bench)
+    _trade_options(bench)
 
 
 def _triton_options(triton: argparse.ArgumentParser) -> None:
@@ -277,6 +296,13 @@ def _limit(text: str) -> tuple[str, float]:
         return name.strip().lower().replace("-", "_").replace("top_1", "top1"), float(value)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not like relative_l2=0.05") from None
+
+
+def _offload(text: str) -> str | bool | int:
+    words: dict[str, str | bool] = {"auto": "auto", "none": False, "false": False}
+    if (value := words.get(text.strip().lower(), byte_count(text))) is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not auto, none, or a size such as 8GB or 500MiB")
+    return value
 
 
 def _fraction(text: str) -> float:

@@ -6,8 +6,11 @@ from datetime import datetime
 
 from trtquant.blocks.cache import LIMIT_VARIABLE, Listed, PlanCache
 from trtquant.cli import output
+from trtquant.cli.source_kind import is_model_directory
 from trtquant.core.errors import BuildError, InputError
+from trtquant.core.paths import expanded
 from trtquant.core.wording import aligned, size, some
+from trtquant.manifest.ownership import MANIFEST
 from trtquant.runtime import kernel_cache
 
 
@@ -20,6 +23,16 @@ def run(args: argparse.Namespace) -> int:
     else:
         _list(cache, as_json=args.json)
     return 0
+
+
+def inspect(args: argparse.Namespace) -> bool:
+    """For ``trtquant inspect``: lists SOURCE if it is a cache with plans and nothing more, and says if it was."""
+    path = expanded(args.source)
+    if not (args.source and path.is_dir()) or is_model_directory(path) or (path / MANIFEST).exists():
+        return False
+    if has_plans := bool((cache := PlanCache(path)).listing()):
+        _list(cache, as_json=args.json)
+    return has_plans
 
 
 def _list(cache: PlanCache, *, as_json: bool) -> None:

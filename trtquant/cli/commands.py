@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 
 from trtquant.accuracy import baseline
 from trtquant.accuracy.result import CheckResult
+from trtquant.blocks.cache import is_entry
 from trtquant.cli import cache, child, output, streams, trial_table
 from trtquant.cli.job import Job
 from trtquant.cli.parse_job import job_of
@@ -78,7 +79,7 @@ def _triton(args: argparse.Namespace) -> int:
 def _bench(args: argparse.Namespace) -> int:
     data = child.run(job_of(args))
     output.show(data, output.bench_lines(data), as_json=args.json)
-    if data["eager_error"]:
+    if data["eager_error"] and not args.blocks:
         raise BuildError(data["eager_error"])
     return 0
 
@@ -98,10 +99,13 @@ def _generate(args: argparse.Namespace) -> int:
 
 def _report(args: argparse.Namespace) -> int:
     """``build``, ``inspect`` and ``onnx``, which all print a report."""
+    if args.command == "inspect" and not args.blocks and cache.inspect(args):
+        return 0
     job = job_of(args)
     if job.kind == "engine":
         manifest = storage.load(job.path)[0]
         report, details = manifest.report, output.engine_lines(manifest)
+        details += [output.ENTRY_NOTE] * is_entry(job.path)
     else:
         if job.command == "onnx":
             _refuse_overwrites(args, (job.output, None))
@@ -109,6 +113,8 @@ def _report(args: argparse.Namespace) -> int:
         report, details = TypeAdapter(Report).validate_python(data), []
         if job.output is not None:
             details.append(f"Saved to {job.output}")
+        if job.blocks:
+            details += output.block_lines(job, report)
         if job.command == "onnx":
             details.append(f"To build it: {output.trtexec(args.output, data['inputs'])}")
     _show(report, details, as_json=args.json)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from trtquant.blocks.cache import PlanCache, is_entry
 from trtquant.cli.input_spec import InputSpec
 from trtquant.cli.source_kind import SourceKind, kind_of
 from trtquant.core import atomic_write
@@ -14,7 +15,7 @@ from trtquant.core.libraries import CALIBRATING
 from trtquant.core.options import EXTRA_INPUTS, SIZES, Options
 from trtquant.core.paths import expanded
 from trtquant.manifest import storage
-from trtquant.manifest.ownership import PLAN, SAMPLE, TOKENIZER
+from trtquant.manifest.ownership import MANIFEST, PLAN, SAMPLE, TOKENIZER
 from trtquant.recipes import calibration_text
 
 COMPARING = ("build", "check", "onnx")
@@ -117,7 +118,7 @@ class Job:
                 "an exported program cannot be timed as an eager model. Give --source the model."
             )
         if kind == "engine" and not self._takes_engine:
-            rest = ", and this directory with --engine" if self.command == "check" else ""
+            rest = ", and this directory with --engine" if self.command == "check" and not self.blocks else ""
             rest = ", since only a GPU can run a plan" if self.simulate else rest
             raise InputError(f"{self.path} is a built engine. Give the model that it came from{rest}.")
         if self.generation.get("lora") and kind != "engine" and options.lora_rank is None:
@@ -130,10 +131,12 @@ class Job:
         if not self.blocks:
             given: dict[str, object] = {"--block": self.block_names, "--fallback": self.fallback}
             given |= {"--cache": self.cache is not None, "--offload": self.offload != "auto"}
+            given["--no-eager"] = not self.bench.get("eager", True)
             _refuse(given, "is only for --blocks. Add that, or leave it out.")
             return
         whole = {"--kv-cache": self.options.kv_cache, "--weight-streaming": self.weight_streaming}
         whole |= {"--no-sample": not self.sample, "--engine": self.engine is not None}
+        whole["--cuda-graphs"] = self.bench.get("cuda_graphs", False)
         _refuse(whole, "is for an engine of the whole model. Leave out either it or --blocks.")
         if self.kind == "program":
             raise InputError(
@@ -141,6 +144,11 @@ class Job:
             )
         if not all(self.block_names or ()):
             raise InputError("--block is empty. Give a class's name, or a pattern such as 'layers.*'.")
+        directory = PlanCache(self.cache).directory
+        if self.command == "build" and not atomic_write.is_writable(
+            place := storage.nearest_existing(directory)
+        ):
+            raise InputError(f"{place} is not writable. Give -o another directory for the plans.")
 
     def _check_comparison(self) -> None:
         given = {"--max-loss": self.max_loss is not None}
@@ -183,6 +191,19 @@ class Job:
         if flags := [name.replace("_", "-") for name, value in given.items() if value]:
             raise InputError(f"--{flags[0]} cannot change {self.path}, which already fixes it. Leave it out.")
 
+    def _check_engine(self, directory: Path) -> None:
+        if is_entry(directory):
+            raise InputError(
+                f"{directory} is the plan of a block, and holds no weights. Give the model and --blocks to "
+                "trtquant check or trtquant bench."
+            )
+        try:
+            storage.read_manifest(directory)
+        except InputError as error:
+            if self.command == "bench" and not (directory / MANIFEST).exists():
+                error.args = (f"{error} To time a model's block engines, add --blocks.",)
+            raise
+
     def _check_files(self) -> None:
         kind = self.kind
         if kind == "program" and not self.trust:
@@ -198,7 +219,7 @@ class Job:
         for name in self.generation.get("lora", ()):
             _require(name, Path.exists, "does not exist. Give --lora a file or a directory.")
         if self.engine is not None:
-            storage.read_manifest(expanded(self.engine))
+            self._check_engine(expanded(self.engine))
         if self.command == "onnx":
             atomic_write.destination(self.output)
         elif self.output is not None:

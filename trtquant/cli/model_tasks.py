@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from trtquant import families
 from trtquant.accuracy.check import check, target_of
 from trtquant.backend.builder import check_can_build
-from trtquant.cli import check_inputs, example_call, quantizing, sources
+from trtquant.blocks import suggestion
+from trtquant.cli import block_tasks, check_inputs, example_call, quantizing, sources
 from trtquant.cli.generate import generate
 from trtquant.cli.job import Job
 from trtquant.compiler import checkpoint_report, pipeline, resources
@@ -36,11 +38,14 @@ def do(job: Job, send_text: Callable[[str], object]) -> dict[str, Any]:
     job = dataclasses.replace(job, options=_with_target(job, engine))
     if job.quantize is not None:
         library_of(job.quantize)
-    if job.command == "inspect":
-        report = _inspect(job)
-        return dataclasses.replace(report, notes=(*report.notes, *assumed)).to_dict()
-    if job.command == "check":
-        return _check(job, engine)
+    with block_tasks.in_the_commands_words() if job.blocks else nullcontext():
+        if job.command == "check":
+            return _check(job, engine)
+        if job.command == "bench":
+            return block_tasks.bench(_loaded(job), job)
+        if job.blocks or job.command == "inspect":
+            report = block_tasks.build(_loaded(job), job) if job.blocks else _inspect(job)
+            return dataclasses.replace(report, notes=(*report.notes, *assumed)).to_dict()
     # The builder writes the plan to the output's own disk, because a temporary directory may be in RAM.
     disk = storage.nearest_existing(expanded(job.output)) if job.output else resources.temporary_directory()
     lowered = _lower(job, disk)
@@ -71,7 +76,7 @@ def to_time(job: Job, engine: Engine) -> Any:
 
 
 def _builds(job: Job) -> bool:
-    return job.command in ("build", "generate") and not job.simulate
+    return job.command in ("build", "generate", "bench") and not job.simulate
 
 
 def _with_target(job: Job, engine: Engine | None) -> Options:
@@ -117,7 +122,7 @@ def _check(job: Job, engine: Engine | None) -> dict[str, Any]:
 def _lower(job: Job, disk: Path) -> Lowered:
     def before_export(needs: resources.Needs) -> None:
         if _builds(job):
-            needs.require(disk, saves=job.command == "build")
+            suggestion.require(needs, source.model, job.options, disk, saves=job.command == "build")
 
     source = _loaded(job)
     call = example_call.call_for(source, job.specs)

@@ -5,13 +5,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from trtquant.blocks.cache import PlanCache
 from trtquant.cli import streams
+from trtquant.cli.job import Job
 from trtquant.core import shell_commands
+from trtquant.core.options import SIZES, Options
 from trtquant.core.paths import expanded
 from trtquant.core.wording import aligned, dims, size
 from trtquant.manifest.engine_json import Manifest
+from trtquant.manifest.report import Report
 
 _FUSION_NOTE = "nvfp4 and fp8 fuse only with inputs in that format. Fusion is unmeasured on sm90 to sm103."
+ENTRY_NOTE = (
+    "This is the plan of a block, from a cache. Its weights are inputs, so it runs only through "
+    "trtquant.compile_blocks."
+)
 
 
 def show(data: object, lines: Sequence[str], *, as_json: bool) -> None:
@@ -27,6 +35,30 @@ def engine_lines(manifest: Manifest) -> list[str]:
     if first := next((binding for binding in signature.inputs if binding.name in caches), None):
         lines.append(f"Cache: {len(signature.caches)} tensors of {first.describe()} {first.dtype}")
     return lines
+
+
+def block_lines(job: Job, report: Report) -> list[str]:
+    """Where the plans of ``--blocks`` are, and the call that takes them from there."""
+    if not any(plan.plan_bytes for plan in report.plans):
+        return []
+    directory, options = PlanCache(job.cache).directory, job.options
+    given: dict[str, object] = {"cache": job.cache and str(directory), "blocks": job.block_names}
+    given["fallback"] = job.fallback
+    given |= {name: getattr(options, name) for name in Options.model_fields if name not in (*SIZES, "target")}
+    keywords = "".join(
+        f", {name}={value!r}" for name, value in given.items() if value not in (None, False, ())
+    )
+    built = sum(plan.built for plan in report.plans)
+    model = (
+        f"in the same dtype and quantized as by --quantize {job.quantize}"
+        if job.quantize
+        else "in the same dtype"
+    )
+    return [
+        f"The plans are in {directory}: {built} built, and {len(report.plans) - built} there already.",
+        f"They hold no weights. To use them on an {report.target} GPU, load the model {model}, and call:",
+        f"  model = trtquant.compile_blocks(model{keywords})",
+    ]
 
 
 def trtexec(file: str, inputs: Sequence[Mapping[str, Any]]) -> str:
@@ -54,7 +86,24 @@ def bench_lines(data: Mapping[str, Any]) -> list[str]:
         times = (f"{row[f'{name}_ms']:.3f}" for name in ("p50", "p90", "p99"))
         figures = *times, f"{row['calls_per_second']:.1f}", size(row["memory_bytes"])
         rows.append([row["name"], row["profile"] or "-", shape, *figures])
-    return [f"{data['gpu']}, {data['runs']} runs after {data['warmup']} to warm up", "", *aligned(rows)]
+    lines = [f"{data['gpu']}, {data['runs']} runs after {data['warmup']} to warm up", ""]
+    return lines + (_block_bench_lines(data) if "plans" in data else aligned(rows))
+
+
+def _block_bench_lines(data: Mapping[str, Any]) -> list[str]:
+    rows = [["", "first input", "first call, s", "forward pass, s", "p90, s", "peak GPU memory"]]
+    for row in data["results"]:
+        times = (f"{row[f'{name}_ms'] / 1000:.4g}" for name in ("first_call", "p50", "p90"))
+        shape = dims(next(iter(row["shapes"].values()), ()))
+        rows.append([row["name"], shape, *times, size(row["memory_bytes"])])
+    built = sum(plan["built"] for plan in data["plans"])
+    plans = f"{built} built, and {len(data['plans']) - built} from the cache"
+    notes = [
+        f"Before the first call, the plans took {data['plans_seconds']:.1f} s: {plans}.",
+        data["weights"],
+    ]
+    notes.append(data["eager_error"] and f"Not timed: {data['eager_error']}")
+    return [*aligned(rows), "", *filter(None, notes)]
 
 
 def doctor_lines(data: Mapping[str, Any]) -> list[str]:

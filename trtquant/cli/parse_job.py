@@ -38,7 +38,7 @@ def job_of(args: argparse.Namespace) -> Job:
     if given.get("weight_streaming"):
         given["arguments"].append("--weight-streaming")
     if args.command == "bench":
-        given |= _bench(args)
+        given |= _bench(args, given["options"])
     if args.command == "build":
         given |= _destination(args)
     job = Job(**{field.name: given[field.name] for field in dataclasses.fields(Job) if field.name in given})
@@ -53,7 +53,14 @@ def _destination(args: argparse.Namespace) -> dict[str, Any]:
         raise InputError(f"-o is empty. Name the directory for the {'plans' if args.blocks else 'engine'}.")
     if args.output is None and not args.blocks:
         raise InputError("-o/--output is required. Name the directory for the engine, or add --blocks.")
-    return {"cache": args.output, "output": None} if args.blocks else {}
+    if not args.blocks:
+        return {}
+    words = [
+        "--blocks",
+        *(f"--block={name}" for name in args.block_names or ()),
+        *["--fallback"] * args.fallback,
+    ]
+    return {"cache": args.output, "output": None, "arguments": [*spelled_out(args), *words]}
 
 
 def _generation(args: argparse.Namespace) -> dict[str, Any]:
@@ -82,12 +89,19 @@ def _generation(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _bench(args: argparse.Namespace) -> dict[str, Any]:
-    for name, least in (("runs", 2), ("warmup", 1)):
-        if not least <= getattr(args, name) <= _RUN_LIMIT:
-            raise InputError(f"--{name} is {getattr(args, name)}. Give a count from {least} to {_RUN_LIMIT}.")
+def _bench(args: argparse.Namespace, options: Options) -> dict[str, Any]:
+    bench = {name: getattr(args, name) for name in ("runs", "warmup", "shape", "cuda_graphs", "eager")}
+    for name, least, default, for_blocks in (("runs", 2, 100, 10), ("warmup", 1, 10, 2)):
+        if bench[name] is None:
+            bench[name] = for_blocks if args.blocks else default
+        if not least <= bench[name] <= _RUN_LIMIT:
+            raise InputError(f"--{name} is {bench[name]}. Give a count from {least} to {_RUN_LIMIT}.")
+    if args.blocks:
+        if args.source is not None:
+            raise InputError("--source is for a saved engine. With --blocks, name the model only once.")
+        return {"bench": bench, "source": args.engine, "engine": None}
     for name in ("quantize", "weights", "dtype", "calibration", "include", "exclude"):
         if args.source is None and getattr(args, name) is not None:
             raise InputError(f"--{name} is for the model to compare with. Add --source, or leave it out.")
-    bench = {name: getattr(args, name) for name in ("runs", "warmup", "shape", "cuda_graphs")}
+    options.refuse(list(Options.model_fields), "cannot change a saved engine. It is for bench --blocks.")
     return {"bench": bench, "source": args.engine if args.source is None else args.source}

@@ -1,5 +1,6 @@
 """Decides what kind of thing SOURCE names, without importing torch."""
 
+from pathlib import Path
 from typing import Literal
 
 from trtquant.core.errors import InputError
@@ -16,10 +17,14 @@ def is_script(place: str) -> bool:
     return place.lower().endswith(".py")
 
 
+def is_model_directory(path: Path) -> bool:
+    return (path / "config.json").is_file() or (path / "model_index.json").is_file()
+
+
 def kind_of(source: str, *, takes_engine: bool) -> SourceKind:
     """A directory that holds both a model and an engine counts as an engine if ``takes_engine`` is set."""
     path = expanded(source)
-    is_model = (path / "config.json").is_file() or (path / "model_index.json").is_file()
+    is_model = is_model_directory(path)
     if (path / MANIFEST).is_file() and (takes_engine or not is_model):
         return "engine"
     if is_model:

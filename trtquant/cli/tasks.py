@@ -17,7 +17,11 @@ def do(job: Job, send_text: Callable[[str], object]) -> dict[str, Any]:
     """Returns the job's result as JSON data. ``send_text`` receives generated text as it is produced."""
     if job.command == "generate" and not job.simulate and Target.present() is None:
         raise InputError("an engine needs a GPU. Without one, give the model as SOURCE, and add --simulate.")
-    if job.command == "bench":
+    if job.command == "bench" and job.blocks and Target.present() is None:
+        raise InputError(
+            "timing blocks needs a GPU. Without one, trtquant inspect --blocks shows their plans."
+        )
+    if job.command == "bench" and not job.blocks:
         return _bench(job)
     if job.command == "trial":
         _require_compiler()

@@ -1,6 +1,6 @@
 """``trtquant doctor --gpu``: runs each trial in its own process, so a crash or hang ends only that one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trtquant.cli import child, streams
@@ -10,15 +10,25 @@ from trtquant.core.errors import TrtQuantError
 from trtquant.core.wording import aligned
 
 _TIME_LIMIT = 600
-FIGURES = ("fused", "verify_error", "check_error", "verify_seconds", "engine_ms", "pytorch_ms")
-_HEADINGS = (
-    "Fused",
-    "Against the simulator",
-    "Against eager",
-    "Load and verify, s",
-    "Engine, ms",
-    "PyTorch fp16, ms",
-)
+_ENGINE_COLUMNS = {
+    "fused": "Fused",
+    "verify_error": "Against the simulator",
+    "check_error": "Against eager",
+    "verify_seconds": "Load and verify, s",
+    "engine_ms": "Engine, ms",
+    "pytorch_ms": "PyTorch fp16, ms",
+}
+_BLOCK_COLUMNS = {
+    "format": "Format",
+    "fused": "Fused",
+    "check_error": "Against eager",
+    "first_call_seconds": "First call, s",
+    "engine_ms": "Engines, ms",
+    "pytorch_ms": "PyTorch fp16, ms",
+    "host_microseconds": "Host, microseconds a block",
+    "copy_gb_per_second": "Copies, GB/s",
+}
+FIGURES = tuple(_ENGINE_COLUMNS | _BLOCK_COLUMNS)
 
 
 def run_all(*, verbose: bool) -> list[dict[str, Any]]:
@@ -34,12 +44,18 @@ def run_all(*, verbose: bool) -> list[dict[str, Any]]:
 
 
 def lines(data: Mapping[str, Any]) -> list[str]:
+    trials, found = data["trials"], []
+    for of_blocks, columns in ((False, _ENGINE_COLUMNS), (True, _BLOCK_COLUMNS)):
+        found += ["", *_table([row for row in trials if TRIALS[row["name"]].blocks == of_blocks], columns)]
+    reasons = [f"- {row['name']}: {row['reason']}" for row in trials if row["reason"]]
+    return [*found, *(["", *reasons] if reasons else []), "", "To report a failure, paste all of this."]
+
+
+def _table(trials: Sequence[Mapping[str, Any]], columns: Mapping[str, str]) -> list[str]:
     """A Markdown table, which reads as well in a terminal as in a bug report."""
-    rows = [("Trial", "Result", *_HEADINGS), ("---",) * (2 + len(_HEADINGS))]
-    rows += [(row["name"], row["result"], *(_cell(row[key]) for key in FIGURES)) for row in data["trials"]]
-    table = aligned([[*(f"| {cell}" for cell in row), "|"] for row in rows])
-    reasons = [f"- {row['name']}: {row['reason']}" for row in data["trials"] if row["reason"]]
-    return ["", *table, *(["", *reasons] if reasons else []), "", "To report a failure, paste all of this."]
+    rows = [("Trial", "Result", *columns.values()), ("---",) * (2 + len(columns))]
+    rows += [(row["name"], row["result"], *(_cell(row[key]) for key in columns)) for row in trials]
+    return aligned([[*(f"| {cell}" for cell in row), "|"] for row in rows])
 
 
 def _cell(value: object) -> str:

@@ -9,6 +9,8 @@ class Trial:
     cuda_graphs: bool = False
     weight_streaming: bool = False
     kv_cache: bool = False
+    blocks: bool = False
+    """Whether it runs several blocks through ``compile_blocks``. Without FP8, a GPU gets INT8 for it."""
 
 
 TRIALS = {
@@ -16,4 +18,7 @@ TRIALS = {
     "int8, CUDA graph": Trial("int8", cuda_graphs=True),
     "int8, streamed weights": Trial("int8", weight_streaming=True),
     "int8, KV cache": Trial("int8-weights", kv_cache=True),
+    "blocks, resident": Trial("fp8", blocks=True),
+    "blocks, streamed": Trial("fp8", blocks=True, weight_streaming=True),
+    **{f"blocks, {recipe}": Trial(recipe, blocks=True) for recipe in ("nvfp4", "nf4")},
 }

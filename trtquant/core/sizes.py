@@ -1,4 +1,4 @@
-"""A range of sizes, as users write it: ``512``, ``256..1024`` or ``256..512..1024``."""
+"""Sizes as users write them: ranges such as ``256..1024`` or ``256..512..1024``, and bytes such as ``8GB``."""
 
 import numbers
 import re
@@ -8,6 +8,14 @@ from typing import Any
 
 ELEMENT_LIMIT = 2**31 - 1
 """The most elements that TensorRT allows in one tensor."""
+_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
+_UNITS |= {"kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30, "tib": 1 << 40}
+
+
+def byte_count(text: str) -> int | None:
+    """Parses the likes of ``1000``, ``8e9``, ``500MB`` and ``1.5 GiB``. Anything else gives None."""
+    found = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?(?:e[0-9]{1,2})?) *([a-z]*)", text.strip().lower())
+    return round(float(found[1]) * _UNITS[found[2]]) if found and found[2] in _UNITS else None
 
 
 @dataclass(frozen=True)

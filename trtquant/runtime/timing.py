@@ -1,7 +1,8 @@
-"""Times calls on the GPU with CUDA events, for ``trtquant bench``."""
+"""Times calls on the GPU with CUDA events, for ``trtquant bench`` and ``trtquant doctor --gpu``."""
 
 import gc
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,10 @@ class Timing:
         return cls(cuts[49], cuts[89], cuts[98], mean, 1000 / mean, memory_bytes)
 
 
+def gpu() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device())
+
+
 def free_gpu_memory() -> int:
     """Free bytes as the driver reports them, because PyTorch's counters leave out TensorRT's memory."""
     gc.collect()
@@ -31,20 +36,34 @@ def free_gpu_memory() -> int:
     return torch.cuda.mem_get_info()[0]
 
 
-def measure(call: Callable[[], object], warmup: int, runs: int, free_before: int) -> Timing:
-    """Times each call from an idle GPU, so the time includes the work on the host.
+def milliseconds(call: Callable[[], object]) -> float:
+    """Times one call from an idle GPU, so the time includes the work on the host."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize()
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end))
 
-    ``free_before`` is the GPU memory that was free before the model was loaded.
+
+def measure(call: Callable[[], object], warmup: int, runs: int, free_before: int) -> Timing:
+    """``free_before`` is the GPU memory that was free before the model was loaded.
+
+    PyTorch keeps the memory that a call has freed, so what is in use afterwards is the peak.
     """
     for _ in range(warmup):
         call()
-    times = []
-    for _ in range(runs):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda.synchronize()
-        start.record()
-        call()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end))
+    times = [milliseconds(call) for _ in range(runs)]
     return Timing.of(times, free_before - torch.cuda.mem_get_info()[0])
+
+
+def host_milliseconds(call: Callable[[], object], runs: int) -> float:
+    """The mean processor time that the calling thread spends in a call. Time spent asleep does not count."""
+    total = 0.0
+    for _ in range(runs):
+        torch.cuda.synchronize()
+        start = time.thread_time()
+        call()
+        total += time.thread_time() - start
+    return 1000 * total / runs
