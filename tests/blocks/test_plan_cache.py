@@ -256,7 +256,7 @@ def test_other_files_are_neither_counted_nor_deleted(cache, tmp_path):
     assert (cache.clear(), sorted(tmp_path.rglob("*"))) == ([], before)
 
 
-@pytest.mark.parametrize("text", ["0", "-1", "lots", "1,5GB", "1e9", "nan", "5 GB or so", "4G", "0.1"])
+@pytest.mark.parametrize("text", ["0", "-1", "lots", "1,5GB", "1e", "nan", "5 GB or so", "4G", "0.1"])
 def test_a_limit_that_is_no_size_is_refused(text, monkeypatch):
     monkeypatch.setenv("TRTQUANT_CACHE_LIMIT", text)
     with pytest.raises(InputError, match=r"^TRTQUANT_CACHE_LIMIT is .*such as 500MB"):

@@ -12,6 +12,7 @@ import trtquant
 from trtquant.blocks import examples, suggestion
 from trtquant.blocks.cache import PlanCache
 from trtquant.compiler import resources
+from trtquant.core.options import Options
 from trtquant.core.sizes import SizeRange
 from trtquant.core.target import Target
 
@@ -56,25 +57,27 @@ def origins(fast):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "flags", "batches", "count"),
-    [("flux", "--height 64 --width 64", [1], 2), ("wan", "--frames 5 --batch 1..2", [1, 2], 2)],
+    ("name", "flags", "batches"),
+    [("flux", "--height 64 --width 64", [1]), ("wan", "--frames 5 --batch 1..2", [1, 2])],
 )
-def test_the_pipelines_call_finds_the_plans_that_were_built(workplace, run, name, flags, batches, count):
+def test_the_pipelines_call_finds_the_plans_that_were_built(workplace, run, name, flags, batches):
     case = MODELS[name]
     case.make(1).save_pretrained("model")
     status, out, err = run(f"build model --blocks --target sm120 --no-self-check -o plans --json {flags}")
     assert status == 0, err
-    assert [plan["built"] for plan in json.loads(out)["plans"]] == [True] * count
+    assert [plan["built"] for plan in json.loads(out)["plans"]] == [True] * len(batches) * len(
+        case.containers
+    )
 
     tuned = case.make(2, seed=1)
-    fast = trtquant.compile_blocks(tuned, target="sm120", simulate=True, cache="plans")
     for batch in batches:
-        case.run(fast, 1, 20, batch)
-    assert origins(fast) == [False] * count
+        kwargs = case.call(tuned, 1, 20, batch)[1]
+        fast = trtquant.compile_blocks(tuned, kwargs=kwargs, target="sm120", cache="plans")
+        assert origins(fast) == [False] * len(case.containers)
 
 
 @pytest.mark.slow
-def test_a_range_gets_a_plan_for_each_part_and_an_engine_in_the_directory_is_kept(stacks, run, monkeypatch):
+def test_a_range_gets_a_plan_for_each_part_and_an_engine_in_the_directory_is_kept(stacks, run):
     shutil.copytree(SAMPLE, "out")
     status, out, err = run(f"{BUILD} --input 1..2x2..9000x64 -o out")
     assert (status, "Nothing is quantized" in out) == (0, True), err
@@ -128,7 +131,7 @@ def test_a_plan_that_cannot_be_saved_fails_the_build(stacks, run, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(trtquant.blocks.cache, "_write", full)
+    monkeypatch.setattr("trtquant.blocks.cache._write", full)
     status, out, err = run(f"{BUILD} -o plans")
     assert (status, out, "1 of the 1 plans could not be kept" in err) == (1, "", True)
 
@@ -142,7 +145,7 @@ def test_a_whole_build_that_is_too_large_or_slow_points_to_blocks(stacks, run, m
     assert (status, "of memory" in err, "4 blocks, and with --blocks" in err) == (1, True, True)
     assert run(f"{line} --blocks")[0] == 0
 
-    needs, options = resources.Needs(4 * 10**9, 0, 0), trtquant.core.options.Options()
+    needs, options = resources.Needs(4 * 10**9, 0, 0), Options()
     monkeypatch.setattr(resources.Needs, "require", lambda *_, **__: None)
     model = stacks["stack"]()[0]
     suggestion.require(needs, model[0], options, Path())

@@ -50,7 +50,7 @@ def parser() -> argparse.ArgumentParser:
         "-o",
         "--output",
         metavar="DIR",
-        help="the directory for the engine; with --blocks, a directory to use as the cache (default: your own)",
+        help="the directory for the engine; with --blocks, the cache to fill (default: your own)",
     )
     inspect = command(
         "inspect", "show how each layer of a model would be lowered, or describe a saved engine", model
@@ -132,7 +132,7 @@ def _block_options(command: argparse.ArgumentParser, *, takes_cache: bool = True
         dest="block_names",
         action="append",
         metavar="NAME",
-        help="a class of blocks, or a pattern of their names such as 'layers.*' (repeatable; default: detected)",
+        help="the blocks' class, or a pattern such as 'layers.*' (repeatable; default: detected)",
     )
     add("--fallback", action="store_true", help="leave a block that cannot be built to PyTorch")
     if takes_cache:
@@ -161,7 +161,7 @@ def _bench_options(bench: argparse.ArgumentParser) -> None:
         type=_offload,
         default="auto",
         metavar="BYTES",
-        help="the GPU memory for the blocks' weights, such as 8GB; auto (the default); or none, to keep all there",
+        help="GPU memory for the blocks' weights, such as 8GB, or none to keep all there (default: auto)",
     )
     add("--no-eager", dest="eager", action="store_false", help="do not time the model in PyTorch too")
     _size_options(bench)

@@ -193,8 +193,8 @@ def _require_saved(state: BlockModel) -> None:
         )
     if missing := wanted - {row.name for row in cache.listing()}:
         raise BuildError(
-            f"{len(missing)} of the {len(wanted)} plans could not be kept in {cache.directory}. Check that it is "
-            f"writable and has room, and that {LIMIT_VARIABLE} is large enough, or give -o another directory."
+            f"{len(missing)} of the {len(wanted)} plans could not be kept in {cache.directory}. Check that "
+            f"it has room and that {LIMIT_VARIABLE} is large enough, or give -o another directory."
         )
 
 

@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def inspect(args: argparse.Namespace) -> bool:
-    """For ``trtquant inspect``: lists SOURCE if it is a cache with plans and nothing more, and says if it was."""
+    """For ``trtquant inspect``: lists SOURCE if it is only a cache of plans, and returns whether it is."""
     path = expanded(args.source)
     if not (args.source and path.is_dir()) or is_model_directory(path) or (path / MANIFEST).exists():
         return False

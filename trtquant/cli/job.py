@@ -140,7 +140,7 @@ class Job:
         _refuse(whole, "is for an engine of the whole model. Leave out either it or --blocks.")
         if self.kind == "program":
             raise InputError(
-                f"{self.path} is an exported program, which has no blocks left. Give --blocks the model itself."
+                f"{self.path} is an exported program, which has no blocks left. Give the model itself."
             )
         if not all(self.block_names or ()):
             raise InputError("--block is empty. Give a class's name, or a pattern such as 'layers.*'.")

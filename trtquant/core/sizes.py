@@ -1,4 +1,4 @@
-"""Sizes as users write them: ranges such as ``256..1024`` or ``256..512..1024``, and bytes such as ``8GB``."""
+"""Sizes as users write them: ranges such as ``512`` or ``256..512..1024``, and bytes such as ``8GB``."""
 
 import numbers
 import re
