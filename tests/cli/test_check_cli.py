@@ -281,7 +281,7 @@ def test_the_page_stands_alone_and_names_stay_text():
     result.save_html("made/page.html")
     page = Page(Path("made/page.html").read_text())
 
-    assert f"parts.{name}" in page.text
+    assert f"parts.{name}" in "".join(page.text)
     assert not {"img", "script", "link", "a"} & {tag for tag, _ in page.tags}
     assert not {"src", "href", "onerror"} & {key for _, attributes in page.tags for key in attributes}
     bars = {

@@ -28,6 +28,8 @@ from trtquant.backend.export import positional_names
 from trtquant.core.wording import some
 
 Leaves = dict[str, Any]
+_PATH = "_trtquant_path"
+"""The attribute by which a module of the reference, or a copy of it, is found in trtquant's model."""
 _NOISY = 0.5
 """If rounding noise is over this share of what a block adds, a note says that its comparison shows little."""
 
@@ -54,6 +56,8 @@ class BlockChecks:
         self._worst: dict[str, BlockCheck] = {}
         self._failures: dict[str, str] = {}
         self._adding = set[str]()
+        for path, module in noise.reference.module.named_modules():
+            vars(module)[_PATH] = path
 
     @contextmanager
     def watching(self, sample: Sample) -> Iterator[None]:
@@ -120,7 +124,7 @@ class BlockChecks:
         self._calls[name] += 1
         with self._as_our_side():
             before, expected = _leaves(earlier, saved), _leaves(*done)
-            block, call = model.get_submodule(name), self._own_call(name, model, earlier, saved)
+            block, call = model.get_submodule(name), self._own_call(name, model, saved)
             actual = _leaves(block, call, block(*call[0], **call[1]))
         with libraries.paused():
             problems, results = _differences(before, expected, actual, self._noise.step)
@@ -139,7 +143,7 @@ class BlockChecks:
                 self._failures.setdefault(name, f"Block {name} ({sample.name}, {row.result}): {'; '.join(reasons)}.")
             self._worst[name] = max(self._worst.get(name, row), row, key=lambda r: (not r.passed, r.badness))
 
-    def _own_call(self, name: str, model: nn.Module, earlier: nn.Module, saved: Call) -> Call:
+    def _own_call(self, name: str, model: nn.Module, saved: Call) -> Call:
         """A copy of the arguments for trtquant's block. A module among them becomes trtquant's own."""
         side, layers = self._side, self._noise.layers
 
@@ -149,7 +153,7 @@ class BlockChecks:
             return x.to(side.device if x.ndim or not x.is_cpu else x.device, dtype, copy=True)
 
         def counterpart(module: nn.Module) -> nn.Module:
-            path = self._noise.reference.path_of(module)
+            path = vars(module).get(_PATH)
             return module if path is None else model.get_submodule(path)
 
         call: Call = call_copies.copied(saved, convert, counterpart)

@@ -46,8 +46,8 @@ class Blocks(Subject):
             raise InputError("engine= is for a whole model. These blocks have their own plans, so leave it out.")
         if request.dynamic_shapes is not None:
             raise InputError(
-                "blocks take any size, so they have no range to check. Leave out dynamic_shapes=, or the range "
-                "in --input. To check other sizes, give samples of them with samples= or --inputs."
+                "blocks take any size, so they have no range to check. Leave out dynamic_shapes=. To check "
+                "other sizes, give samples of them with samples=."
             )
         asked = Options.of("check", **_repeated(state.options, request.options))
         state.refuse_other_options(asked.but(**dict.fromkeys(SIZES)))
@@ -73,8 +73,8 @@ class Blocks(Subject):
         calls = maker.all(request.samples)
         self.remarks += maker.notes
         self._state.placement.reset()
-        own = devices_of(self._fast) or [torch.device("cpu")]
-        self._device = loading._current_gpu()[0] if self.ran_on == "engine" else own[0]
+        own = next((d for d in devices_of(self._fast) if d.type != "cpu"), torch.device("cpu"))
+        self._device = loading._current_gpu()[0] if self.ran_on == "engine" else own
         progress.info("Running the blocks")
         self._first = calls[0], self.run(calls[0])
         self.output_names, self.step = list(self._first[1]), step_of(self._computes_in)

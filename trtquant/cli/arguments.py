@@ -287,7 +287,7 @@ def _check_options(check: argparse.ArgumentParser) -> None:
     )
     add("--baseline", metavar="FILE", help="also fail if a figure is worse than in this saved baseline")
     add("--save-baseline", metavar="FILE", help="if the check passes, save its figures as a baseline")
-    add("--html", metavar="FILE", help="write an HTML page with the error and size of each layer")
+    add("--html", metavar="FILE", help="write an HTML page with each layer's and block's error")
 
 
 def _limit(text: str) -> tuple[str, float]:

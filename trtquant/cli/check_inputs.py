@@ -10,7 +10,7 @@ from trtquant.accuracy import sample_files
 from trtquant.accuracy.samples import is_mask, resized
 from trtquant.backend.export import positional_names
 from trtquant.cli import huggingface
-from trtquant.cli.example_call import Filler
+from trtquant.cli.example_call import ExampleCall, Filler
 from trtquant.cli.input_spec import InputSpec
 from trtquant.cli.job import Job
 from trtquant.cli.sources import Source
@@ -20,7 +20,7 @@ from trtquant.core.options import SIZES
 from trtquant.core.sizes import SizeRange
 from trtquant.families.causal import Causal
 from trtquant.families.diffusion import Denoiser
-from trtquant.manifest.signature import dtype_name
+from trtquant.manifest.signature import dtype_name, flatten_arguments
 from trtquant.runtime.engine import Engine
 
 _BATCH = 8
@@ -79,6 +79,20 @@ def _by_input(source: Source, given: Samples) -> dict[str, list[Tensor]]:
     if unknown := [key for key in named[0] if key not in names]:
         raise InputError(f"the samples have {unknown[0]}, but the model's inputs are {', '.join(names)}.")
     return {key: [sample[key] for sample in named if key in sample] for key in named[0]}
+
+
+def across_ranges(call: ExampleCall, source: Source) -> Samples | None:
+    """For blocks, which have no range of their own: the call at the usual, least and greatest ``--input``."""
+    if call.dynamic_shapes is None:
+        return None
+    assert isinstance(source.model, nn.Module)
+    leaves = flatten_arguments(positional_names(source.model, len(call.args)), call.args, call.kwargs)
+    tensors = {path: x for path, x in leaves.items() if isinstance(x, Tensor)}
+    ends = (
+        tuple((name, tuple(getattr(axis, end) for axis in spec.axes)) for name, spec in call.specs.items())
+        for end in ("usual", "low", "high")
+    )
+    return [tensors | {name: resized(tensors[name], s) for name, s in end} for end in dict.fromkeys(ends)]
 
 
 def filler(job: Job, source: Source) -> Filler:

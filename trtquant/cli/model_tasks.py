@@ -6,6 +6,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from trtquant import families
 from trtquant.accuracy.check import check
 from trtquant.accuracy.whole_subject import target_of
@@ -115,9 +117,15 @@ def _check(job: Job, engine: Engine | None) -> dict[str, Any]:
     text = None if given or call.args or call.kwargs else check_inputs.text(job, source)
     quantized = quantizing.quantize(source, job)
     options |= dict(quantized.options)
-    result = check(source.model, call.args, samples=given, engine=engine, _text=text, **options)
+    model = source.model
+    if job.blocks:
+        assert isinstance(model, nn.Module)
+        given = given or check_inputs.across_ranges(call, source)
+        model, options["dynamic_shapes"] = block_tasks.compiled(model, (), job, quantized.options), None
+    result = check(model, call.args, samples=given, engine=engine, _text=text, **options)
     failures = (*quantized.failures, *result.failures)
-    return dataclasses.replace(result, against_float=quantized.comparison, failures=failures).to_dict()
+    result = dataclasses.replace(result, model=job.source, against_float=quantized.comparison, failures=failures)
+    return result.to_dict()
 
 
 def _lower(job: Job, disk: Path) -> Lowered:

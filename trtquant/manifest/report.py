@@ -11,7 +11,7 @@ from trtquant.core.wording import aligned, printable, size, some
 from trtquant.manifest.float_comparison import FloatComparison
 
 TRAFFIC = ("bytes_read", "bytes_written", "fp16_bytes")
-_PLAN_COLUMNS = ("blocks", "plan", "size", "most scratch", "kernels", "self-check", "dynamic shapes")
+PLAN_COLUMNS = ("blocks", "plan", "size", "most scratch", "kernels", "self-check", "dynamic shapes")
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class Report:
             rows.append((format, source, str(len(layers)), lowering, _bits(layers), exact, fused))
         lines = [*self.against_float.lines(), ""] if self.against_float else []
         lines += [f"Target {self.target}"]
-        plans = [_PLAN_COLUMNS, *(plan.cells() for plan in self.plans)]
+        plans = [PLAN_COLUMNS, *(plan.cells() for plan in self.plans)]
         tables = (aligned(table) for table in (rows, plans) if len(table) > 1)
         for block in (*tables, self._figures(), self._remarks()):
             lines += ["", *block] if block else []
