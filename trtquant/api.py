@@ -16,6 +16,7 @@ from trtquant.backend import builder
 from trtquant.backend.driverless import answering_device_queries
 from trtquant.backend.torch_trt import SETTINGS, torch_tensorrt
 from trtquant.blocks import model as block_model
+from trtquant.blocks.lora import Given
 from trtquant.blocks.model import BlockModel
 from trtquant.blocks.report import report as block_report
 from trtquant.compiler import pipeline, resources
@@ -29,6 +30,7 @@ from trtquant.core.options import Options
 from trtquant.core.target import Target
 from trtquant.manifest.report import Report
 from trtquant.runtime.engine import Engine
+from trtquant.runtime.lora.packing import Adapters, Alphas, Strengths
 
 
 def settings() -> dict[str, Any]:
@@ -129,6 +131,26 @@ def compile_blocks(
     chosen = Options.of("compile_blocks", target=target, **options)
     settings = block_model.Settings(blocks, cache, offload, simulate, fallback, self_check, verify)
     return block_model.compile_blocks(model, inputs, kwargs, chosen, settings)
+
+
+def set_lora(
+    model: nn.Module | Engine | Lowered, adapter: Adapters, strength: Strengths = 1.0, *, alpha: Alphas = None
+) -> None:
+    """Replaces the LoRA adapters of a model from ``compile_blocks``, an ``Engine`` or a ``Lowered``.
+
+    The arguments are those of ``Engine.set_lora``. If this raises, the earlier adapters stay in effect. Blocks
+    take any rank up to 1024, and also changes to biases and norms. See docs/lora.md.
+    """
+    if isinstance(model, Engine | Lowered):
+        model.set_lora(adapter, strength, alpha=alpha)
+    elif (state := BlockModel.of(model)) is None:
+        raise InputError(
+            f"this {type(model).__name__} is not a model that compile_blocks returned, an Engine or a Lowered. "
+            "Pass one of those, such as pipe.transformer after compile_blocks."
+        )
+    else:
+        with state.router.lock:
+            state.lora.set(model, Given(adapter, strength, alpha))
 
 
 def export_onnx(

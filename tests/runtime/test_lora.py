@@ -138,7 +138,7 @@ def test_a_file_of_diffusers_with_no_alpha_has_the_strength_that_diffusers_gives
     state = {f"{name}.lora_A.weight": torch.randn(2, width), f"{name}.lora_B.weight": torch.randn(width, 2)}
     diffusers.FluxPipeline.save_lora_weights(tmp_path, transformer_lora_layers=state)
     model.load_lora_adapter(tmp_path, weight_name="pytorch_lora_weights.safetensors", adapter_name="it")
-    (pair,) = reading.read(tmp_path, None, [name]).values()
+    (pair,) = reading.read(tmp_path, None, [name])[0].values()
     assert pair.scale == model.get_submodule(name).scaling["it"]
 
 
@@ -231,6 +231,7 @@ PAIR = {f"{Q}.lora_A.weight": torch.ones(2, 64), f"{Q}.lora_B.weight": torch.one
         (PAIR | {f"{Q}.lora_A.weight": torch.full((2, 64), torch.nan)}, "q_proj: .* NaN"),
         (PAIR | {f"{Q}.dora_scale": torch.ones(64)}, "dora_scale: neither a LoRA matrix nor"),
         (PAIR | {f"{Q}.lora_B.bias": torch.ones(64)}, "is a bias"),
+        (PAIR | {"model.norm.diff": torch.ones(64)}, r"model\.norm\.diff: .* trtquant\.compile_blocks"),
         (PAIR | {f"{Q}.lora_A.other.weight": torch.ones(2, 64)}, "a second adapter's"),
         ({f"{Q}.lora_A.weight": torch.ones(2, 64)}, "its up matrix is missing"),
         ({}, "no LoRA matrix"),

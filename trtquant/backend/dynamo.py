@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.hooks import Hooks
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx.experimental import _config as shape_config
 
 from trtquant.core.locking import one_at_a_time
@@ -35,12 +35,31 @@ _SETTINGS = {
     "accumulated_recompile_limit": TRACE_LIMIT,
     "record_runtime_overhead": False,
 }
+_DYNAMIC = "trtquant_dynamic"
+_DYNAMIC_SOURCES = ",".join(f".*{_DYNAMIC}{axis}_.*:{axis}" for axis in (0, 1))
+
+
+def dynamic_name(name: str, axis: int) -> str:
+    """A name under which a module's integer, or axis 0 or 1 of its buffer, is traced as dynamic.
+
+    Dynamo ignores ``mark_dynamic`` on a buffer, and a mark would not survive ``.half()`` anyway.
+    """
+    return f"{_DYNAMIC}{axis}_{name}"
+
+
+def has_dynamic_name(placeholder: Node) -> bool:
+    return _DYNAMIC in placeholder.name
 
 
 class _Converter(convert_frame.ConvertFrameAssert):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # With duck shapes, two sizes that happen to be equal in the first call would have to stay equal.
-        with one_at_a_time(), torch._dynamo.config.patch(_SETTINGS), shape_config.patch(use_duck_shape=False):
+        with (
+            one_at_a_time(),
+            torch._dynamo.config.patch(_SETTINGS),
+            torch.compiler.config.patch(dynamic_sources=_DYNAMIC_SOURCES),
+            shape_config.patch(use_duck_shape=False),
+        ):
             return super().__call__(*args, **kwargs)
 
 

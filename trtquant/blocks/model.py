@@ -12,6 +12,7 @@ from trtquant.backend import builder
 from trtquant.blocks import finding, rehearsal
 from trtquant.blocks.cache import PlanCache
 from trtquant.blocks.generic import make_generic
+from trtquant.blocks.lora import Given, Lora
 from trtquant.blocks.placement import Placement
 from trtquant.blocks.plans import Plans
 from trtquant.blocks.routing import Router
@@ -55,11 +56,17 @@ class BlockModel:
     notes: tuple[str, ...]
     router: Router
     placement: Placement
+    lora: Lora
 
     @staticmethod
     def of(model: object) -> "BlockModel | None":
         state: BlockModel | None = vars(model).get(copying.BLOCKS) if isinstance(model, nn.Module) else None
         return state
+
+    @property
+    def adapters(self) -> Given | None:
+        """What was passed to ``set_lora``, or None if no adapter is set."""
+        return self.lora.given
 
     def refuse_other_options(self, options: Options) -> None:
         """For a call that takes this model with options, which may only repeat those that it was made with."""
@@ -99,12 +106,16 @@ def compile_blocks(
     router = Router(Backend(plans, settings.fallback, settings.verify))
     weakref.finalize(router, plans.close).atexit = False
     Placement.check(settings.offload)
+    lora = Lora(fast, list(names), options)
     if example is not None:
         rehearsal.rehearse(fast, names, router, example)
+        if options.lora_rank is not None:
+            rehearsal.rehearse(lora.with_zeros(fast), names, router, example)
+    lora.guard(fast)
     placement = Placement(blocks, settings.offload)
     router.attach(blocks, placement)
     fast.register_forward_pre_hook(torch.compiler.disable(lambda *_: placement.new_pass()))
     vars(fast)[copying.BLOCKS] = BlockModel(
-        source, options, blocks, prepared.layers, prepared.notes, router, placement
+        source, options, blocks, prepared.layers, prepared.notes, router, placement, lora
     )
     return fast

@@ -86,8 +86,11 @@ class PlacedBlock:
             and (self.cargo is None or (not self._is_outdated and self.cargo.is_current()))
         )
 
-    def update(self) -> bool:
-        """Follows a change to the block's tensors. False means that they no longer fit the schedule."""
+    def update(self, take: Callable[[int], bool]) -> bool:
+        """Follows a change to the block's tensors. False means that they no longer fit the schedule.
+
+        A block that stays on the device may grow, if it can ``take`` the bytes from the rest of the budget.
+        """
         with weights.plain_mode():
             for weight in self.weights:
                 if not weight.host_version.are_same():
@@ -96,8 +99,11 @@ class PlacedBlock:
             self.weights = weights.weights_of(self.module, known)
             for weight in self.weights:
                 weight.must_stay |= weights.is_on_gpu(weight.host, self.device)
-            if sum(weight.nbytes for weight in self.weights if not weight.must_stay) > self._room:
-                return False
+            growth = sum(weight.nbytes for weight in self.weights if not weight.must_stay) - self._room
+            if growth > 0:
+                if self._conveyor is not None or not take(growth):
+                    return False
+                self._room += growth
             self.arrange()
         return True
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import numbers
 import threading
 import weakref
@@ -94,6 +95,8 @@ class Placement:
         self._conveyor: Conveyor | None = None
         self._plan: _Plan | None = None
         self._reserve, self._has_announced = 0, False
+        self._spare = 0.0
+        """The bytes of the budget that the schedule leaves, for blocks that grow, as they do with an adapter."""
         apply = _apply_for(weakref.ref(self))
         for module in self._modules:
             vars(module)["_apply"] = MethodType(apply, module)
@@ -125,7 +128,7 @@ class Placement:
             if (block := self._placed.get(module := self._blocks[name])) is None:
                 return
             if not block.depth:
-                if not block.is_current() and not block.update():
+                if not block.is_current() and not block.update(self._take):
                     del block  # It holds the slots, which are about to be freed.
                     self._start(device)
                     block = self._placed[module]
@@ -183,6 +186,10 @@ class Placement:
     def notes(self) -> list[str]:
         """Where the latest schedule put the weights."""
         return [] if self._plan is None else [self._plan.note()]
+
+    def _take(self, nbytes: int) -> bool:
+        self._spare -= nbytes
+        return self._spare >= 0
 
     def _bring(self, name: str, block: PlacedBlock, conveyor: Conveyor) -> None:
         if block.module in self._order.ran:
@@ -255,7 +262,9 @@ class Placement:
             budget = max(available - max(reserve_for(total), self._reserve), least_budget(sizes, fixed))
         else:
             budget = self._offload if is_chosen else fixed + sum(sizes)
-        return _Plan(sizes, fixed, schedule(sizes, budget, fixed), available)
+        chosen = schedule(sizes, budget, fixed)
+        self._spare = math.inf if self._offload is False else budget - chosen.gpu_bytes
+        return _Plan(sizes, fixed, chosen, available)
 
     def _restore(self) -> None:
         for block in self._placed.values():

@@ -116,4 +116,5 @@ def _notes(
     if any(plan.entry is None for plan in plans):
         yield f"The installed TensorRT cannot build for {model.options.gpu}, so the blocks are only simulated."
     yield from (note for plan in plans for note in plan.report.notes)
+    yield from model.lora.notes
     yield from model.placement.notes()

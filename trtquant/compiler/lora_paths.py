@@ -1,8 +1,9 @@
 """Adds a low-rank branch beside each layer of a prepared model, so that the engine takes LoRA adapters."""
 
 import dataclasses
+import functools
 import re
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +13,47 @@ from trtquant import families
 from trtquant.core.errors import InputError
 from trtquant.core.options import Options, matches
 from trtquant.core.wording import spelled
-from trtquant.families.diffusion import Denoiser
+from trtquant.families.diffusion import Denoiser, by_layer
 from trtquant.families.family import unwrapped
-from trtquant.manifest.lora_inputs import LoraInputs, LoraPair
+from trtquant.manifest.lora_inputs import LoraInputs, LoraPair, Route
 from trtquant.manifest.signature import Signature
-from trtquant.ops.modules import float_type
+from trtquant.ops.modules import float_type, subclass
 from trtquant.readers.results import is_conv1d
+
+
+class Supplier(Protocol):
+    def matrices(self, layer: nn.Module) -> tuple[Tensor, Tensor]:
+        """The layer's ``down`` and ``up``, for a call that is under way."""
+
+
+def attach(layer: nn.Module, supplier: Supplier) -> None:
+    """Gives the layer a subclass whose call adds the branch.
+
+    As in PEFT, the branch lies around the layer's hooks, so it reads the input before any quantizer does.
+    """
+    vars(layer)["_trtquant_lora"] = supplier
+    cls: Any = type(layer)
+    object.__setattr__(layer, "__class__", _with_branch(cls))
+
+
+def detach(layer: nn.Module) -> None:
+    object.__setattr__(layer, "__class__", type(layer).__base__)
+    del vars(layer)["_trtquant_lora"]
+
+
+@functools.cache
+def _with_branch(base: Any) -> type:
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+        y: Tensor = base.__call__(self, *args, **kwargs)
+        parts = args[0] if args else next(iter(kwargs.values())), *self._trtquant_lora.matrices(self)
+        x, down, up = (p if (p.dtype, p.device) == (y.dtype, y.device) else p.to(y) for p in parts)
+        # A no-op layer. Without it, the builder merges the two matmuls that read x, and copies the weight.
+        x = functional.leaky_relu(x, 1.0)
+        if not isinstance(self, nn.Conv2d):
+            return y + functional.linear(functional.linear(x, down), up)
+        return y + functional.conv2d(self._conv_forward(x, down, None), up[..., None, None])
+
+    return subclass(base, {"__call__": call})
 
 
 class Attached:
@@ -30,13 +66,13 @@ class Attached:
         assert options.lora_rank is not None
         self.model, self.rank, self.paths = model, options.lora_rank, dict[str, _Path]()
         for index, (name, layer) in enumerate(layers_of(model, options).items()):
-            outputs, *inputs = _weight_shape(layer)
+            outputs, *inputs = weight_shape(layer)
             buffers = LoraPair(f"trtquant_lora_down{index}", f"trtquant_lora_up{index}")
-            device = next(x.device for x in (*layer.parameters(), *layer.buffers()))
-            zero = torch.zeros((), dtype=float_type(layer), device=device)
+            zero = torch.zeros((), dtype=float_type(layer), device=device_of(layer))
             model.register_buffer(buffers.down, zero.repeat(self.rank, *inputs), persistent=False)
             model.register_buffer(buffers.up, zero.repeat(outputs, self.rank), persistent=False)
-            self.paths[name] = _Path(model, layer, buffers)
+            self.paths[name] = _Path(model, buffers)
+            attach(layer, self.paths[name])
 
     def buffers(self) -> dict[str, str]:
         """The buffers to turn into inputs, by a path that no argument can have. Unused layers have none."""
@@ -60,9 +96,7 @@ class Attached:
             for name in self.paths
             if _path(name, "A") in paths
         }
-        family = families.of(self.model)
-        routes = family.layer_routes(unwrapped(self.model)) if isinstance(family, Denoiser) else {}
-        routes = {name: to for name, to in routes.items() if set(to.parts) <= layers.keys()}
+        routes = {name: to for name, to in routes_of(self.model)[0].items() if set(to.parts) <= layers.keys()}
         return dataclasses.replace(signature, paths=paths, lora=LoraInputs(self.rank, layers, routes))
 
 
@@ -72,36 +106,40 @@ def _path(layer: str, role: str) -> str:
 
 @dataclasses.dataclass(eq=False)
 class _Path:
-    """One layer's branch, as a pair of hooks. Like PEFT, it reads the input before any quantizer does."""
+    """Supplies one layer's matrices from the model's buffers."""
 
     root: nn.Module
-    layer: Any
     buffers: LoraPair
     was_called: bool = False
 
-    def __post_init__(self) -> None:
-        self._inputs: list[Tensor] = []
-        self.layer.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True)
-        self.layer.register_forward_hook(self._after)
-
-    def _before(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._inputs.append(next(iter((*args, *kwargs.values()))))
-
-    def _after(self, layer: Any, args: object, y: Tensor) -> Tensor:
+    def matrices(self, layer: nn.Module) -> tuple[Tensor, Tensor]:
         self.was_called = True
-        parts = self._inputs.pop(), getattr(self.root, self.buffers.down), getattr(self.root, self.buffers.up)
-        x, down, up = (part if part.dtype == y.dtype else part.to(y.dtype) for part in parts)
-        # A no-op layer. Without it, the builder merges the two matmuls that read x, and copies the weight.
-        x = functional.leaky_relu(x, 1.0)
-        if not isinstance(layer, nn.Conv2d):
-            return y + functional.linear(functional.linear(x, down), up)
-        return y + functional.conv2d(layer._conv_forward(x, down, None), up[..., None, None])
+        return getattr(self.root, self.buffers.down), getattr(self.root, self.buffers.up)
+
+
+def routes_of(model: nn.Module) -> tuple[dict[str, Route], dict[str, Route]]:
+    """The routes from the original names of a model's layers, and from those of its parameters."""
+    if not isinstance(family := families.of(model), Denoiser):
+        return {}, {}
+    routes = family.routes(family.original_keys(unwrapped(model)), unwrapped(model).config)
+    layers = by_layer(routes)
+    biases = {f"{name}.bias": Route([f"{p}.bias" for p in to.parts], to.order) for name, to in layers.items()}
+    return layers, biases | routes
+
+
+def own_name(name: str) -> str:
+    """A layer's or a parameter's name without PEFT's wrapper."""
+    return re.sub(r"(^|\.)base_layer\b", "", name)
+
+
+def device_of(layer: nn.Module) -> torch.device:
+    return next(x.device for x in (*layer.parameters(), *layer.buffers()))
 
 
 def layers_of(model: nn.Module, options: Options) -> dict[str, nn.Module]:
     """The layers that take adapters, by their names without PEFT's wrappers. PEFT's matrices take none."""
     layers = {
-        re.sub(r"(^|\.)base_layer\b", "", name): layer
+        own_name(name): layer
         for name, layer in unwrapped(model).named_modules()
         if _takes_adapter(layer) and not re.search(r"(^|\.)lora_[AB]\.", name)
     }
@@ -122,7 +160,7 @@ def _takes_adapter(layer: nn.Module) -> bool:
     )
 
 
-def _weight_shape(layer: Any) -> tuple[int, ...]:
+def weight_shape(layer: Any) -> tuple[int, ...]:
     if isinstance(layer, nn.Conv2d):
         return layer.out_channels, layer.in_channels, *layer.kernel_size
     return (layer.out_features, layer.in_features) if isinstance(layer, nn.Linear) else (layer.nf, layer.nx)

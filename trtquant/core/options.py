@@ -104,7 +104,7 @@ class Options(BaseModel):
             needed = "is only for requantize and quantize_embeddings{}. Add one, or leave it out."
             options.refuse(["max_weight_error"], needed.format(""))
             options.refuse(["include", "exclude"], needed.format(", or the command line's --quantize"))
-        if options.lora_rank is None:
+        if options.lora_rank is None and call != "compile_blocks":
             options.refuse(["lora_layers"], f"is only for {spelled('lora_rank')}. Add that.")
         if options.target is not None:
             options.gpu  # noqa: B018  It refuses a format that the target lacks.

@@ -47,7 +47,7 @@ class Denoiser(Family):
 
     @abstractmethod
     def original_keys(self, model: Any) -> Iterable[str]:
-        """The original keys of every layer that a LoRA can adapt. The model may lack some of them."""
+        """The original keys of the weights and norms that a LoRA can change. The model may lack some."""
 
     @abstractmethod
     def _converted(self, converters: Any, tensors: dict[str, Tensor], config: Any) -> Any:
@@ -76,10 +76,6 @@ class Denoiser(Family):
             key: Route(found, _runs(torch.cat([converted[target] for target in found]) % _KEY_STRIDE))
             for key, found in targets.items()
         }
-
-    def layer_routes(self, model: Any) -> dict[str, Route]:
-        """The route of each layer, for LoRA files that use the original names."""
-        return by_layer(self.routes(self.original_keys(model), model.config))
 
 
 def by_layer(routes: Mapping[str, Route]) -> dict[str, Route]:

@@ -68,9 +68,12 @@ class Wan(Denoiser):
         layers = ["patch_embedding", "time_projection.1", "head.head", "img_emb.proj.1", "img_emb.proj.3"]
         layers += [f"{kind}_embedding.{i}" for kind in ("time", "text") for i in (0, 2)]
         inner = [f"{kind}_attn.{name}" for kind in ("self", "cross") for name in "qkvo"]
-        inner += ["cross_attn.k_img", "cross_attn.v_img", "ffn.0", "ffn.2"]
+        inner += ["cross_attn.k_img", "cross_attn.v_img", "ffn.0", "ffn.2", "norm3", "cross_attn.norm_k_img"]
+        inner += [f"{kind}_attn.norm_{name}" for kind in ("self", "cross") for name in "qk"]
+        layers += ["img_emb.proj.0", "img_emb.proj.4"]
         layers += [f"blocks.{i}.{name}" for i in range(model.config.num_layers) for name in inner]
-        return (f"{layer}.weight" for layer in layers)
+        owners = ["head", *(f"blocks.{i}" for i in range(model.config.num_layers))]
+        return [*(f"{layer}.weight" for layer in layers), *(f"{owner}.modulation" for owner in owners)]
 
     def _converted(self, converters: Any, tensors: dict[str, Tensor], config: Any) -> Any:
         return converters.convert_wan_transformer_to_diffusers(tensors)

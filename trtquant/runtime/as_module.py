@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 from trtquant.core.errors import InputError, blaming_input, refusing, require
 from trtquant.manifest.provenance import Origin, model_class
 from trtquant.manifest.signature import Binding, Signature, parameter_of
+from trtquant.runtime.lora.packing import refuse_scale
 
 Run = Callable[..., Any]
 _REBUILD = "Install the version that the engine was built with, or build it again."
@@ -90,8 +91,7 @@ class _LenientCall:
         if name in self.built_with:
             return False
         if name.endswith("attention_kwargs") and isinstance(value, Mapping) and value.keys() == {"scale"}:
-            if value["scale"] != 1:
-                raise InputError(f"{name} sets a LoRA scale. Give it to the engine's set_lora as strength=.")
+            refuse_scale(name, value)
             return True
         if name == "attention_mask" and isinstance(value, Tensor):
             return not value.is_floating_point() and bool(value.all())

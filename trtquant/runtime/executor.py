@@ -92,6 +92,7 @@ class Executor:
         self.device, self._context, self._signature, self._capture = device, context, signature, capture
         self._dtypes = {b.name: getattr(torch, b.dtype) for b in signature.outputs}
         self._static = {b.name: tuple(b.max_shape) for b in signature.inputs if b.min_shape == b.max_shape}
+        self._varying = [b.name for b in signature.inputs if b.name not in self._static]
         self._names = dict.fromkeys([*(binding.name for binding in signature.inputs), *signature.operands])
         self._streams = torch.get_device_module(device)
         self._stream = self._streams.Stream(device)
@@ -103,8 +104,8 @@ class Executor:
     def __call__(self, inputs: Mapping[str, Tensor], fixed: Mapping[str, Tensor] = {}) -> Tensors:
         """Returns the outputs other than the KV cache, which is written in place.
 
-        Inputs of a fixed shape that are known to be contiguous and on the device may be passed in ``fixed``,
-        which costs less. A block passes its weights there.
+        Inputs that are known to be contiguous and on the device, and that outlive the call's work, may be
+        passed in ``fixed``, which costs less. A block passes its weights and its LoRA matrices there.
         """
         if self._capture is not None or not buffers.are_aligned(fixed.values()):
             inputs, fixed = {**inputs, **fixed}, {}
@@ -116,7 +117,7 @@ class Executor:
             staged = {name: buffers.bindable(x, self.device) for name, x in given.items()}
             held: list[Tensor] = []  # Memory that must not be freed before the caller's stream has waited.
             try:
-                layout = self._layout_for(staged)
+                layout = self._layout_for(staged | {n: fixed[n] for n in self._varying if n in fixed})
                 outputs = self._new_outputs(layout)
                 if self._capture is None:
                     self._context.bind_all(fixed)

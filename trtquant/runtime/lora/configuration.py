@@ -15,7 +15,7 @@ OWN_DIRECTORY = f"Put the file in a directory of its own, with the {NAME} that w
 
 _DENOISERS = ("transformer.", "unet.")
 _VARIANTS = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "arrow_config"),
+    *("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "arrow_config"),
     *("kasa_config", "layer_replication", "target_parameters", "trainable_token_indices"),
 )
 # Every other value of init_lora_weights also changes the base weights, which an engine cannot do.

@@ -1,10 +1,10 @@
-"""Packs adapters into the engine's LoRA inputs. Stacked adapters are concatenated along the rank axis."""
+"""Packs adapters into the tensors that engines take. Stacked adapters are concatenated along the rank axis."""
 
 import math
 import numbers
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,49 +12,134 @@ from torch import Tensor
 
 from trtquant.core.errors import InputError, about
 from trtquant.core.wording import some, spelled
-from trtquant.manifest.lora_inputs import LoraInputs, Route
+from trtquant.manifest.lora_inputs import Route
 from trtquant.manifest.signature import Signature
-from trtquant.runtime.lora.reading import Adapter, Pair, read
+from trtquant.runtime.lora import matching
+from trtquant.runtime.lora.matching import Shape
+from trtquant.runtime.lora.reading import Adapter, Difference, Pair, read
 
-_PREFIXES = (
-    *("", "base_model.model.", "transformer.", "unet.", "diffusion_model.", "model.diffusion_model."),
-    *("transformer.base_model.model.", "unet.base_model.model."),
-    *("lora_unet_", "lora_transformer_", "lycoris_"),
-)
-"""What the training tools put before a layer's name in an adapter's keys."""
+Adapters = Adapter | Sequence[Adapter] | None
+Strengths = float | Sequence[float]
+Alphas = float | Sequence[float | None] | None
+Matrices = tuple[Tensor, Tensor]
+"""A layer's ``down`` and ``up``. The scale is folded into ``up``."""
 
 
-def packed(
-    signature: Signature,
-    given: Adapter | Sequence[Adapter] | None,
-    strength: float | Sequence[float],
-    alpha: float | Sequence[float | None] | None,
-) -> dict[str, Tensor]:
-    """The tensor for each LoRA input, by name. Unused ranks are zero, and the scale is folded into ``up``."""
-    lora = signature.lora
+@dataclass(frozen=True)
+class Slots:
+    """What adapters can change in a model."""
+
+    shapes: Mapping[str, Shape]
+    """The shape of the weight of each layer that takes matrices."""
+    dtypes: Mapping[str, torch.dtype]
+    routes: Mapping[str, Route]
+    """For the layers' original names."""
+    rank: int
+    parameters: Mapping[str, Shape | None] | None = None
+    """None for an engine of the whole model, in which they are constants. A packed weight's shape is None."""
+    parameter_routes: Mapping[str, Route] = field(default_factory=dict)
+
+
+@dataclass
+class Stack:
+    """The sum of some adapters, at their strengths."""
+
+    slots: Slots
+    pairs: dict[str, list[Matrices]] = field(default_factory=dict)
+    differences: dict[str, Tensor] = field(default_factory=dict)
+    """What to add to each parameter, in float32."""
+    _known_zeros: dict[object, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, slots: Slots, given: Adapters, strength: Strengths, alpha: Alphas) -> "Stack":
+        adapters = [] if given is None else _as_list(given, 1)
+        strengths, alphas = _as_list(strength, len(adapters)), _as_list(alpha, len(adapters))
+        if len(strengths) != len(adapters) or not all(map(_is_number, strengths)):
+            raise InputError(f"strength is {strength!r:.60}. Give a number, or one for each adapter.")
+        if len(alphas) != len(adapters) or not all(x is None or _is_number(x) for x in alphas):
+            raise InputError(f"alpha is {alpha!r:.60}. Give a number, or a number or None for each adapter.")
+        stack = cls(slots)
+        for adapter, factor, given_alpha in zip(adapters, strengths, alphas, strict=True):
+            pairs, differences = read(adapter, given_alpha, slots.shapes)
+            with nullcontext() if isinstance(adapter, Mapping) else about(adapter):
+                stack._add_differences(differences, float(factor))
+                for layer, pair in matching.by_layer(pairs, slots.shapes, slots.routes):
+                    with about(layer or "the top level"):
+                        stack._add_pair(layer, pair, float(factor))
+        return stack
+
+    def rank(self, layer: str) -> int:
+        return sum(len(down) for down, _ in self.pairs.get(layer, ()))
+
+    def matrices(self, layer: str, rank: int) -> Matrices:
+        """New tensor objects on the CPU, padded with zeros. Layers that have only zeros share their memory."""
+        (outputs, *inputs), spare = self.slots.shapes[layer], rank - self.rank(layer)
+        dtype = self.slots.dtypes[layer]
+        down, up = self._zeros((spare, *inputs), dtype), self._zeros((outputs, spare), dtype)
+        if layer not in self.pairs:
+            return down, up
+        downs, ups = zip(*self.pairs[layer], (down, up), strict=True)
+        return torch.cat(downs).contiguous(), torch.cat(ups, 1)
+
+    def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if (shape, dtype) not in self._known_zeros:
+            self._known_zeros[shape, dtype] = torch.zeros(shape, dtype=dtype, device="cpu")
+        return self._known_zeros[shape, dtype].detach()
+
+    def _add_pair(self, layer: str, pair: Pair, strength: float) -> None:
+        slots, earlier = self.slots, self.rank(layer)
+        if (rank := earlier + len(pair.down)) > slots.rank:
+            what = f"the adapters' ranks add up to {rank}" if earlier else f"the adapter has rank {rank}"
+            if slots.parameters is not None:
+                raise InputError(f"{what}, and the limit is {slots.rank}. Use fewer or smaller adapters.")
+            advice = f"Build again with a larger {spelled('lora_rank')}."
+            raise InputError(f"{what}, but the engine was built for {slots.rank}. {advice}")
+        down = finite(pair.down.reshape(-1, *slots.shapes[layer][1:]).cpu(), slots.dtypes[layer])
+        up = finite(pair.up.cpu().float() * (pair.scale * strength), slots.dtypes[layer])
+        self.pairs.setdefault(layer, []).append((down, up))
+
+    def _add_differences(self, differences: Sequence[Difference], strength: float) -> None:
+        if not differences:
+            return
+        if (shapes := self.slots.parameters) is None:
+            raise InputError(
+                f"{some([difference.key for difference in differences], 3)}: this is a bias, a norm or another "
+                "parameter that an engine of the whole model holds as a constant. Use trtquant.compile_blocks, "
+                "whose engines take them as inputs, or pass a state dict without those keys."
+            )
+        for name, values in matching.by_parameter(differences, shapes, self.slots.parameter_routes):
+            self.differences[name] = self.differences.get(name, 0) + values.cpu().float() * strength
+
+
+def packed(signature: Signature, given: Adapters, strength: Strengths, alpha: Alphas) -> dict[str, Tensor]:
+    """The tensor for each LoRA input of an engine of the whole model, by name."""
+    lora, bindings = signature.lora, {binding.name: binding for binding in signature.inputs}
     assert lora is not None
-    adapters = [] if given is None else _as_list(given, 1)
-    strengths, alphas = _as_list(strength, len(adapters)), _as_list(alpha, len(adapters))
-    if len(strengths) != len(adapters) or not all(map(_is_number, strengths)):
-        raise InputError(f"strength is {strength!r:.60}. Give a number, or one for each adapter.")
-    if len(alphas) != len(adapters) or not all(x is None or _is_number(x) for x in alphas):
-        raise InputError(f"alpha is {alpha!r:.60}. Give a number, or a number or None for each adapter.")
-    names = lora.names
-    bindings = (binding for binding in signature.inputs if binding.name in names)
-    matrices = {b.name: torch.zeros(b.max_shape, dtype=getattr(torch, b.dtype)) for b in bindings}
-    shapes = {name: [len(matrices[s.up]), *matrices[s.down].shape[1:]] for name, s in lora.layers.items()}
-    used = Counter[str]()
-    for adapter, factor, given_alpha in zip(adapters, strengths, alphas, strict=True):
-        pairs = read(adapter, given_alpha, lora.layers)
-        with nullcontext() if isinstance(adapter, Mapping) else about(adapter):
-            for layer, pair in _by_layer(lora, shapes, pairs):
-                inputs, ranks = lora.layers[layer], slice(used[layer], used[layer] + len(pair.down))
-                used[layer] = ranks.stop
-                with about(layer or "the top level"):
-                    _check_rank(ranks.start, ranks.stop, lora.rank)
-                    _copy_into(matrices[inputs.down][ranks], pair.down.float())
-                    _copy_into(matrices[inputs.up][:, ranks], pair.up.float() * (pair.scale * float(factor)))
-    return matrices
+    shapes, dtypes = {}, {}
+    for layer, inputs in lora.layers.items():
+        shapes[layer] = [bindings[inputs.up].max_shape[0], *bindings[inputs.down].max_shape[1:]]
+        dtypes[layer] = getattr(torch, bindings[inputs.down].dtype)
+    stack = Stack.of(Slots(shapes, dtypes, lora.routes, lora.rank), given, strength, alpha)
+    return {
+        name: matrix
+        for layer, inputs in lora.layers.items()
+        for name, matrix in zip((inputs.down, inputs.up), stack.matrices(layer, lora.rank), strict=True)
+    }
+
+
+def finite(values: Tensor, dtype: torch.dtype) -> Tensor:
+    if not (values := values.to(dtype)).isfinite().all():
+        raise InputError(
+            f"its values, times alpha and the strength, are NaN or too large for {dtype}. "
+            "Use an undamaged adapter, or a lower strength."
+        )
+    return values
+
+
+def refuse_scale(name: str, value: object) -> None:
+    """For an argument of a diffusers model. The scale that it may hold reaches only PEFT's layers."""
+    if name.endswith("attention_kwargs") and isinstance(value, Mapping) and value.get("scale", 1) != 1:
+        raise InputError(f"{name} sets a LoRA scale. Give it to set_lora as strength=.")
 
 
 def _as_list(value: object, repeats: int) -> list[Any]:
@@ -63,61 +148,3 @@ def _as_list(value: object, repeats: int) -> list[Any]:
 
 def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and math.isfinite(value)
-
-
-def _by_layer(
-    lora: LoraInputs, shapes: Mapping[str, list[int]], pairs: Mapping[str, Pair]
-) -> Iterator[tuple[str, Pair]]:
-    """Yields each pair of matrices with the name of the engine's layer that it is for.
-
-    An adapter may be for a combined layer, such as qkv, that the model has as separate layers. These share
-    the down matrix, and each takes its own rows of the up matrix.
-    """
-    routes = lora.routes | {name: Route([name]) for name in lora.layers}
-    # kohya's scripts write underscores for the dots in a layer's name.
-    routes = {name.replace(".", "_"): route for name, route in routes.items()} | routes
-    found = {name: route for name in pairs if (route := _route_of(name, routes))}
-    if unmatched := [name for name in pairs if name not in found]:
-        raise InputError(
-            f"{some(unmatched, 3)}: the engine has no such layer that takes an adapter. Check that the "
-            f"adapter is for this model, and that {spelled('lora_layers')} did not leave the layer out."
-        )
-    for name, route in found.items():
-        pair, parts = pairs[name], [shapes[part] for part in route.parts]
-        heights, given = [shape[0] for shape in parts], [len(pair.up), *pair.down.shape[1:]]
-        if _squeezed(given) != _squeezed(wanted := [sum(heights), *parts[0][1:]]):
-            raise InputError(
-                f"{name}: the adapter is for a weight of {given}, but the model's is {wanted}. "
-                "Check that the adapter is for this model."
-            )
-        up = pair.up
-        if route.order:
-            up = up.unflatten(0, (len(route.order), -1))[route.order].flatten(0, 1)
-        for part, rows in zip(route.parts, up.split(heights), strict=True):
-            yield part, Pair(pair.down, rows, pair.scale)
-
-
-def _route_of(name: str, routes: Mapping[str, Route]) -> Route | None:
-    rests = (f"{name}.".removeprefix(prefix)[:-1] for prefix in _PREFIXES)
-    return next((routes[rest] for rest in rests if rest in routes), None)
-
-
-def _squeezed(shape: list[int]) -> list[int]:
-    """Drops a 1x1 kernel, because such a convolution is a linear layer in other versions of a model."""
-    return shape[:2] if math.prod(shape[2:]) == 1 else shape
-
-
-def _check_rank(start: int, stop: int, limit: int) -> None:
-    if stop > limit:
-        what = f"the adapters' ranks add up to {stop}" if start else f"the adapter has rank {stop}"
-        raise InputError(
-            f"{what}, but the engine was built for {limit}. Build again with a larger {spelled('lora_rank')}."
-        )
-
-
-def _copy_into(destination: Tensor, values: Tensor) -> None:
-    if not destination.copy_(values.reshape(destination.shape)).isfinite().all():
-        raise InputError(
-            f"its values, times alpha and the strength, are NaN or too large for {destination.dtype}. "
-            "Use an undamaged adapter, or a lower strength."
-        )

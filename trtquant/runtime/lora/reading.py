@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import Tensor
@@ -29,6 +29,12 @@ _ALPHA_DEFAULTS_TO_RANK = re.compile(
     r"(transformer|unet|(model\.)?diffusion_model)\.(?!base_model\.)|lora_|lycoris_"
 )
 """The key prefixes of diffusers, ComfyUI and kohya. Their loaders use the rank where alpha is missing."""
+_DIFFERENCES = {
+    **dict.fromkeys(("diff", "w_norm"), ("", ".scale", ".weight")),
+    **dict.fromkeys(("diff_b", "b_norm"), (".bias",)),
+    "diff_m": (".modulation",),
+}
+"""For each last part of a key that is added to a whole parameter, what that parameter's name may end in."""
 _PEFT_MATRIX = re.compile(r"(^|\.)lora_[AB](\.|$)")
 
 
@@ -41,14 +47,27 @@ class Pair:
     scale: float
 
 
-def read(adapter: Adapter, alpha: float | None, model_layers: Collection[str]) -> dict[str, Pair]:
-    """Returns the adapter's matrices, by the names that the adapter uses for the layers.
+@dataclass(frozen=True)
+class Difference:
+    """A change to all of one parameter, whose name is ``owner`` followed by one of ``ends``."""
+
+    key: str
+    owner: str
+    ends: tuple[str, ...]
+    values: Tensor
+
+
+Contents = tuple[dict[str, Pair], list[Difference]]
+
+
+def read(adapter: Adapter, alpha: float | None, model_layers: Collection[str]) -> Contents:
+    """Returns the adapter's matrices, by the names that it uses for the layers, and its differences.
 
     ``alpha`` applies if the adapter stores none. ``model_layers`` are the model's own layer names, which can
     look like a format's prefix: GPT-2's start with ``transformer``, as the keys of diffusers do.
     """
     if isinstance(adapter, Mapping):
-        return _pairs(adapter, None, None, alpha, model_layers)
+        return _contents(adapter, None, None, alpha, model_layers)
     if not isinstance(adapter, str | os.PathLike) or not str(adapter) or "\0" in str(adapter):
         raise InputError(f"the adapter is {adapter!r:.60}. Pass a path or a state dict, or None to clear.")
     path = expanded(adapter)
@@ -59,18 +78,18 @@ def read(adapter: Adapter, alpha: float | None, model_layers: Collection[str]) -
         config_file = checkpoint.directory / configuration.NAME
         if config is None and config_file.is_file() and configuration.is_for(checkpoint.path):
             config = configuration.read(config_file)
-        return _pairs(checkpoint.tensors, config, config_file, alpha, model_layers)
+        return _contents(checkpoint.tensors, config, config_file, alpha, model_layers)
 
 
-def _pairs(
+def _contents(
     tensors: Mapping[str, Tensor],
     config: configuration.Config | None,
     config_file: Path | None,
     alpha: float | None,
     model_layers: Collection[str],
-) -> dict[str, Pair]:
+) -> Contents:
     """Finds each layer's scale. ``config_file`` is where adapter_config.json would be, if there is a file."""
-    layers, pairs = _by_layer(tensors, model_layers), {}
+    (layers, differences), pairs = _sorted(tensors, model_layers), {}
     scale: float | None
     has_alphas = any("alpha" in found for found in layers.values())
     has_peft_keys = any(map(_PEFT_MATRIX.search, tensors))
@@ -96,7 +115,10 @@ def _pairs(
         if scale is None:
             raise _no_alpha(config_file, is_read=config is not None)
         pairs[layer] = Pair(down, up, scale)
-    return pairs
+        if "bias" in found:
+            bias = _difference(f"{layer}.lora_B.bias", layer, (".bias",), found["bias"])
+            differences.append(replace(bias, values=bias.values.float() * scale))
+    return pairs, differences
 
 
 def _no_alpha(config_file: Path | None, *, is_read: bool) -> InputError:
@@ -113,21 +135,28 @@ def _no_alpha(config_file: Path | None, *, is_read: bool) -> InputError:
     )
 
 
-def _by_layer(tensors: Mapping[str, Tensor], model_layers: Collection[str]) -> dict[str, dict[str, Tensor]]:
+def _sorted(
+    tensors: Mapping[str, Tensor], model_layers: Collection[str]
+) -> tuple[dict[str, dict[str, Tensor]], list[Difference]]:
+    """Each layer's tensors by their roles, and the differences that are not all zeros."""
     if not all(isinstance(key, str) and isinstance(x, Tensor) for key, x in tensors.items()):
         raise InputError("the state dict must map names to tensors. Remove its other entries.")
     has_text_encoder = any(map(_TEXT_ENCODER.match, model_layers))
     skipped = [key for key in tensors if _TEXT_ENCODER.match(key) and not has_text_encoder]
-    # A .diff or .diff_b tensor is added to a whole weight or bias, so one that is all zeros changes nothing.
-    zeros = [key for key, x in tensors.items() if key.endswith((".diff", ".diff_b")) and not x.float().any()]
-    ignored = {*skipped, *zeros}
+    ignored, differences = set(skipped), []
+    for key, x in tensors.items():
+        owner, _, last = key.rpartition(".")
+        if last in _DIFFERENCES and key not in ignored:
+            ignored.add(key)
+            difference = _difference(key, owner, _DIFFERENCES[last], x)
+            differences += [difference] if x.float().any() else []
     keys = {key: _KEY.fullmatch(key) for key in tensors if key not in ignored}
     if unknown := [key for key, match in keys.items() if match is None]:
         raise InputError(
             f"{some(unknown, 3)}: neither a LoRA matrix nor its alpha, as PEFT, diffusers, kohya or ComfyUI "
             "name them. Convert the file, or pass a state dict without those keys."
         )
-    if not keys:
+    if not (keys or differences):
         raise InputError("it has no LoRA matrix for this model. Check the file.")
     if skipped:
         warnings.warn(
@@ -143,10 +172,17 @@ def _by_layer(tensors: Mapping[str, Tensor], model_layers: Collection[str]) -> d
         if ".processor." in layer:  # Older versions of diffusers kept adapters in the attention processor.
             layer = re.sub(r"\.to_out$", ".to_out.0", layer).replace(".processor.", ".")
         found = layers.setdefault(layer, {})
-        if role in found or match["adapter"] == "bias":
-            raise InputError(f"{key} is a bias, or a second adapter's matrix. Pass one plain LoRA adapter.")
+        role = "bias" if (role, match["adapter"]) == ("up", "bias") else role
+        if role in found or (match["adapter"] == "bias" and role != "bias"):
+            raise InputError(f"{key} is a second adapter's matrix, or not plain LoRA. Pass one plain adapter.")
         found[role] = tensors[key]
-    return layers
+    return layers, differences
+
+
+def _difference(key: str, owner: str, ends: tuple[str, ...], values: Tensor) -> Difference:
+    if not values.is_floating_point() or values.is_meta:
+        raise InputError(f"{key} holds no floats. Use an undamaged adapter.")
+    return Difference(key, owner, ends, values.detach())
 
 
 def _matrices(found: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
