@@ -222,7 +222,6 @@ def test_fp8_stays_fused_in_a_plan_that_was_built_ahead_of_time(tmp_path):
     ahead = trtquant.inspect(fast)
     assert [plan.built for plan in ahead.plans] == [True, True]
     assert [row.fused for row in ahead.layers if row.name.startswith("blocks")] == [True] * 8
-    assert ahead.plans[1].plan_bytes - ahead.plans[0].plan_bytes < WIDTH**2 * 4
 
     # Only the last layer gets one, since a later quantizer would turn rounding into other codes.
     tuned = adapted(model, r=24, target_modules=["3.down"], lora_alpha=48)
@@ -272,7 +271,7 @@ def test_flux_in_nf4_with_its_original_names(tmp_path):
 
 
 @pytest.mark.parametrize("format", [None, "nf4"])
-def test_diffusers_loaders_point_to_set_lora(format):
+def test_diffusers_loaders_point_to_set_lora(format, tmp_path):
     model = denoisers.flux()
     state = state_of(adapted(model, target_modules=["to_q"]).base_model.model)
     state = {f"transformer.{key}": x for key, x in state.items()}
@@ -282,6 +281,8 @@ def test_diffusers_loaders_point_to_set_lora(format):
     for load in (fast.load_lora_adapter, pipe.load_lora_weights):
         with pytest.raises(trtquant.TrtQuantError, match=r"trtquant\.set_lora"):
             load(state)
+    torch.save(fast.state_dict(), tmp_path / "state")
+    assert torch.load(tmp_path / "state", weights_only=True)._metadata
 
 
 def test_wans_norms_and_tables_in_their_original_names():

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
+from trtquant.backend.dynamo import has_dynamic_name
 from trtquant.backend.symbols import NUMBERS, Point, exported_guards, holds
 from trtquant.core.errors import BuildError
 
@@ -42,6 +43,8 @@ class BlockGraph:
         self.values: dict[int, Any] = {i: value_of(node) for i, node in enumerate(inputs) if node.users}
         """The symbolic value of each argument that the graph reads, by its position."""
         self.tensors = [place for place, value in self.values.items() if isinstance(value, Tensor)]
+        self.adapters = {place for place in self.tensors if has_dynamic_name(inputs[place])}
+        """The LoRA matrices. They are weights like the others, but for their dynamic rank."""
         self.sizes: dict[Any, Size] = {}
         """The first place of each distinct symbolic size."""
         for place in self.tensors:

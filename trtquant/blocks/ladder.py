@@ -12,6 +12,7 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from trtquant.blocks.graph import BlockGraph, expression_of
 from trtquant.core.errors import InputError
+from trtquant.core.options import RANK_LIMIT
 from trtquant.core.sizes import ELEMENT_LIMIT
 
 Ranges = dict[Any, tuple[int, int]]
@@ -27,6 +28,7 @@ def ranges(graph: BlockGraph, args: Sequence[Any]) -> Ranges:
     symbols = [expression for expression in sizes if expression.is_Symbol]
     batches = _batch_sizes(graph)
     tops = {s: _rung(point[s], FIRST_BATCH_RUNG if s in batches else FIRST_RUNG) for s in symbols}
+    tops |= {s: RANK_LIMIT for s in symbols if sizes[s].place in graph.adapters}
     shapes = [shape for shape in graph.shapes() if _symbols_of(shape) <= point.keys()]
 
     def greatest(expression: Any) -> int:

@@ -4,10 +4,10 @@ A block that an adapter touches gets a branch on all its layers, with matrices o
 kind of block has one more trace and one more plan, whatever the adapter. Any other block stays as it was.
 """
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from trtquant.core.errors import InputError, about, refusing
 from trtquant.core.options import RANK_LIMIT, Options
 from trtquant.core.wording import some
 from trtquant.families.family import unwrapped
-from trtquant.ops.modules import PackedWeight, float_type, layer_name
+from trtquant.ops.modules import HOLDER, PackedWeight, float_type, layer_name
 from trtquant.runtime.lora import packing
 from trtquant.runtime.lora.packing import Matrices, Slots, Stack
 
@@ -27,6 +27,7 @@ _DOWN, _UP, _RANK = dynamic_name("lora_down", 0), dynamic_name("lora_up", 1), dy
 _RANK_STEP = 8
 """Tensor cores need rows of whole multiples of 16 bytes. And Dynamo would trace a rank of 1 by itself."""
 _LOADERS = ("load_lora_adapter", "add_adapter", "load_adapter", "load_attn_procs")
+_ADVICE = "To apply an adapter, use trtquant.set_lora(model, adapter)."
 Place = tuple[nn.Module, str]
 """A module, and the name of one of its own parameters."""
 
@@ -37,6 +38,29 @@ class Given(NamedTuple):
     adapter: packing.Adapters
     strength: packing.Strengths
     alpha: packing.Alphas
+
+
+class _PackedKeyError(InputError, KeyError):
+    __str__ = Exception.__str__
+
+
+class _StateDict(OrderedDict[str, Any]):
+    """FLUX's pipeline looks up each adapted layer's weight here, before it calls the model's own loader."""
+
+    @classmethod
+    def of(cls, model: nn.Module, state: Mapping[str, Any], *_: object) -> "_StateDict":
+        vars(new := cls(state)).update(getattr(state, "__dict__", {}))
+        return new
+
+    def __missing__(self, key: object) -> NoReturn:
+        owner, _, name = str(key).rpartition(".")
+        if any(other.startswith(f"{owner}.{HOLDER}{name}.") for other in self):
+            raise _PackedKeyError(f"{key} is packed, so it is not in the state dict. {_ADVICE}")
+        raise KeyError(key)
+
+    def __reduce__(self) -> Any:
+        """It is saved as an ordinary one, which ``torch.load`` accepts."""
+        return OrderedDict, *super().__reduce__()[1:]
 
 
 class _Group:
@@ -84,9 +108,10 @@ class Lora:
 
     def guard(self, model: nn.Module) -> None:
         """Makes errors of the libraries' own ways to load and scale adapters, which would not reach these."""
-        advice = "Use trtquant.set_lora(model, adapter)."
-        vars(model).update({name: refusing(name, advice) for name in _LOADERS if hasattr(model, name)})
+        vars(model).update({name: refusing(name, _ADVICE) for name in _LOADERS if hasattr(model, name)})
         model.register_forward_pre_hook(self._refuse_scale, with_kwargs=True)
+        if any(hasattr(model, name) for name in _LOADERS):
+            model._register_state_dict_hook(_StateDict.of)  # type: ignore[no-untyped-call]
 
     def with_zeros(self, model: nn.Module) -> nn.Module:
         """A copy of the model whose blocks all have branches, so that their plans can be built ahead of time."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from trtquant.backend import dynamo, installed
+from trtquant.backend import installed
 from trtquant.backend.symbols import NUMBERS, Point, value_at
 from trtquant.backend.torch_trt import FLAVOUR, VERSION
 from trtquant.blocks import exporting, first_call
@@ -118,7 +118,6 @@ class _Call:
         self._inputs: dict[str, int] = {}
         self._fixed: dict[str, int] = {}
         self._rulers: dict[str, Tensor] = {}
-        nodes = graph.module.graph.find_nodes(op="placeholder")
         for name, path in sources.items():
             if (position := positions[path]) >= len(graph.tensors):
                 self._rulers[name] = flat[position]
@@ -127,7 +126,7 @@ class _Call:
             # Dynamo's guards hold the dtype, device, shape and strides of such a tensor.
             x = graph.values[place]
             is_static = all(isinstance(expression_of(n), int) for n in (*x.shape, *x.stride()))
-            is_fixed = (is_static or dynamo.has_dynamic_name(nodes[place])) and args[place].is_contiguous()
+            is_fixed = (is_static or place in graph.adapters) and args[place].is_contiguous()
             is_plain = x.device == self.device and name not in signature.carried and not x.is_neg()
             (self._fixed if is_fixed and is_plain else self._inputs)[name] = place
         self._results, written = exporting.output_names(signature)
