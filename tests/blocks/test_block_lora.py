@@ -103,6 +103,12 @@ def test_one_more_trace_and_plan_serve_every_adapter_and_none_runs_without_one(t
     assert (len(traces), len(report.plans), len(traces[1].sizes) - len(traces[0].sizes)) == (2, 2, 1)
     assert fast.state_dict().keys() == before.keys()
 
+    trtquant.set_lora(other := blocks(stack()), state_of(tuned), alpha=2)
+    with torch.inference_mode():
+        other(X.clone())
+    assert [plan.built for plan in trtquant.inspect(other).plans] == [False, False]
+    del traces[2:]
+
     trtquant.set_lora(fast, None)
     assert fast(X).equal(base)
     assert [executor for executor, _ in calls[-4:]] == [plain] * 4
@@ -223,6 +229,9 @@ def test_fp8_stays_fused_in_a_plan_that_was_built_ahead_of_time(tmp_path):
     assert [plan.built for plan in ahead.plans] == [True, True]
     assert [row.fused for row in ahead.layers if row.name.startswith("blocks")] == [True] * 8
 
+    assert {row.bytes_written for row in ahead.layers if row.name.startswith("blocks")} == {0}
+    assert ahead.plans[1].kernels <= ahead.plans[0].kernels + 2 * 2 + 2  # The matrices are not copied either.
+
     # Only the last layer gets one, since a later quantizer would turn rounding into other codes.
     tuned = adapted(model, r=24, target_modules=["3.down"], lora_alpha=48)
     base, last = [], []
@@ -295,6 +304,18 @@ def test_wans_norms_and_tables_in_their_original_names():
     }
     trtquant.set_lora(fast := blocks(model), state)
     torch.testing.assert_close(fast.state_dict(), merged.state_dict())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"stride": (2, 3), "padding": (1, 0), "dilation": (1, 2)}, {"padding": 1}],
+)
+def test_a_traced_convolution_gets_its_branch_as_matmuls(options):
+    model, x = nn.Sequential(nn.Sequential(nn.Conv2d(4, 6, (3, 2), **options))), torch.randn(2, 4, 9, 8)
+    tuned, fast = adapted(model, target_modules=["0.0"]), blocks(model, blocks="0")
+    trtquant.set_lora(fast, state_of(tuned), alpha=2)
+    traced = torch.compile(lambda layer: layer(x), fullgraph=True, backend="eager")
+    torch.testing.assert_close(traced(fast[0][0]), eager(tuned, x))
 
 
 def test_a_layer_that_its_owner_never_calls_is_refused():

@@ -39,15 +39,14 @@ _SETTINGS = {
     "record_runtime_overhead": False,
 }
 _DYNAMIC = "trtquant_dynamic"
-_DYNAMIC_SOURCES = ",".join(f".*{_DYNAMIC}{axis}_.*:{axis}" for axis in (0, 1))
 
 
-def dynamic_name(name: str, axis: int) -> str:
-    """A name under which a module's integer, or axis 0 or 1 of its buffer, is traced as dynamic.
+def dynamic_name(name: str) -> str:
+    """A name under which a module's integer, or the first axis of its buffer, is traced as dynamic.
 
     Dynamo ignores ``mark_dynamic`` on a buffer, and a mark would not survive ``.half()`` anyway.
     """
-    return f"{_DYNAMIC}{axis}_{name}"
+    return f"{_DYNAMIC}_{name}"
 
 
 def has_dynamic_name(placeholder: Node) -> bool:
@@ -59,7 +58,7 @@ class _Converter(convert_frame.ConvertFrameAssert):
         with (
             one_at_a_time(),
             torch._dynamo.config.patch(_SETTINGS),
-            torch.compiler.config.patch(dynamic_sources=_DYNAMIC_SOURCES),
+            torch.compiler.config.patch(dynamic_sources=f".*{_DYNAMIC}_.*:0"),
             # With duck shapes, two sizes that happen to be equal in the first call would have to stay equal.
             shape_config.patch(use_duck_shape=False),
             # Otherwise even ``some_slice is None`` would fix the slice's bounds at their present values.

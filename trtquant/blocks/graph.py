@@ -49,7 +49,7 @@ class BlockGraph:
         """The symbolic value of each argument that the graph reads, by its position."""
         self.tensors = [place for place, value in self.values.items() if isinstance(value, Tensor)]
         self.adapters = {place for place in self.tensors if has_dynamic_name(inputs[place])}
-        """The LoRA matrices. They are weights like the others, but for their dynamic rank."""
+        """The LoRA matrices. They are like weights, but the first two axes make up a dynamic rank."""
         self.sizes: dict[Any, Size] = {}
         """The first place of each distinct symbolic size."""
         for place in self.tensors:

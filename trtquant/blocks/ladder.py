@@ -27,7 +27,8 @@ def ranges(graph: BlockGraph, args: Sequence[Any]) -> Ranges:
     symbols = [expression for expression in sizes if expression.is_Symbol]
     batches = _batch_sizes(graph)
     tops = {s: _rung(point[s], FIRST_BATCH_RUNG if s in batches else FIRST_RUNG) for s in symbols}
-    tops |= {s: RANK_LIMIT for s in symbols if sizes[s].place in graph.adapters}
+    ranks = (graph.values[place].shape for place in graph.adapters)
+    tops |= {expression_of(steps): RANK_LIMIT // int(step) for steps, step, *_ in ranks}
     shapes = [shape for shape in graph.shapes() if _symbols_of(shape) <= point.keys()]
 
     def greatest(expression: Any) -> int:

@@ -4,6 +4,7 @@ A block that an adapter touches gets a branch on all its layers, with matrices o
 kind of block has one more trace and one more plan, whatever the adapter. Any other block stays as it was.
 """
 
+import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -23,9 +24,11 @@ from trtquant.ops.modules import HOLDER, PackedWeight, float_type, layer_name
 from trtquant.runtime.lora import packing
 from trtquant.runtime.lora.packing import Matrices, Slots, Stack
 
-_DOWN, _UP, _RANK = dynamic_name("lora_down", 0), dynamic_name("lora_up", 1), dynamic_name("lora_rank", 0)
-_RANK_STEP = 8
-"""Tensor cores need rows of whole multiples of 16 bytes. And Dynamo would trace a rank of 1 by itself."""
+_DOWN, _UP, _STEPS = map(dynamic_name, ("lora_down", "lora_up", "lora_steps"))
+_STEP, _LEAST_STEPS = 8, 2
+"""Both matrices are held as ``[rank / 8, 8, ...]``. Otherwise the builder, which then cannot know that the rank
+is a multiple of 8, pads and transposes them at every call. Dynamo would trace a single step by itself.
+"""
 _LOADERS = ("load_lora_adapter", "add_adapter", "load_adapter", "load_attn_procs")
 _ADVICE = "To apply an adapter, use trtquant.set_lora(model, adapter)."
 Place = tuple[nn.Module, str]
@@ -66,14 +69,14 @@ class _StateDict(OrderedDict[str, Any]):
 class _Group:
     """Supplies the matrices of layers that share one rank."""
 
-    def __init__(self, rank: int) -> None:
-        setattr(self, _RANK, rank)
+    def __init__(self, steps: int) -> None:
+        setattr(self, _STEPS, steps)
 
     def matrices(self, layer: nn.Module) -> Matrices:
         down, up = getattr(layer, _DOWN), getattr(layer, _UP)
-        if not down.size(0) == up.size(1) == getattr(self, _RANK):  # This gives Dynamo one symbol for all.
+        if not down.size(0) == up.size(0) == getattr(self, _STEPS):  # This gives Dynamo one symbol for all.
             raise InputError("a layer's LoRA matrices were replaced. Use trtquant.set_lora to change them.")
-        return down, up
+        return down.flatten(0, 1), up.flatten(0, 1).t()
 
 
 @dataclass(frozen=True)
@@ -205,10 +208,12 @@ class Lora:
 def _branches(
     stack: Stack, layers: Mapping[str, nn.Module], least: int, device: torch.device
 ) -> Iterator[_Branch]:
-    group = _Group(rank := least + -least % _RANK_STEP)
+    group = _Group(steps := max(_LEAST_STEPS, math.ceil(least / _STEP)))
     for name, layer in layers.items():
-        down, up = stack.matrices(name, rank)
-        yield _Branch(layer, group, (down.to(device), up.to(device)))
+        down, up = stack.matrices(name, steps * _STEP)
+        up = up.t().contiguous() if name in stack.pairs else up.view(steps * _STEP, -1)  # Zeros stay shared.
+        down, up = (x.unflatten(0, (steps, _STEP)).to(device).detach() for x in (down, up))
+        yield _Branch(layer, group, (down, up))
 
 
 def _slots(model: nn.Module, layers: Mapping[str, nn.Module]) -> Slots:

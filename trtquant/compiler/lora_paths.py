@@ -51,9 +51,23 @@ def _with_branch(base: Any) -> type:
         x = functional.leaky_relu(x, 1.0)
         if not isinstance(self, nn.Conv2d):
             return y + functional.linear(functional.linear(x, down), up)
+        if torch.compiler.is_dynamo_compiling():  # A block's rank is dynamic, which no kernel's size may be.
+            low = functional.linear(_patches(self, x), down.flatten(1))
+            return y + functional.linear(low, up).movedim(-1, -3)
         return y + functional.conv2d(self._conv_forward(x, down, None), up[..., None, None])
 
     return subclass(base, {"__call__": call})
+
+
+def _patches(layer: nn.Conv2d, x: Tensor) -> Tensor:
+    """For each place of the layer's result, the values that its kernel covers, along the last axis."""
+    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+    x = functional.pad(x, layer._reversed_padding_repeated_twice, mode).movedim(-3, -1)
+    rows, columns = (
+        [slice(i * gap, (i + 1 - size) * gap or None, step) for i in range(size)]
+        for size, gap, step in zip(layer.kernel_size, layer.dilation, layer.stride, strict=True)
+    )
+    return torch.stack([x[..., row, column, :] for row in rows for column in columns], -1).flatten(-2)
 
 
 class Attached:
