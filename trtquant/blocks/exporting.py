@@ -99,7 +99,9 @@ def export(graph: BlockGraph, args: Sequence[Any], ranges: Ranges) -> ExportedPr
     """A size that ``ranges`` lacks is fixed at its value in this call."""
     graph.check_arguments(args)
     _refuse_strides(graph)
-    module, inputs = _Flat(graph, len(args)), tuple(x.contiguous() for x in graph.flat_inputs(args))
+    # A tensor from inference mode has no version, by which to notice a write.
+    inputs = tuple((x.clone() if x.is_inference() else x).contiguous() for x in graph.flat_inputs(args))
+    module = _Flat(graph, len(args))
     axes = [graph.values[place].shape for place in graph.tensors]
     axes += [[graph.values[place]] for place in graph.rulers]
     shapes = (tuple({i: _dim(ranges, size) for i, size in enumerate(shape)} for shape in axes),)
