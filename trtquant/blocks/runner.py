@@ -126,7 +126,7 @@ class _Call:
             # Dynamo's guards hold the dtype, device, shape and strides of such a tensor.
             x = graph.values[place]
             is_static = all(isinstance(expression_of(n), int) for n in (*x.shape, *x.stride()))
-            is_fixed = is_static and args[place].is_contiguous()
+            is_fixed = (is_static or place in graph.adapters) and args[place].is_contiguous()
             is_plain = x.device == self.device and name not in signature.carried and not x.is_neg()
             (self._fixed if is_fixed and is_plain else self._inputs)[name] = place
         self._results, written = exporting.output_names(signature)
