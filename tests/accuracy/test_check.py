@@ -272,7 +272,9 @@ def test_convolutions_and_layers_that_are_only_read(format, kind):
 
 def test_linear_layers_are_cut_from_the_network_and_a_hooked_one_is_lowered_alone(monkeypatch):
     alone, original = [], NetworkLayers._lowered_alone
-    monkeypatch.setattr(NetworkLayers, "_lowered_alone", lambda *args: alone.append(args[1]) or original(*args))
+    monkeypatch.setattr(
+        NetworkLayers, "_lowered_alone", lambda *args: alone.append(args[1]) or original(*args)
+    )
     model = quantize(mlp(), "nf4")
     model[2].register_forward_pre_hook(lambda _, args: args[0] * 3)
     assert (check(model).passed, alone) == (True, ["2"])

@@ -18,11 +18,11 @@ from torch import Tensor, nn
 
 from trtquant.accuracy import call_copies, libraries, limits
 from trtquant.accuracy.error_sums import ErrorSums
-from trtquant.accuracy.layers import FIGURES, Call
+from trtquant.accuracy.layers import FIGURES, Call, ancestors
 from trtquant.accuracy.noise import Noise
 from trtquant.accuracy.output_limits import DRAWS, Distances, ExpectedOutput, drawn_limits
 from trtquant.accuracy.reference import OwnError
-from trtquant.accuracy.result_rows import BlockCheck
+from trtquant.accuracy.result_rows import BlockCheck, LayerCheck
 from trtquant.accuracy.samples import Sample
 from trtquant.backend.export import positional_names
 from trtquant.core.wording import some
@@ -83,11 +83,11 @@ class BlockChecks:
                 hooks.enter_context(block.register_forward_hook(functools.partial(after, name)))
             yield
 
-    def results(self) -> tuple[BlockCheck, ...]:
-        """One result for each block that was called, with the worst first."""
-        notes = dict.fromkeys(self._side.in_pytorch, "It runs in PyTorch.")
+    def results(self, layers: Sequence[LayerCheck]) -> tuple[BlockCheck, ...]:
+        """One result for each block that was called, with the worst first. A block fails if a layer in it does."""
+        failed = {path for layer in layers if not layer.passed for path in ancestors(layer.name)}
         rows = (
-            dataclasses.replace(row, calls=self._calls[name], note=notes.get(name, ""))
+            dataclasses.replace(row, calls=self._calls[name], passed=row.passed and name not in failed)
             for name, row in self._worst.items()
         )
         return tuple(sorted(rows, key=lambda row: (row.passed, -row.badness)))
@@ -123,9 +123,10 @@ class BlockChecks:
         """``earlier`` and ``saved`` are the reference's block and its arguments, as they were before the call."""
         self._calls[name] += 1
         with self._as_our_side():
-            before, expected = _leaves(earlier, saved), _leaves(*done)
+            names = positional_names(earlier, len(saved[0]))  # A packed layer may have other names.
+            before, expected = _leaves(names, earlier, saved), _leaves(names, *done)
             block, call = model.get_submodule(name), self._own_call(name, model, saved)
-            actual = _leaves(block, call, block(*call[0], **call[1]))
+            actual = _leaves(names, block, call, block(*call[0], **call[1]))
         with libraries.paused():
             problems, results = _differences(before, expected, actual, self._noise.step)
         outputs = {path: result.output for path, result in results.items()}
@@ -140,7 +141,9 @@ class BlockChecks:
             self._adding.add(name)
         for row, reasons in judged or [(blank, [])]:
             if reasons:
-                self._failures.setdefault(name, f"Block {name} ({sample.name}, {row.result}): {'; '.join(reasons)}.")
+                self._failures.setdefault(
+                    name, f"Block {name} ({sample.name}, {row.result}): {'; '.join(reasons)}."
+                )
             self._worst[name] = max(self._worst.get(name, row), row, key=lambda r: (not r.passed, r.badness))
 
     def _own_call(self, name: str, model: nn.Module, saved: Call) -> Call:
@@ -173,7 +176,7 @@ class BlockChecks:
         finally:
             layers.is_muted = False
         with libraries.paused():
-            found = _leaves(block, call, result)
+            found = _leaves(positional_names(block, len(call[0])), block, call, result)
             drawn = {path: own.comparable(found.get(path)) for path, own in results.items()}
             return {path: draw.rounded(x, results[path].dtype) for path, x in drawn.items() if x is not None}
 
@@ -232,10 +235,10 @@ class _Result:
         return {name: x / self._share if name == "relative_l2" else x for name, x in figures.items()}
 
 
-def _leaves(block: nn.Module, call: Call, *result: Any) -> Leaves:
+def _leaves(names: Sequence[str], block: nn.Module, call: Call, *result: Any) -> Leaves:
     """A block's arguments, its state and, if it is given, its result. Tensors are real, and on the CPU."""
     args, kwargs = call
-    parts = dict(zip(positional_names(block, len(args)), args, strict=False)) | kwargs
+    parts = dict(zip(names, args, strict=False)) | kwargs
     parts |= {"self": call_copies.state_of(block)} | ({"result": result[0]} if result else {})
     found = (pair for pair in call_copies.leaves(parts) if not isinstance(pair[1], nn.Module))
     return {path: real(x).cpu() if isinstance(x, Tensor) else x for path, x in found}
@@ -276,7 +279,9 @@ def _differences(
 
 def _is_same(new: Any, old: Any) -> bool:
     if isinstance(new, Tensor) and isinstance(old, Tensor):
-        return new.shape == old.shape and bool(((new == old.to(new.dtype)) | (new.isnan() & old.isnan())).all())
+        return new.shape == old.shape and bool(
+            ((new == old.to(new.dtype)) | (new.isnan() & old.isnan())).all()
+        )
     if isinstance(new, float) and isinstance(old, float):
         return math.isclose(new, old, rel_tol=1e-6) or (math.isnan(new) and math.isnan(old))
     return type(new) is type(old) and bool(new == old)

@@ -18,9 +18,10 @@ from trtquant.accuracy.result_rows import LayerCheck, OutputCheck
 from trtquant.accuracy.samples import Sample
 from trtquant.blocks.model import BlockModel
 from trtquant.blocks.placement import Placement
-from trtquant.blocks.routing import Router
+from trtquant.blocks.routing import Route, Router
 from trtquant.core.devices import beside
 from trtquant.core.errors import TrtQuantError
+from trtquant.manifest.report import LayerReport
 
 
 class _Holder(nn.Module):
@@ -37,8 +38,17 @@ class _Holder(nn.Module):
 class BlockLayers(LayerChecks):
     """``router`` simulates the layers. One that is in no plan runs in PyTorch, as it does in the model."""
 
-    def __init__(self, fast: nn.Module, state: BlockModel, router: Router, reference: Reference) -> None:
-        super().__init__(state.layers, fast, reference)
+    has_same_codes = False
+
+    def __init__(
+        self,
+        rows: Sequence[LayerReport],
+        fast: nn.Module,
+        state: BlockModel,
+        router: Router,
+        reference: Reference,
+    ) -> None:
+        super().__init__(rows, fast, reference)
         self._state, self._router, self._failed = state, router, set[str]()
 
     def results(self, whole: Sequence[OutputCheck], limit: float | None) -> list[LayerCheck]:
@@ -46,14 +56,19 @@ class BlockLayers(LayerChecks):
         return [row for row in super().results(whole, limit) if row.name in self.sums]
 
     def _watched(self, sample: Sample) -> list[str]:
+        """A module that holds blocks is left out, and so is a block, unless it is a layer itself."""
         holders = {path for name in self._state.blocks for path in ancestors(name)}
+        holders -= self._state.blocks.keys() & self.owners.values()
         return [path for path in self.rows_in if path not in holders and path in self.prepared]
 
     def _run_alone(self, path: str, count: int, call: Call, expected: list[Tensor]) -> Alone | None:
         is_plain = all(isinstance(x, (Tensor, *call_copies.PLAIN)) for x in pytree.tree_leaves(call))
         if path in self._failed or not is_plain:  # A KV cache must not be written twice.
             return None
-        holder = _Holder(call_copies.isolated(self.prepared[path]))
+        layer = call_copies.isolated(self.prepared[path])
+        if isinstance(vars(layer).get("forward"), Route):
+            del vars(layer)["forward"]
+        holder = _Holder(layer)
         block = next((name for name in ancestors(path) if name in self._state.blocks), None)
         if block is not None and block not in self._state.router.backend.in_pytorch:
             self._router.attach({path: holder}, Placement({path: holder}, False))

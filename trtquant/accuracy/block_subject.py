@@ -28,26 +28,35 @@ from trtquant.blocks import twin
 from trtquant.blocks.model import BlockModel
 from trtquant.blocks.report import report
 from trtquant.compiler.pipeline import Example
+from trtquant.compiler.prepare import IN_PYTORCH
 from trtquant.core.devices import devices_of
 from trtquant.core.errors import InputError, blaming_input
 from trtquant.core.logs import progress
 from trtquant.core.options import SIZES, Options
 from trtquant.core.sizes import ELEMENT_LIMIT
 from trtquant.families.example_inputs import Inferred
-from trtquant.manifest.report import PlanReport
+from trtquant.manifest.report import LayerReport, PlanReport
 from trtquant.manifest.signature import Binding, Signature, dtype_name, flatten_arguments
 from trtquant.ops.modules import float_type
+from trtquant.readers import comfy_kitchen
 from trtquant.runtime import loading
 
 
 class Blocks(Subject):
     def __init__(self, fast: Any, state: BlockModel, request: Request) -> None:
         if request.engine is not None:
-            raise InputError("engine= is for a whole model. These blocks have their own plans, so leave it out.")
+            raise InputError(
+                "engine= is for a whole model. These blocks have their own plans, so leave it out."
+            )
         if request.dynamic_shapes is not None:
             raise InputError(
                 "blocks take any size, so they have no range to check. Leave out dynamic_shapes=. To check "
                 "other sizes, give samples of them with samples=."
+            )
+        if state.adapters is not None:
+            raise InputError(
+                "this model has LoRA adapters set, and its source has none, so the two would differ. Remove "
+                "them with trtquant.set_lora(model, None) while you check it."
             )
         asked = Options.of("check", **_repeated(state.options, request.options))
         state.refuse_other_options(asked.but(**dict.fromkeys(SIZES)))
@@ -55,7 +64,7 @@ class Blocks(Subject):
         self._options = state.options.but(**{name: getattr(sized, name) for name in SIZES})
         gpu, simulates = state.options.gpu, state.router.backend.plans.simulate
         super().__init__(state.source, request, gpu, is_on_gpu=gpu.is_present and not simulates)
-        self.source, self.rows, self.remarks = state.source, state.layers, []
+        self.source, self.remarks = state.source, []
         if self.ran_on == "simulator" and not simulates:
             state = dataclasses.replace(state, router=twin.simulating(state.router))
             self.remarks.append(f"This machine has no {gpu} GPU, so the blocks ran on the simulator.")
@@ -77,6 +86,7 @@ class Blocks(Subject):
         self._device = loading._current_gpu()[0] if self.ran_on == "engine" else own
         progress.info("Running the blocks")
         self._first = calls[0], self.run(calls[0])
+        self.rows = list(map(_with_likely_input, report(self._state).layers))
         self.output_names, self.step = list(self._first[1]), step_of(self._computes_in)
         return calls
 
@@ -104,11 +114,13 @@ class Blocks(Subject):
         return {path if path[:1].strip("[") else f"output{i}": x for i, (path, x) in enumerate(tensors)}
 
     def layer_checks(self, reference: Reference) -> BlockLayers:
-        return BlockLayers(self._fast, self._state, self._layer_router, reference)
+        return BlockLayers(self.rows, self._fast, self._state, self._layer_router, reference)
 
     def block_checks(self, noise: Noise, limit: float | None) -> BlockChecks:
         state = self._state
-        side = Side(list(state.blocks), self._twin, self._device, self._dtypes, state.router.backend.in_pytorch)
+        side = Side(
+            list(state.blocks), self._twin, self._device, self._dtypes, state.router.backend.in_pytorch
+        )
         return BlockChecks(side, noise, limit)
 
     @property
@@ -142,9 +154,17 @@ class Blocks(Subject):
             self._computes_in.add(torch.get_autocast_dtype(self._device.type))
 
 
+def _with_likely_input(row: LayerReport) -> LayerReport:
+    """Only a plan shows whether the model's own code quantizes a layer's input, as ComfyUI's layers do."""
+    may_quantize = row.lowering == IN_PYTORCH and row.source == comfy_kitchen.SOURCE and "fp" in row.format
+    return dataclasses.replace(row, input_format=row.input_format or row.format) if may_quantize else row
+
+
 def _repeated(own: Options, given: Mapping[str, Any]) -> dict[str, Any]:
     """The given options over the model's own, since some are valid only together."""
-    return {name: getattr(own, name) for name in own.given(*Options.model_fields) if name not in SIZES} | {**given}
+    return {name: getattr(own, name) for name in own.given(*Options.model_fields) if name not in SIZES} | {
+        **given
+    }
 
 
 class _AnySize(SampleMaker):

@@ -154,5 +154,3 @@ def _suspect_layers(result: CheckResult, subject: Subject) -> list[str]:
     is_slight = is_as_strict and all(layer.passed for layer in result.layers)
     explained = 2 * subject.step if is_slight else bounds.for_two_layers(rows)
     return [layer.name for layer in result.layers if layer.badness > explained]
-
-

@@ -83,7 +83,10 @@ class Comparison:
                 notes.append(f"The {sample.name} shape was skipped, since the engine refuses it: {refusal}")
                 continue
             progress.info("Comparing with the %s reference: %s", reference.kind, sample.name)
-            expected = self._expected(reference, sample, layers if blocks or not sample.is_made_up else None, blocks)
+            if blocks:
+                # Running a block again also runs its hooks again, and those may collect the model's outputs.
+                self._expected(reference, sample, layers, blocks)
+            expected = self._expected(reference, sample, None if blocks or sample.is_made_up else layers)
             actual = subject.run(sample)
             touched = self._add_to_rows(rows, sample, actual, expected)
             valid = {row.name: row for row in touched if actual[row.name].numel() and not row.sums.problem}
@@ -97,7 +100,12 @@ class Comparison:
         return self._result(rows, layers, blocks, reference.kind, notes)
 
     def _result(
-        self, rows: _Rows, layers: LayerChecks, blocks: BlockChecks | None, kind: ReferenceKind, notes: list[str]
+        self,
+        rows: _Rows,
+        layers: LayerChecks,
+        blocks: BlockChecks | None,
+        kind: ReferenceKind,
+        notes: list[str],
     ) -> CheckResult:
         judged = [self._judged(row, rows) for row in rows.values()]
         outputs = [output for output, _ in judged]
@@ -139,7 +147,7 @@ class Comparison:
             limits=measured | self.overrides,
             outputs=tuple(outputs),
             layers=tuple(checks),
-            blocks=blocks.results() if blocks else (),
+            blocks=blocks.results(checks) if blocks else (),
             plans=self.subject.plans,
             failures=tuple(failures),
             notes=tuple(notes),
@@ -210,7 +218,9 @@ class Comparison:
         failures = [f"Output {row.name} ({label}): {'; '.join(parts)}." for label, parts in reasons if parts]
         return dataclasses.replace(output, passed=not failures), failures
 
-    def _expected(self, reference: Reference, sample: Sample, *parts: BlockChecks | LayerChecks | None) -> Outputs:
+    def _expected(
+        self, reference: Reference, sample: Sample, *parts: BlockChecks | LayerChecks | None
+    ) -> Outputs:
         """Runs the reference. Each of ``parts`` makes its comparisons during that run."""
         with ExitStack() as stack:
             for checks in filter(None, parts):

@@ -20,7 +20,8 @@ _STYLE = """
 :root { color-scheme: light dark; --ok: #3274b5; --bad: #d23b2f; --size: #8494a4; --line: #8884 }
 @media (prefers-color-scheme: dark) { :root { --ok: #5b9bd8; --bad: #f2776b } }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 76rem; margin: 2rem auto; padding: 0 1rem }
-h1 { font-size: 1.6rem } h1 .failed, .failed td { color: var(--bad) }
+h1 { font-size: clamp(1.1rem, 4.5vw, 1.6rem) } h2 { font-size: clamp(1rem, 4vw, 1.25rem) }
+h1 .failed, .failed td { color: var(--bad) }
 h1, p, li { overflow-wrap: break-word } ul { padding-left: 1.2rem }
 .scroll { overflow-x: auto }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
@@ -80,13 +81,17 @@ def blocks(rows: Sequence[BlockCheck], used: Sequence[PlanReport]) -> str:
         rest = (number(row.limit), number(row.noise), row.result or "-", str(row.calls), own)
         body.append(_row((row.name, _error(row)), row.passed, chart(row) + _cells(rest)))
     header = axis + _cells(("limit", "noise", "worst result", "calls", "plan"), "th")
-    legend = f"Each block ran on the reference's inputs. Its error is relative to what it adds to them. {_LEGEND}"
+    legend = (
+        f"Each block ran on the reference's inputs. Its error is relative to what it adds to them. {_LEGEND}"
+    )
     return _section("Blocks", _table(("block", "relative L2"), body, header, legend))
 
 
 def plans(rows: Sequence[PlanReport]) -> str:
     header = ("plan", PLAN_COLUMNS[0], "origin", *PLAN_COLUMNS[2:])
-    return _section("Plans", _table(header, [_row((str(i), *row.cells()), True) for i, row in enumerate(rows, 1)]))
+    return _section(
+        "Plans", _table(header, [_row((str(i), *row.cells()), True) for i, row in enumerate(rows, 1)])
+    )
 
 
 def layers(rows: Sequence[LayerCheck]) -> str:
@@ -97,7 +102,9 @@ def layers(rows: Sequence[LayerCheck]) -> str:
         rest = _cells((number(row.limit), row.format, _bytes(row.bytes)))
         body.append(_row((row.name, _error(row)), row.passed, chart(row) + rest + size))
     header = axis + _cells(("limit", "format", "packed size", ""), "th")
-    table = _table(("layer", "relative L2"), body, header, f"Each layer ran on the reference's input. {_LEGEND}")
+    table = _table(
+        ("layer", "relative L2"), body, header, f"Each layer ran on the reference's input. {_LEGEND}"
+    )
     notes = _list(f"{row.name}: {row.note}" for row in rows if row.note)
     return _section("Layers", table + notes or "<p>No quantized layer was compared.</p>")
 
@@ -125,7 +132,9 @@ def _error_charts(
         shapes = "".join(_line("grid", place(10.0**power)) for power in powers)
         shapes += _bar("error", "100%" if row.problem else place(row.relative_l2 or 0))
         shapes += "" if row.limit is None else _line("limit", place(row.limit))
-        return _chart("errors", shapes, row.problem or f"{number(row.relative_l2)}, limit {number(row.limit)}")
+        return _chart(
+            "errors", shapes, row.problem or f"{number(row.relative_l2)}, limit {number(row.limit)}"
+        )
 
     return f'<th class="errors"><svg>{"".join(map(tick, powers))}</svg></th>', chart
 

@@ -40,6 +40,9 @@ class LayerChecks(ABC):
     ``prepared`` is None for an exported program, in which only linear layers can be compared separately.
     """
 
+    has_same_codes = True
+    """Whether the network computes an input's codes in the library's order, so that ties fall the same way."""
+
     def __init__(self, rows: Iterable[LayerReport], prepared: nn.Module | None, reference: Reference) -> None:
         self.reference, self.is_float32 = reference, reference.kind == "dequantized"
         self.prepared = {} if prepared is None else dict(prepared.named_modules())
@@ -123,7 +126,7 @@ class LayerChecks(ABC):
             if path in found:
                 dtype, worst = self.dtypes[path], max(found[path], key=lambda part: part.badness)
                 if dtype is not None and not self.is_float32:
-                    allowed = limits.for_one_layer(rows, dtype)
+                    allowed = limits.for_one_layer(rows, dtype, has_same_codes=self.has_same_codes)
                 else:
                     allowed = limits.for_module(self.rows_in[path])
                 passed = not limits.breaches(worst, {"relative_l2": allowed})
@@ -220,5 +223,3 @@ def _snapshot(x: Tensor) -> Any:
 
 def tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-

@@ -65,7 +65,9 @@ class Noise:
                     before = functools.partial(draw.before, gap, loss)
                     hooks.enter_context(module.register_forward_pre_hook(before, prepend=True))
                 is_exact = bool(name and module._modules) and path not in gaps
-                after = functools.partial(draw.after, _AFTER_KERNEL if path in gaps else _ELSEWHERE, loss, is_exact)
+                after = functools.partial(
+                    draw.after, _AFTER_KERNEL if path in gaps else _ELSEWHERE, loss, is_exact
+                )
                 hooks.enter_context(module.register_forward_hook(after, prepend=True))
             yield draw
 

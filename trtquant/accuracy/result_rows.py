@@ -63,7 +63,6 @@ class BlockCheck(Figures):
     limit: float | None
     noise: float | None
     passed: bool
-    note: str = ""
 
 
 Row = OutputCheck | BlockCheck | LayerCheck

@@ -38,7 +38,9 @@ class WholeModel(Subject):
                 "this engine has a KV cache, but check compares single forward passes. Leave out --engine. "
                 "The model is then checked without a cache, and has the same layers."
             )
-        given = pipeline.Example.of(self._model, request.inputs, request.kwargs, request.dynamic_shapes, self._options)
+        given = pipeline.Example.of(
+            self._model, request.inputs, request.kwargs, request.dynamic_shapes, self._options
+        )
         self.source, example = given.model, request.sample(given)
         self._lowered, self._prepared = pipeline.lower(given, self._options)
         lowered = self._lowered

@@ -55,7 +55,8 @@ def compiled(model: nn.Module, calls: Iterable[Example], job: Job, options: Opti
         blocks=job.block_names,
         cache=job.cache,
         offload=job.offload,
-        simulate=(job.command == "inspect" and not builder.can_build(options.gpu)) or (job.command == "check" and not options.gpu.is_present),
+        simulate=(job.command == "inspect" and not builder.can_build(options.gpu))
+        or (job.command == "check" and not options.gpu.is_present),
         fallback=job.fallback,
         self_check=job.self_check,
         verify=True,

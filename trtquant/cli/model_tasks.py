@@ -124,7 +124,9 @@ def _check(job: Job, engine: Engine | None) -> dict[str, Any]:
         model, options["dynamic_shapes"] = block_tasks.compiled(model, (), job, quantized.options), None
     result = check(model, call.args, samples=given, engine=engine, _text=text, **options)
     failures = (*quantized.failures, *result.failures)
-    result = dataclasses.replace(result, model=job.source, against_float=quantized.comparison, failures=failures)
+    result = dataclasses.replace(
+        result, model=job.source, against_float=quantized.comparison, failures=failures
+    )
     return result.to_dict()
 
 
