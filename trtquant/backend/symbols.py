@@ -3,6 +3,7 @@
 It also keeps a pass from adding a shape guard that holds for only part of that range.
 """
 
+import functools
 import itertools
 import random
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -35,6 +36,23 @@ class _InPython(PythonReferenceAnalysis):
 
 def value_at(expression: Any, point: Mapping[Any, int]) -> Any:
     """Evaluates with Python's own arithmetic, which rounds floats as the model's code does."""
+    symbols = _symbols_of(expression)
+    return _value(expression, symbols, *(point[symbol] for symbol in symbols))
+
+
+@functools.lru_cache(maxsize=4096)
+def _symbols_of(expression: Any) -> tuple[Any, ...]:
+    return tuple(expression.free_symbols)
+
+
+@functools.lru_cache(maxsize=1 << 15, typed=True)
+def _value(expression: Any, symbols: tuple[Any, ...], *values: int) -> Any:
+    """The result is cached, because each claim is tried at the same seeded points, under the same guards."""
+    return evaluated(expression, dict(zip(symbols, values, strict=True)))
+
+
+def evaluated(expression: Any, point: Mapping[Any, Any]) -> Any:
+    """Like ``value_at``, but the values may also be symbolic."""
     was_disabled, interp.log.disabled = interp.log.disabled, True  # It would log each division by zero.
     try:
         return interp.sympy_interp(_InPython, dict(point), expression)

@@ -14,7 +14,7 @@ from torch.export import Dim, ExportedProgram
 
 from trtquant.backend.export import Call
 from trtquant.backend.input_sizes import InputSizes
-from trtquant.backend.symbols import value_at
+from trtquant.backend.symbols import evaluated
 from trtquant.blocks.graph import BlockGraph, expression_of
 from trtquant.blocks.ladder import Ranges
 from trtquant.compiler.lowered import Lowered
@@ -72,7 +72,7 @@ class _Flat(nn.Module):
         symbols = {expression: size for expression, size in sizes.items() if expression.is_Symbol}
         for expression, size in sizes.items():
             if not expression.is_Symbol and expression.free_symbols <= symbols.keys():
-                torch._check(size == value_at(expression, symbols))
+                torch._check(size == evaluated(expression, symbols))
 
 
 @contextmanager
