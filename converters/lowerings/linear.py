@@ -46,7 +46,10 @@ def emit_linear(net: Net, x: ITensor, planned: PlannedLayer, bias: Tensor | ITen
     dtype = trt.float32 if needs_range and _reads_quantized_input(planned) else x.dtype
     # Layers with the same input, such as Q, K and V, share its quantizer. Otherwise the builder would
     # rearrange the input's block scales once for each of them.
-    own = layer.name if layer.transforms_input or layer.weight_rounding else None
+    # In a block they share a rotation too, which is the same for every layer.
+    has_vectors = layer.multiplier is not None or layer.order is not None
+    is_own = has_vectors if weight.is_input else layer.transforms_input or layer.weight_rounding
+    own = layer.name if is_own else layer.rotation
     scale = None if planned.activation is None else _scale(net, layer.input_scale, 2)
     layout = weight.shape[-1], weight.padding, lowering.swaps_pairs(weight)
     key = own, planned.lowering, planned.activation, scale, layout, dtype
