@@ -25,6 +25,9 @@ class Owner(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def original(self) -> Any: ...
+
     def dense(self) -> Tensor: ...
 
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor: ...
@@ -49,7 +52,7 @@ _METADATA_QUERIES = {
     torch.is_floating_point,
     torch.numel,
 }
-_KEEP_IT_PACKED = {Tensor.data.__get__, Tensor.detach, Tensor.contiguous}  # type: ignore[attr-defined]
+_KEEP_IT_PACKED = (Tensor.data.__get__, Tensor.detach, Tensor.contiguous)  # type: ignore[attr-defined]
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
@@ -65,7 +68,7 @@ class PackedTensor(Tensor):
         if func in _METADATA_QUERIES:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if func in _KEEP_IT_PACKED:
+        if args and isinstance(args[0], PackedTensor) and keeps_it_packed(func, args, kwargs):
             return args[0]
         if func == _SET_DATA:
             return _set_data(*args)
@@ -75,8 +78,7 @@ class PackedTensor(Tensor):
             with _counting_writes():
                 return _read_only(_dense(args[0]).t().contiguous(), args[0]._owner)
         if func is torch.nn.functional.linear:
-            named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
-            x, weight, bias = (named.get(name) for name in ("input", "weight", "bias"))
+            x, weight, bias = linear_operands(args, kwargs)
             if isinstance(weight, PackedTensor):
                 return weight._owner.product(_dense(x), _dense(bias))
         return cls.__torch_dispatch__(func, types, args, kwargs)
@@ -124,6 +126,43 @@ class _ReadOnlyView(Tensor):
         return _set_data(*args) if func == _SET_DATA else _call_dequantized(func, args, kwargs or {})
 
 
+def keeps_it_packed(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether this call on the weight ``args[0]`` changes nothing, so that it can return the weight."""
+    if func is not Tensor.to:
+        return func in _KEEP_IT_PACKED
+    wanted = [*args[1:], *(value for name, value in kwargs.items() if name != "non_blocking")]
+    unchanged = None, False, args[0].dtype, args[0].device
+    return all(not isinstance(value, Tensor) and value in unchanged for value in wanted)
+
+
+def linear_operands(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The input, weight and bias of a call of ``F.linear``."""
+    return [*args, *(kwargs.get(name) for name in ("input", "weight", "bias")[len(args) :])]
+
+
+def is_from_bitsandbytes(func: Callable[..., Any]) -> bool:
+    return isinstance(func, torch._ops.OpOverload) and func.namespace == "bitsandbytes"
+
+
+def instead_of_bitsandbytes(
+    owner: Owner, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Tensor:
+    """Stands in for an op of bitsandbytes, which would take the dequantized weight's bytes for codes.
+
+    Under export, ``converters/passes/bitsandbytes_graph.py`` does this.
+    """
+    state = owner.original.attributes.get("quant_state")
+    if state is not None and func is torch.ops.bitsandbytes.gemm_4bit.default:
+        scales = kwargs.get("absmax_8bit") if state.nested else args[3]
+        if scales is state.absmax:
+            return owner.product(args[0], kwargs.get("bias"))
+    raise InputError(
+        f"{owner.name}: the model's own code passes this weight to bitsandbytes, and a prepared model runs "
+        "only matmul_4bit with the weight's own quant_state. Call F.linear with the weight, or use "
+        "trtquant.compile."
+    )
+
+
 def write_refusal(name: str) -> InputError:
     return InputError(
         f"{name}: its weight is packed, and cannot be changed in place. Change the weight before you "
@@ -148,6 +187,10 @@ def _class_for(source_class: type) -> Any:
 
 def _call_dequantized(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Calls ``func`` on dequantized copies. Their version counters reveal any in-place write."""
+    if is_from_bitsandbytes(func) and not torch.compiler.is_compiling():
+        for value in args:
+            if isinstance(value, PackedTensor | _ReadOnlyView):
+                return instead_of_bitsandbytes(value._owner, func, args, kwargs)
     copies: list[tuple[Tensor, int, Owner]] = []
 
     def dequantized(value: Any) -> Tensor:
