@@ -148,6 +148,23 @@ def test_scales_may_be_negative_or_zero(name):
 
 
 @slow
+@pytest.mark.parametrize("name", ["ModelOpt FP8", "ModelOpt MXFP4", COMFY_NVFP4])
+def test_a_gpu_without_the_format(name):
+    x = torch.randn(8, 64).to(ZOO[name].dtype)
+    model = ZOO[name].quantize(mlp(64, x.dtype), x)
+    rows = agrees(model, x, reference(model, x, quantized_inputs=False), sm=86)
+    assert [(row.lowering, row.exact) for row in rows if row.weights] == [("lookup", False)] * 2
+
+
+def test_layers_with_one_input_share_its_rotation():
+    format, x = ZOO["comfy-kitchen INT8, rotated"], torch.randn(8, 256).half()
+    model = format.quantize(Function(lambda m, x: m.pair[0](x) + m.pair[2](x), pair=mlp(256)), x)
+    lowered = lowered_block(block := as_block(model), x)
+    assert error(run(lowered, block, x), reference(model, x)) < format.limit
+    assert [layer.kind for layer in lowered._layers.layers].count("MATRIX_MULTIPLY") == 3
+
+
+@slow
 @pytest.mark.parametrize("sm", [120, 90, 75])
 @pytest.mark.parametrize("nested", [False, True])
 def test_blocks_that_straddle_rows_and_end_short(nested, sm):
