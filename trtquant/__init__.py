@@ -14,7 +14,17 @@ from trtquant.core.version import __version__ as __version__
 if TYPE_CHECKING:
     from trtquant.accuracy.check import check
     from trtquant.accuracy.result import CheckResult
-    from trtquant.api import build, compile, compile_blocks, export_onnx, inspect, lower, prepare, set_lora, settings
+    from trtquant.api import (
+        build,
+        compile,
+        compile_blocks,
+        export_onnx,
+        inspect,
+        lower,
+        prepare,
+        set_lora,
+        settings,
+    )
     from trtquant.checkpoints import load
     from trtquant.compiler.lowered import Lowered
     from trtquant.manifest.report import Report

@@ -258,7 +258,10 @@ def test_flux_in_nf4_with_its_original_names(tmp_path):
     model, kwargs = quantize(copy.deepcopy(dense), "nf4"), MODELS["flux"].call(dense, 0, 5)[1]
     targets = ["attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp", "norm_out.linear"]
     tuned = adapted(quantize(merged, "nf4"), target_modules=targets, lora_alpha=4)
-    down, ups = torch.randn(4, 128) / 8, {key: torch.zeros(len(x), 4) for key, x in dense.state_dict().items()}
+    down, ups = (
+        torch.randn(4, 128) / 8,
+        {key: torch.zeros(len(x), 4) for key, x in dense.state_dict().items()},
+    )
     for name, layer in tuned.base_model.model.named_modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer):
             layer.lora_A.default.weight.data = down

@@ -174,7 +174,9 @@ def _sorted(
         found = layers.setdefault(layer, {})
         role = "bias" if (role, match["adapter"]) == ("up", "bias") else role
         if role in found or (match["adapter"] == "bias" and role != "bias"):
-            raise InputError(f"{key} is a second adapter's matrix, or not plain LoRA. Pass one plain adapter.")
+            raise InputError(
+                f"{key} is a second adapter's matrix, or not plain LoRA. Pass one plain adapter."
+            )
         found[role] = tensors[key]
     return layers, differences
 
