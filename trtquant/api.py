@@ -138,15 +138,15 @@ def set_lora(
 ) -> None:
     """Replaces the LoRA adapters of a model from ``compile_blocks``, an ``Engine`` or a ``Lowered``.
 
-    The arguments are those of ``Engine.set_lora``. If this raises, the earlier adapters stay in effect. Blocks
-    take any rank up to 1024, and also changes to biases and norms. See docs/lora.md.
+    The arguments are those of ``Engine.set_lora``. If this raises, the earlier adapters stay in effect.
+    Blocks take any rank up to 1024, and also changes to biases and norms. See docs/lora.md.
     """
     if isinstance(model, Engine | Lowered):
         model.set_lora(adapter, strength, alpha=alpha)
     elif (state := BlockModel.of(model)) is None:
         raise InputError(
-            f"this {type(model).__name__} is not a model that compile_blocks returned, an Engine or a Lowered. "
-            "Pass one of those, such as pipe.transformer after compile_blocks."
+            f"this {type(model).__name__} is not a model that compile_blocks returned, an Engine or a "
+            "Lowered. Pass one of those, such as pipe.transformer after compile_blocks."
         )
     else:
         with state.router.lock:

@@ -58,7 +58,7 @@ class _Converter(convert_frame.ConvertFrameAssert):
         with (
             one_at_a_time(),
             torch._dynamo.config.patch(_SETTINGS),
-            torch.compiler.config.patch(dynamic_sources=f".*{_DYNAMIC}_.*:0"),
+            torch.compiler.config.patch(dynamic_sources=f".*{_DYNAMIC}_.*:0"),  # type: ignore[attr-defined]
             # With duck shapes, two sizes that happen to be equal in the first call would have to stay equal.
             shape_config.patch(use_duck_shape=False),
             # Otherwise even ``some_slice is None`` would fix the slice's bounds at their present values.

@@ -26,8 +26,8 @@ from trtquant.runtime.lora.packing import Matrices, Slots, Stack
 
 _DOWN, _UP, _STEPS = map(dynamic_name, ("lora_down", "lora_up", "lora_steps"))
 _STEP, _LEAST_STEPS = 8, 2
-"""Both matrices are held as ``[rank / 8, 8, ...]``. Otherwise the builder, which then cannot know that the rank
-is a multiple of 8, pads and transposes them at every call. Dynamo would trace a single step by itself.
+"""Both matrices are held as ``[rank / 8, 8, ...]``. Otherwise the builder, which then cannot know that the
+rank is a multiple of 8, pads and transposes them at every call. Dynamo would trace a single step by itself.
 """
 _LOADERS = ("load_lora_adapter", "add_adapter", "load_adapter", "load_attn_procs")
 _ADVICE = "To apply an adapter, use trtquant.set_lora(model, adapter)."
@@ -114,10 +114,10 @@ class Lora:
         vars(model).update({name: refusing(name, _ADVICE) for name in _LOADERS if hasattr(model, name)})
         model.register_forward_pre_hook(self._refuse_scale, with_kwargs=True)
         if any(hasattr(model, name) for name in _LOADERS):
-            model._register_state_dict_hook(_StateDict.of)  # type: ignore[no-untyped-call]
+            model._register_state_dict_hook(_StateDict.of)
 
     def with_zeros(self, model: nn.Module) -> nn.Module:
-        """A copy of the model whose blocks all have branches, so that their plans can be built ahead of time."""
+        """A copy of the model whose blocks all have branches, for building their plans ahead of time."""
         stage: nn.Module = copying.copied(model, {}, {})
         layers, rank = self._selected(stage), self._options.lora_rank or 1
         stack = Stack(_slots(stage, layers))
@@ -184,11 +184,11 @@ class Lora:
         A parameter may have been moved or cast since its original was put aside.
         """
         inside = {module for name in self._names for module in model.get_submodule(name).modules()}
-        holders, changes = defaultdict(list), defaultdict(list)
+        holders, changes = defaultdict(list), defaultdict[object, list[str]](list)
         for name, (module, key) in _places(model).items():
             holders[module._parameters[key]].append((module, key))
             changes[module._parameters[key]] += [name] if name in differences else []
-        originals, parameters = {}, {}
+        originals, parameters = dict[Place, Tensor](), dict[Place, nn.Parameter]()
         for present, places in holders.items():
             assert present is not None
             if not changes[present] and places[0] not in self._originals:

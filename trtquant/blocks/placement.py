@@ -96,7 +96,7 @@ class Placement:
         self._plan: _Plan | None = None
         self._reserve, self._has_announced = 0, False
         self._spare = 0.0
-        """The bytes of the budget that the schedule leaves, for blocks that grow, as they do with an adapter."""
+        """The bytes of the budget that the schedule leaves, for blocks that grow with an adapter."""
         apply = _apply_for(weakref.ref(self))
         for module in self._modules:
             vars(module)["_apply"] = MethodType(apply, module)

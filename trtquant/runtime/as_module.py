@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from trtquant.core.errors import InputError, blaming_input, refusing, require
+from trtquant.core.errors import blaming_input, refusing, require
 from trtquant.manifest.provenance import Origin, model_class
 from trtquant.manifest.signature import Binding, Signature, parameter_of
 from trtquant.runtime.lora.packing import refuse_scale

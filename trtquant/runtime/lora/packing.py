@@ -1,4 +1,4 @@
-"""Packs adapters into the tensors that engines take. Stacked adapters are concatenated along the rank axis."""
+"""Packs adapters into an engine's inputs. Stacked adapters are concatenated along the rank axis."""
 
 import math
 import numbers
@@ -72,7 +72,7 @@ class Stack:
         return sum(len(down) for down, _ in self.pairs.get(layer, ()))
 
     def matrices(self, layer: str, rank: int) -> Matrices:
-        """New tensor objects on the CPU, padded with zeros. Layers that have only zeros share their memory."""
+        """New tensor objects on the CPU, padded with zeros. Layers with only zeros share memory."""
         (outputs, *inputs), spare = self.slots.shapes[layer], rank - self.rank(layer)
         dtype = self.slots.dtypes[layer]
         down, up = self._zeros((spare, *inputs), dtype), self._zeros((outputs, spare), dtype)
@@ -103,9 +103,10 @@ class Stack:
             return
         if (shapes := self.slots.parameters) is None:
             raise InputError(
-                f"{some([difference.key for difference in differences], 3)}: this is a bias, a norm or another "
-                "parameter that an engine of the whole model holds as a constant. Use trtquant.compile_blocks, "
-                "whose engines take them as inputs, or pass a state dict without those keys."
+                f"{some([difference.key for difference in differences], 3)}: this is a bias, a norm or "
+                "another parameter that an engine of the whole model holds as a constant. Use "
+                "trtquant.compile_blocks, whose engines take them as inputs, or pass a state dict without "
+                "those keys."
             )
         for name, values in matching.by_parameter(differences, shapes, self.slots.parameter_routes):
             self.differences[name] = self.differences.get(name, 0) + values.cpu().float() * strength
