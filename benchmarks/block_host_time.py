@@ -15,7 +15,9 @@ import torch
 
 import trtquant
 from trtquant.blocks.model import BlockModel
+from trtquant.recipes.calibration_data import Data
 from trtquant.recipes.quantize import Quantization
+from trtquant.runtime import buffers
 from trtquant.runtime.executor import Executor
 
 DEPTH, TOKENS, PATCHES, ROUNDS = 8, 8, 16, 200
@@ -52,13 +54,6 @@ class IdleContext:
         return {}
 
 
-def aligned_as_on_a_gpu():
-    """PyTorch's CUDA allocator aligns every tensor as TensorRT needs. Its CPU allocator does not."""
-    from trtquant.runtime import buffers
-
-    buffers.ALIGNMENT = 16
-
-
 def microseconds(recipe, cache):
     config = {"num_attention_heads": 1, "in_channels": 64, "joint_attention_dim": 64}
     model = diffusers.FluxTransformer2DModel(
@@ -72,7 +67,7 @@ def microseconds(recipe, cache):
         "img_ids": torch.zeros(PATCHES, 3),
         "txt_ids": torch.zeros(TOKENS, 3),
     }
-    model = Quantization(recipe).apply(model, [((), call)]) if recipe else model
+    model = Quantization(recipe).apply(model, Data.of_call(**call)) if recipe else model
     fast = trtquant.compile_blocks(model, kwargs=call, target="sm120", simulate=True, cache=cache)
     state, seen = BlockModel.of(fast), {}
     for plans in state.router.backend.used.values():
@@ -97,7 +92,7 @@ def microseconds(recipe, cache):
 
 
 def main():
-    aligned_as_on_a_gpu()
+    buffers.ALIGNMENT = 16  # PyTorch aligns tensors as TensorRT needs on a GPU, but not on the CPU.
     print("| Format | Double block | Single block |\n| --- | --- | --- |")
     with tempfile.TemporaryDirectory() as cache:
         for recipe in ("fp8", "nvfp4", "nf4", None):

@@ -172,7 +172,7 @@ def each_way(name, format, width, dtype, target):
     """What ``built`` gives with constants and with inputs, and then with one calibrated scale, if any."""
     block, inputs, shapes = prepared_block(name, format, width, dtype, target)
     yield built(lowered_with_constants(block, inputs, shapes, target))
-    make_generic(block, name)
+    make_generic(block)
     yield built(lowered_with_inputs(block, inputs, shapes, target))
     if getattr(FORMATS[format][1].get("activation"), "scale", None):
         share_input_scales(block)

@@ -6,7 +6,6 @@ import inspect
 import logging
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -92,8 +91,11 @@ def test_a_block_that_writes_to_python_objects():
         notes.length = x.shape[1] + 1
         return x + y
 
-    model, x = with_forward(forward), tokens()
-    ours, theirs = SimpleNamespace(seen=[]), SimpleNamespace(seen=[])
+    class Notes:
+        def __init__(self):
+            self.seen = []
+
+    model, x, ours, theirs = with_forward(forward), tokens(), Notes(), Notes()
     simulated(model)(x, ours)
     model(x, theirs)
     torch.testing.assert_close(vars(ours), vars(theirs))
@@ -148,7 +150,7 @@ def test_autocast_and_inference_mode():
     with torch.autocast("cpu", torch.bfloat16):
         actual, expected = fast(x), model(x)
     torch.testing.assert_close(actual, expected, rtol=0, atol=2**-6)
-    assert (actual - expected).norm() < (actual - model(x)).norm()
+    assert (actual - model(x)).abs().max() > 2**-10  # It did compute in 16 bits.
     assert_same(fast, model, x)
     assert len(plans(fast)) == 2
 

@@ -63,6 +63,7 @@ PATCHES = {
     "a global": (sys.modules[__name__], "FACTOR", 3.0),
     "the class's forward": (Varied, "forward", doubled),
     "a base class's method": (Block, "branch", doubled),
+    "a new override": (Varied, "branch", doubled),
     "a helper class's method": (Helper, "apply", doubled),
     "a layer class's forward": (nn.Identity, "forward", doubled),
     "a function of PyTorch": (nn.functional, "silu", torch.cos),
@@ -151,6 +152,20 @@ def test_two_checkpoints_share_their_plans_and_give_their_own_results(format, tm
         results.append(fast(x * size))
         assert error(results[-1] - x * size, eager(model, x * size) - x * size) < LIMITS[format] / 4
         assert [plan.built for plan in plans(fast)] == [size == 1]
+
+
+@pytest.mark.slow
+def test_nvfp4_layers_quantize_an_input_once_only_if_their_scales_are_equal():
+    class Gated(Block):
+        def branch(self, x):
+            return self.up(x) * self.down(x)
+
+    model = quantize(stack(Gated), "nvfp4", x := tokens())
+    model.layers[1].up.input_quantizer.amax = model.layers[1].up.input_quantizer.amax / 3
+    fast = simulated(model)
+    assert error(fast(x) - x, eager(model, x) - x) < LIMITS["nvfp4"] / 4
+    shared, separate = plans(fast)
+    assert shared.kernels < separate.kernels
 
 
 @pytest.mark.slow

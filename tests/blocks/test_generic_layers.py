@@ -92,7 +92,7 @@ def traced(model, path, *inputs, limit=ROUNDING, start=0, suffix=""):
         hook.remove()
     traces = Traces()
     for (name, block), (args, kwargs, before) in zip(blocks, calls, strict=True):
-        make_generic(block, f"{path}.{name}")
+        make_generic(block)
         # Dynamo also guards on whether an input is a view.
         args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
         torch.testing.assert_close(tensors(traces(block, *args, **kwargs)), tensors(before), rtol=0, atol=0)
@@ -119,7 +119,7 @@ def test_every_format(number, name, tmp_path):
     for i, (block, (_, source), x) in enumerate(zip(prepared.module, pairs, inputs, strict=True)):
         with torch.no_grad():
             before = block(x)
-            make_generic(block, str(i))
+            make_generic(block)
             assert torch.equal(block(x), before)
         assert torch.equal(traces(block, x), before)
         assert error(before, reference(source, x)) < FORMATS[name].limit
@@ -268,7 +268,7 @@ def test_an_adapter_that_is_not_merged(name):
     prepared = prepare(model, OPTIONS, for_blocks=True).module
     traces = Traces()
     for i, block in enumerate(prepared.blocks):
-        make_generic(block, f"blocks.{i}")
+        make_generic(block)
         assert error(traces(block, x), reference(model.blocks[i], x)) < ROUNDING
     assert traces.names() >= {"0.base_layer", "2"}
 
@@ -285,7 +285,7 @@ def test_a_weight_that_is_read_outside_its_layer():
     blocks, traces = prepare(model, OPTIONS, for_blocks=True).module.blocks, Traces()
     for i, block in enumerate(blocks):
         before = block(x)
-        make_generic(block, f"blocks.{i}")
+        make_generic(block)
         assert torch.equal(traces(block, x), before)
     assert traces.names() == {"fc", "fc.weight"}
 
@@ -300,7 +300,7 @@ def test_a_block_whose_own_code_calls_from_float():
     blocks, traces = prepare(model, OPTIONS, for_blocks=True).module.blocks, Traces()
     for i, block in enumerate(blocks):
         assert error(block(x), reference(model.blocks[i], x)) < ROUNDING  # As it would run outside a block.
-        make_generic(block, f"blocks.{i}")
+        make_generic(block)
         assert error(traces(block, x), reference(model.blocks[i], x)) < ROUNDING
     assert traces.names() == {"fc", "input"}
 
@@ -337,7 +337,7 @@ def test_a_prepared_model_can_be_pickled():
 def test_half_does_not_round_a_scale_and_a_generic_block_can_be_prepared_again():
     model, x = nn.Sequential(quantizer("fp8", 3.14159)), torch.randn(8, 64).half()
     block = prepare(model, OPTIONS, for_blocks=True).module
-    make_generic(block, "")
+    make_generic(block)
     before = block(x)
     assert error(before, reference(model, x)) < 0.002
     assert torch.equal(block.half()(x), before)
@@ -362,7 +362,7 @@ def test_quantizers_that_a_block_cannot_hold(entry, message):
         layer.self_attn.p_bmm_quantizer.amax = layer.self_attn.k_bmm_quantizer.amax = torch.tensor(1.0)
     block = prepare(model, OPTIONS, for_blocks=True).module.layers[1]
     with pytest.raises(InputError, match=message):
-        make_generic(block, "layers.1")
+        make_generic(block)
 
 
 def test_an_adapter_that_modelopt_quantizes_together_with_its_layer():
@@ -370,7 +370,7 @@ def test_an_adapter_that_modelopt_quantizes_together_with_its_layer():
     model = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"]), mlp(dtype=x.dtype)).eval()
     block = prepare(modelopt("FP8_DEFAULT_CFG")(model, x), OPTIONS, for_blocks=True).module
     with pytest.raises(InputError, match=r"0: a block cannot hold .* Merge any adapter"):
-        make_generic(block, "")
+        make_generic(block)
 
 
 def test_the_cache_stays_on_and_the_source_stays_as_it_was():
@@ -378,7 +378,7 @@ def test_the_cache_stays_on_and_the_source_stays_as_it_was():
     model = by_modelopt(model, inputs, "FP8_DEFAULT_CFG", fp8("*[kv]_bmm_quantizer"))
     model.config.use_cache, before = True, (repr(model), reference(model, *inputs)[0])
     prepared = prepare(model, OPTIONS, for_blocks=True)
-    make_generic(prepared.module.layers[0], "layers.0")
+    make_generic(prepared.module.layers[0])
     assert prepared.module(*inputs).past_key_values.get_seq_length() == 8
     assert not any("use_cache" in note for note in prepared.notes)
     assert repr(model) == before[0]

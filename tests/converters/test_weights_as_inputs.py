@@ -45,7 +45,7 @@ slow = pytest.mark.slow
 def as_block(model, sm=120, *, generic=True):
     block = prepare(model, Options(target=f"sm{sm}"), for_blocks=True).module
     if generic:
-        make_generic(block, "block")
+        make_generic(block)
     return block
 
 

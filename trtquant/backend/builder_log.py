@@ -30,6 +30,8 @@ _PACKED_BITS = {"FP4E2M1": 4, "Int4": 4, "FP8": 8, "Int8": 8}
 _WIDE_BITS = {"Half": 16, "BFloat16": 16, "Float": 32, "Int32": 32, "Int64": 64}
 _NARROWEST_CODE = 2
 _LINE = re.compile(r"(.*?), LayerType: (\w+), (.*?)(?:, Constants: \[(.*?)\])?, Outputs: (.*)", re.DOTALL)
+_UNREAD_INPUT = re.compile(r"Unused Input: |is unused or used only at compile-time")
+"""A block's plan has inputs of which only the length matters."""
 _CONSTANT_INPUT = re.compile(r"\{ Name: [^{}]*?_(?:dconst|constant[A-Z]\w*), [^{}]*\}")
 """A line with no list of constants may have them among its inputs, where their names mark them."""
 _OPERAND = re.compile(rf"\{{ Name: {re.escape(PREFIX)}\d[^{{}}]*\}}")
@@ -78,7 +80,7 @@ class BuilderLog(logging.Handler):
             lines = text[listing.end() :].split("\nName: ")
             self.kernels = [kernel for line in lines if (kernel := _kernel(line))] or None
         # Errors are not logged, because they become part of the exception that the caller raises.
-        if record.levelno <= logging.WARNING and not self._quiet:
+        if record.levelno <= logging.WARNING and not (self._quiet or _UNREAD_INPUT.search(text)):
             logging.getLogger("trtquant.tensorrt").log(record.levelno, "%s", text)
 
     def fused(self, tag: str, weights: int) -> bool | None:

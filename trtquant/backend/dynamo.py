@@ -18,6 +18,7 @@ from torch._dynamo.variables.base import NO_SUCH_SUBOBJ
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import _config as shape_config
 
+from trtquant.backend.dynamo_guards import complete_guards
 from trtquant.core.locking import one_at_a_time
 
 Backend = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -57,6 +58,7 @@ class _Converter(convert_frame.ConvertFrameAssert):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with (
             one_at_a_time(),
+            complete_guards(),
             torch._dynamo.config.patch(_SETTINGS),
             torch.compiler.config.patch(dynamic_sources=f".*{_DYNAMIC}_.*:0"),  # type: ignore[attr-defined]
             # With duck shapes, two sizes that happen to be equal in the first call would have to stay equal.

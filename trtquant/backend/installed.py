@@ -30,13 +30,7 @@ def flavour_of(trt: ModuleType) -> str:
     return "rtx" if hasattr(trt, "ComputeCapability") else "standard"
 
 
-def check_can_run(
-    target: str,
-    flavour: str,
-    version: str,
-    arguments: Sequence[str] | None,
-    simulator: str = "trtquant.lower(...).simulate",
-) -> None:
+def check_can_run(target: str, flavour: str, version: str, arguments: Sequence[str] | None) -> None:
     trt, present = tensorrt(flavour), Target.present()
     again = shell_commands.build(arguments, str(present or target))
     if flavour_of(trt) == "rtx" and present is not None and present.is_datacenter_only:
@@ -50,7 +44,7 @@ def check_can_run(
     if present is None:
         raise InputError(
             "running an engine needs a GPU, and PyTorch sees none. trtquant doctor says why. Without one, "
-            f"use {simulator}."
+            "use trtquant.lower(...).simulate, or compile_blocks with simulate=True."
         )
     if str(present) != target:
         raise InputError(f"this engine is for {target}, but the GPU is {present}. Build it again: {again}")

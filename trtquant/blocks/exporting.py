@@ -99,9 +99,7 @@ def export(graph: BlockGraph, args: Sequence[Any], ranges: Ranges) -> ExportedPr
     """A size that ``ranges`` lacks is fixed at its value in this call."""
     graph.check_arguments(args)
     _refuse_strides(graph)
-    # A tensor from inference mode has no version, by which to notice a write.
-    inputs = tuple((x.clone() if x.is_inference() else x).contiguous() for x in graph.flat_inputs(args))
-    module = _Flat(graph, len(args))
+    module, inputs = _Flat(graph, len(args)), tuple(map(_with_version, graph.flat_inputs(args)))
     axes = [graph.values[place].shape for place in graph.tensors]
     axes += [[graph.values[place]] for place in graph.rulers]
     shapes = (tuple({i: _dim(ranges, size) for i, size in enumerate(shape)} for shape in axes),)
@@ -115,6 +113,14 @@ def export(graph: BlockGraph, args: Sequence[Any], ranges: Ranges) -> ExportedPr
 
 def lower(program: ExportedProgram, target: Target) -> Lowered:
     return lower_program(program, Call.of_program(program, None), target, (), (), Extras(is_block=True))
+
+
+def _with_version(x: Tensor) -> Tensor:
+    """A contiguous tensor that counts its writes, which one from inference mode does not. No weight is copied."""
+    x = x.resolve_conj().resolve_neg().contiguous()
+    return torch.empty(0, dtype=x.dtype, device=x.device).set_(
+        x.untyped_storage(), x.storage_offset(), x.shape
+    )
 
 
 def _dim(ranges: Ranges, size: Any) -> Any:

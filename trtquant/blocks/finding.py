@@ -77,7 +77,7 @@ def _declared(model: nn.Module) -> Blocks:
 
 def _listed(model: nn.Module) -> Blocks:
     least = _LEAST_SHARE * weight_bytes(model)
-    found = _items(model, _LISTS, least) or _items(model, (nn.Sequential,), least)
+    found = _items(model, (nn.ModuleList,), least) or _items(model, (nn.ModuleDict, nn.Sequential), least)
     return {name: module for name, module in _callable(model).items() if module in found}
 
 

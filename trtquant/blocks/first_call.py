@@ -62,7 +62,7 @@ def compare(
         for number, (y, reference, moved) in enumerate(zip(actual, expected, noisy, strict=True)):
             if problem := _problem(y, reference, moved):
                 raise RunError(
-                    f"{block}: on this GPU, its engine's result {number} differs from PyTorch's ({problem}). "
+                    f"on this GPU, its engine's result {number} differs from PyTorch's ({problem}). "
                     "Run trtquant doctor --gpu, and report both messages as a bug in trtquant. To use the "
                     "engine anyway, pass verify=False."
                 )

@@ -101,8 +101,8 @@ def compile_blocks(
     fast = prepared.module
     prepare.refuse_meta(fast)
     blocks = {name: fast.get_submodule(name) for name in names}
-    for name, block in blocks.items():
-        make_generic(block, name)
+    for block in blocks.values():
+        make_generic(block)
     router = Router(Backend(plans, settings.fallback, settings.verify))
     weakref.finalize(router, plans.close).atexit = False
     Placement.check(settings.offload)

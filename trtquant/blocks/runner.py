@@ -39,7 +39,7 @@ class Backend:
     is_rehearsal: bool = False
     """Whether to return zeros in place of running the plans."""
     used: dict[str, dict[Plan, None]] = field(default_factory=dict)
-    """For each block, the plans that it has used."""
+    """For each block, the plans that it has used, with the latest last."""
     in_pytorch: dict[str, str] = field(default_factory=dict)
     """For each block that has run in PyTorch, why it has."""
 
@@ -71,17 +71,22 @@ class Runner:
             backend.left_to_pytorch(call)
             results: Sequence[Any] = self._graph.module.forward(*args)
             return results
-        backend.used.setdefault(backend.block[0], {})[call.plan] = None
-        if backend.is_rehearsal:
-            return call.zeros(args)
-        if call.plan.is_verified or backend.plans.simulate or not backend.verify:
-            return call.run(args)
-        return self._verified(call, args)
+        used = backend.used.setdefault(backend.block[0], {})
+        used[call.plan] = used.pop(call.plan, None)
+        try:
+            if backend.is_rehearsal:
+                return call.zeros(args)
+            if call.plan.is_verified or backend.plans.simulate or not backend.verify:
+                return call.run(args)
+            return self._verified(call, args)
+        except TrtQuantError as error:
+            error.args = (f"{backend.block[0]}: {error}",)
+            raise
 
     def _prepared(self, args: Sequence[Any]) -> "_Call | str":
         backend, plans = self._backend, self._backend.plans
         if not (plans.simulate or backend.is_rehearsal):
-            installed.check_can_run(str(plans.target), FLAVOUR, VERSION, None, simulator="simulate=True")
+            installed.check_can_run(str(plans.target), FLAVOUR, VERSION, None)
         try:
             return _Call(plans.for_call(self._graph, args, *backend.block), self._graph, args)
         except TrtQuantError as error:

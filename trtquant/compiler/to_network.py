@@ -95,7 +95,9 @@ def lower_program(
     signature = dataclasses.replace(
         signature, data_dependent=network.is_data_dependent, operands=network.operands
     )
-    notes = [*notes, *guards.notes(fed), *_remarks(signature, boundary.unbounded_inputs(module))]
+    notes = list(notes)
+    if not extras.is_block:  # A block gets another plan for a call that this one does not take.
+        notes += [*guards.notes(fed), *_remarks(signature, boundary.unbounded_inputs(module))]
     notes += [NARROWS_DOUBLES] if record.narrows_doubles else []
     report = Report(str(target), _rows(module, record, expected), notes=tuple(notes))
     assert record.reference is not None

@@ -64,6 +64,13 @@ class PackedWeight(nn.Module):
         # Dynamo makes one input of a tensor object that two layers hold.
         self._buffers.update({key: part.detach() for key, part in self.named_buffers()})
 
+    def share_nvfp4_input_scale(self, scales: dict[int, Tensor]) -> None:
+        """For a generic layer. It takes the tensor in ``scales`` that equals its own, or else adds its own."""
+        layer = read_spec(self._spec)
+        if layer.input_scale is not None and layer.activation.format == "nvfp4":
+            key = list(self._buffers)[-1 - (layer.rounding_scale is not None)]
+            self._buffers[key] = scales.setdefault(int(own := self.get_buffer(key)), own)
+
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """The matmul as the weight's own layer computes it."""
         return _linear(x, self._tensors(), bias, self._spec)

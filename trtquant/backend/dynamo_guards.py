@@ -1,0 +1,67 @@
+"""Closes two gaps in Dynamo's guards, through which a trace could be reused for other code.
+
+Dynamo checks an object's class, but not that the class still has the methods that it traced. And it never
+looks inside a function that is marked with ``allow_in_graph``, so it misses what that function reads.
+"""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any
+from unittest.mock import patch
+
+from torch._dynamo import convert_frame, guards, trace_rules
+
+_PURE_LIBRARIES = ("torch", "einops")
+
+
+class _Guards(guards.CheckFunctionManager):
+    def __init__(self, code: CodeType, output_graph: Any, *args: Any, **kwargs: Any) -> None:
+        self._classes: dict[type, None] = {}
+        traced = set(output_graph.tracing_context.traced_code)
+        super().__init__(code, output_graph, *args, **kwargs)
+        # A method may be replaced where it is defined, or overridden in any class before that one.
+        places = {
+            (owner, name): None
+            for kind in self._classes
+            for depth, base in enumerate(kind.__mro__)
+            for name, member in vars(base).items()
+            if _code_of(member) in traced
+            for owner in (kind.__mro__[0], kind.__mro__[depth])
+        }
+        owners, names = [owner for owner, _ in places], [name for _, name in places]
+        missing = [None] * len(places)
+        methods = list(map(getattr, owners, names, missing))
+        self.guard_manager.root.add_epilogue_lambda_guard(
+            lambda _: list(map(getattr, owners, names, missing)) == methods, ["a method was replaced"], None
+        )
+
+    def id_ref(self, obj: object, obj_str: str) -> int:
+        if isinstance(obj, type):
+            self._classes[obj] = None
+        return super().id_ref(obj, obj_str)
+
+
+def _code_of(member: object) -> CodeType | None:
+    if isinstance(member, property):
+        member = member.fget
+    elif isinstance(member, staticmethod | classmethod):
+        member = member.__func__
+    return member.__code__ if inspect.isfunction(member) else None
+
+
+@contextmanager
+def complete_guards() -> Iterator[None]:
+    """For the duration of a trace."""
+    is_allowed = trace_rules.is_callable_allowed
+
+    def stays_opaque(function: object) -> bool:
+        home = function.__globals__.get("__name__", "") if inspect.isfunction(function) else "torch"
+        return is_allowed(function) and home.partition(".")[0] in _PURE_LIBRARIES
+
+    with (
+        patch.object(convert_frame, "CheckFunctionManager", _Guards),
+        patch.object(trace_rules, "is_callable_allowed", stays_opaque),
+    ):
+        yield
