@@ -44,8 +44,8 @@ class IdleContext:
     def bind(self, name, memory):
         self._addresses[name] = memory.data_ptr()
 
-    def bind_all(self, tensors):
-        self._addresses.update(zip(tensors, map(torch.Tensor.data_ptr, tensors.values()), strict=True))
+    def bind_all(self, tensors, addresses):
+        self._addresses.update(zip(tensors, addresses, strict=True))
 
     def set_scratch(self, memory):
         memory.data_ptr()

@@ -80,7 +80,7 @@ def test_a_block_that_writes_to_its_inputs_and_buffers():
             model(theirs[0], theirs[1][:, ::2])
         torch.testing.assert_close(ours, theirs)
     assert fast.layers[1].calls == 3
-    with pytest.raises(TrtQuantError, match="layers.0.*shares memory"):
+    with pytest.raises(TrtQuantError, match=r"layers.0.*shares memory"):
         fast((x := tokens(6))[:, :5], x[:, 1:])
 
 
@@ -210,10 +210,10 @@ def test_building_ahead_of_time_computes_nothing_and_changes_nothing():
     model.first.register_forward_hook(lambda layer, args, y: pytest.fail("computed") if y.any() else None)
     fast = trtquant.compile_blocks(model, (x, notes), target="sm120")
     assert len(plans(fast)) == 1
-    assert not (notes or hasattr(fast, "last") or hasattr(model, "last"))
+    assert (notes, hasattr(fast, "last"), hasattr(model, "last")) == ([], False, False)
     assert torch.equal(x, before)
     if not torch.cuda.is_available():
-        with pytest.raises(TrtQuantError, match="needs a GPU.*simulate=True"):
+        with pytest.raises(TrtQuantError, match=r"needs a GPU.*simulate=True"):
             fast.layers[0](x)
 
 
@@ -229,7 +229,7 @@ def test_a_block_that_cannot_be_built(cause):
     with pytest.raises(TrtQuantError, match=f"layers.1: .*{cause}.*fallback=True"):
         simulated(model)(x)
     fast = simulated(quantize(model, "nf4"), fallback=True)
-    with pytest.warns(UserWarning, match="layers.1 .* run in PyTorch"):
+    with pytest.warns(UserWarning, match=r"layers.1 .* run in PyTorch"):
         assert_same(fast, model, x)
     assert_same(fast, model, x)
     report = trtquant.inspect(fast)

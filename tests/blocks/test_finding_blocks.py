@@ -36,7 +36,7 @@ def test_declared_names_of_single_modules_and_of_holders_are_passed_over():
 def test_lists_of_stages_and_sequentials():
     assert names(Stack(stack(), stack())) == [f"layers.{i}.layers.{j}" for i in (0, 1) for j in (0, 1)]
     assert names(nn.Sequential(Block(), nn.ReLU(), Block())) == ["0", "2"]
-    with pytest.raises(TrtQuantError, match="Block declares no repeated blocks.*blocks="):
+    with pytest.raises(TrtQuantError, match=r"Block declares no repeated blocks.*blocks="):
         names(Block())
 
 

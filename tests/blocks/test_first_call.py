@@ -1,6 +1,7 @@
 """Blocks on a GPU, with the simulator in the place of each plan."""
 
 import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -60,7 +61,7 @@ def test_a_mismatch_is_an_error_at_every_call(change, simulated_gpu, tmp_path):
     damage(simulated_gpu, change)
     fast = trtquant.compile_blocks(stack(), cache=tmp_path, fallback=True)
     for _ in range(2):
-        with pytest.raises(TrtQuantError, match="layers.0: .*differs from PyTorch.*verify=False"):
+        with pytest.raises(TrtQuantError, match=r"layers.0: .*differs from PyTorch.*verify=False"):
             fast(tokens())
     assert trtquant.compile_blocks(stack(), cache=tmp_path, verify=False)(tokens()).shape == (1, 5, 64)
 
@@ -73,13 +74,12 @@ def test_a_call_that_shows_nothing_does_not_count(simulated_gpu, tmp_path):
         fast(tokens())
 
 
-def test_a_reference_that_runs_out_of_memory_is_a_warning(simulated_gpu, comparisons, tmp_path, monkeypatch):
+def test_a_reference_that_runs_out_of_memory_is_a_warning(simulated_gpu, comparisons, tmp_path):
     def run(*args):
         raise torch.OutOfMemoryError
 
     model = stack()
-    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="was not compared"):
-        patch.setattr(first_call._Noisy, "run", run)
+    with patch.object(first_call._Noisy, "run", run), pytest.warns(UserWarning, match="was not compared"):
         assert_same(trtquant.compile_blocks(model, cache=tmp_path), model, tokens())
     assert_same(trtquant.compile_blocks(model, cache=tmp_path), model, tokens())
     assert len(comparisons) == 2

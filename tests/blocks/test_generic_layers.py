@@ -91,7 +91,7 @@ def traced(model, path, *inputs, limit=ROUNDING, start=0, suffix=""):
     for hook in hooks:
         hook.remove()
     traces = Traces()
-    for (name, block), (args, kwargs, before) in zip(blocks, calls, strict=True):
+    for (_, block), (args, kwargs, before) in zip(blocks, calls, strict=True):
         make_generic(block)
         # Dynamo also guards on whether an input is a view.
         args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
@@ -116,7 +116,7 @@ def test_every_format(number, name, tmp_path):
         pairs.append(made(name, tmp_path / str(i), x))
     prepared = prepare(nn.ModuleList(model for model, _ in pairs), OPTIONS, for_blocks=True)
     traces = Traces(torch.inference_mode if number % 2 else torch.no_grad)
-    for i, (block, (_, source), x) in enumerate(zip(prepared.module, pairs, inputs, strict=True)):
+    for block, (_, source), x in zip(prepared.module, pairs, inputs, strict=True):
         with torch.no_grad():
             before = block(x)
             make_generic(block)
@@ -283,7 +283,7 @@ def test_a_weight_that_is_read_outside_its_layer():
     x = torch.randn(8, 128)
     model = modelopt("W4A8_AWQ_BETA_CFG")(chain(lambda: Function(forward, fc=nn.Linear(128, 128))), x)
     blocks, traces = prepare(model, OPTIONS, for_blocks=True).module.blocks, Traces()
-    for i, block in enumerate(blocks):
+    for block in blocks:
         before = block(x)
         make_generic(block)
         assert torch.equal(traces(block, x), before)

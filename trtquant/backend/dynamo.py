@@ -11,6 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch._C._dynamo.eval_frame import reset_code
 from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.variables import SliceVariable
@@ -62,7 +63,7 @@ class _Converter(convert_frame.ConvertFrameAssert):
             torch._dynamo.config.patch(_SETTINGS),
             torch.compiler.config.patch(dynamic_sources=f".*{_DYNAMIC}_.*:0"),  # type: ignore[attr-defined]
             # With duck shapes, two sizes that happen to be equal in the first call would have to stay equal.
-            shape_config.patch(use_duck_shape=False),
+            shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
             # Otherwise even ``some_slice is None`` would fix the slice's bounds at their present values.
             patch.object(SliceVariable, "get_real_python_backed_value", lambda _: NO_SUCH_SUBOBJ),
         ):
@@ -75,6 +76,7 @@ def traced(function: Callable[..., Any], backend: Backend, owner: object) -> Cal
     Dynamo stores and counts traces for each code object, so the function gets a copy of its own.
     """
     own = FunctionType(function.__code__.replace(), dict(function.__globals__), function.__name__)
-    weakref.finalize(owner, eval_frame.reset_code, own.__code__).atexit = False
-    compile = eval_frame._optimize_catch_errors(_Converter(backend), Hooks(), fullgraph=True)  # type: ignore[arg-type]
-    return compile(own)
+    weakref.finalize(owner, reset_code, own.__code__).atexit = False
+    compile = eval_frame._optimize_catch_errors(_Converter(backend), Hooks(), fullgraph=True)
+    compiled: Callable[..., Any] = compile(own)
+    return compiled

@@ -21,19 +21,20 @@ class _Guards(guards.CheckFunctionManager):
         self._classes: dict[type, None] = {}
         traced = set(output_graph.tracing_context.traced_code)
         super().__init__(code, output_graph, *args, **kwargs)
-        # A method may be replaced where it is defined, or overridden in any class before that one.
+        # A method may be replaced where it is defined, or overridden in a class that derives from that one.
         places = {
             (owner, name): None
             for kind in self._classes
-            for depth, base in enumerate(kind.__mro__)
+            for base in kind.__mro__
             for name, member in vars(base).items()
             if _code_of(member) in traced
-            for owner in (kind.__mro__[0], kind.__mro__[depth])
+            for owner in (kind, base)
         }
         owners, names = [owner for owner, _ in places], [name for _, name in places]
         missing = [None] * len(places)
         methods = list(map(getattr, owners, names, missing))
-        self.guard_manager.root.add_epilogue_lambda_guard(
+        root: Any = self.guard_manager.root
+        root.add_epilogue_lambda_guard(
             lambda _: list(map(getattr, owners, names, missing)) == methods, ["a method was replaced"], None
         )
 

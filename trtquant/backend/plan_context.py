@@ -7,7 +7,7 @@ signature to the installed bindings. That test knows TensorRT's objects by the n
 import functools
 import logging
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -144,8 +144,7 @@ class PlanContext:
         if memory is None:
             self._check(f"allocate {name} late", self._context.set_output_allocator(name, self._allocator))
 
-    def bind_all(self, tensors: Mapping[str, Tensor]) -> None:
-        addresses = map(Tensor.data_ptr, tensors.values())
+    def bind_all(self, tensors: Mapping[str, Tensor], addresses: Sequence[int]) -> None:
         self._check(
             "take the weights' addresses", all(map(self._context.set_tensor_address, tensors, addresses))
         )

@@ -22,7 +22,7 @@ def device_of(args: Any, kwargs: Any) -> torch.device:
 def in_standard_layout(args: Any, kwargs: Any) -> tuple[Arguments, bool]:
     """Makes each view a tensor with the usual strides, and says whether that took a copy.
 
-    Dynamo would trace a block again for each layout of its inputs, and an engine needs them contiguous anyway.
+    Dynamo would trace a block again for each layout, and an engine needs contiguous inputs anyway.
     """
     made: dict[int, Tensor] = {}
     has_copies = False
@@ -30,7 +30,7 @@ def in_standard_layout(args: Any, kwargs: Any) -> tuple[Arguments, bool]:
     def standard(x: Tensor) -> Tensor:
         nonlocal has_copies
         is_dense = x.is_contiguous() and not x.storage_offset()
-        if is_dense and x._base is None and (not x.ndim or x.stride(0) * len(x) == x.numel()):
+        if is_dense and x._base is None and (not x.ndim or x.stride(0) * x.size(0) == x.numel()):
             return x
         if id(x) not in made:
             has_copies |= not is_dense

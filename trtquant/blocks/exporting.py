@@ -31,7 +31,7 @@ def input_path(position: int) -> str:
 
 
 def output_names(signature: Signature) -> tuple[list[str | None], dict[int, str]]:
-    """The plan's output for each result that is a tensor, and for each flat input that the block writes to."""
+    """The plan's output for each result that is a tensor, and for each flat input that is written to."""
     results, written = restore(signature.returns, {b.name: b.name for b in signature.outputs})
     return list(results), written
 
@@ -116,10 +116,11 @@ def lower(program: ExportedProgram, target: Target) -> Lowered:
 
 
 def _with_version(x: Tensor) -> Tensor:
-    """A contiguous tensor that counts its writes, which one from inference mode does not. No weight is copied."""
+    """A contiguous alias that counts its writes, which a tensor from inference mode does not."""
     x = x.resolve_conj().resolve_neg().contiguous()
-    return torch.empty(0, dtype=x.dtype, device=x.device).set_(
-        x.untyped_storage(), x.storage_offset(), x.shape
+    alias = torch.empty(0, dtype=x.dtype, device=x.device)
+    return alias.set_(
+        x.untyped_storage(), x.storage_offset(), x.shape, torch.empty(x.shape, device="meta").stride()
     )
 
 

@@ -22,7 +22,7 @@ from trtquant.formats.packing import chunks
 _TF32_STEP = 2.0**-10
 """TensorRT multiplies float32 as TF32."""
 _MARGIN = 4
-_FLOORS = {"the mean row": 0.002, "the worst row": 0.25}
+_MEAN_FLOOR, _WORST_FLOOR = 0.002, 0.25
 _INTEGER_FLOOR = 0.125
 """A value that is rounded or ranked may take the next place, although the noise moved none."""
 
@@ -83,11 +83,12 @@ def _problem(actual: Tensor, expected: Tensor, noisy: Tensor) -> str:
     if not expected.numel() or noisy.shape != expected.shape:
         return ""
     errors, noise = _row_errors(actual, expected), _row_errors(noisy, expected)
-    for (what, floor), reduce in zip(_FLOORS.items(), (Tensor.mean, Tensor.max), strict=True):
-        error, limit = float(reduce(errors)), _MARGIN * float(reduce(noise)) + floor
+    means, worsts = (errors.mean(), noise.mean()), (errors.max(), noise.max())
+    for what, (error, explained), floor in (("mean", means, _MEAN_FLOOR), ("worst", worsts, _WORST_FLOOR)):
+        limit = _MARGIN * float(explained) + floor
         limit += 0 if expected.is_floating_point() or expected.is_complex() else _INTEGER_FLOOR
         if error > limit:
-            return f"the relative error of {what} is {error:.2g}, and rounding explains at most {limit:.2g}"
+            return f"the {what} relative error of a row is {error:.2g}, and rounding explains {limit:.2g}"
     return ""
 
 

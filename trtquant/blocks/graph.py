@@ -118,7 +118,7 @@ def _fix_unmeasurable_integers(values: Sequence[Any]) -> None:
 
 
 def _fix_confined_sizes(values: Sequence[Any]) -> None:
-    """Makes a size static if the trace keeps it from growing, as ``size // 3 == 64`` or ``64 % size == 0`` do.
+    """Makes a size static if a guard keeps it from growing, as ``size // 3 == 64`` does.
 
     Dynamo starts with every axis dynamic, and settles only those that must equal a constant outright.
     """

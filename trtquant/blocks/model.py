@@ -69,7 +69,7 @@ class BlockModel:
         return self.lora.given
 
     def refuse_other_options(self, options: Options) -> None:
-        """For a call that takes this model with options, which may only repeat those that it was made with."""
+        """The options of a later call with this model may only repeat those that it was made with."""
         own = self.options.but(target=str(self.options.gpu))
         changed = [n for n in options.given(*Options.model_fields) if getattr(options, n) != getattr(own, n)]
         options.refuse(changed, "differs from what compile_blocks was given for this model. Leave it out.")

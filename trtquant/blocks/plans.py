@@ -24,6 +24,7 @@ from trtquant.core.logs import progress, showing_progress
 from trtquant.core.target import Target
 from trtquant.manifest.report import Report
 from trtquant.manifest.signature import Signature, to_carrier
+from trtquant.runtime.engine import Engine
 from trtquant.runtime.executor import Executor
 
 
@@ -49,11 +50,14 @@ class Plan:
 
     @property
     def report(self) -> Report:
-        return self.entry.engine.report if self.entry else self._runnable.report
+        return (self.entry.engine if self.entry else self._runnable).report
 
     @property
-    def _runnable(self) -> Any:
-        return self.lowered or (self.entry and self.entry.engine)
+    def _runnable(self) -> Lowered | Engine:
+        if self.lowered is not None:
+            return self.lowered
+        assert self.entry is not None
+        return self.entry.engine
 
 
 @dataclass
@@ -128,7 +132,7 @@ class Plans:
     def _lower(self, program: ExportedProgram) -> Lowered:
         return exporting.lower(program, self.target)
 
-    def _build(self, program: ExportedProgram) -> tuple[Lowered, Any]:
+    def _build(self, program: ExportedProgram) -> tuple[Lowered, Engine]:
         lowered = self._lower(program)
         directory, options = resources.temporary_directory(), {"sample": False, "weight_streaming": False}
         return lowered, lowered._build(
@@ -139,7 +143,7 @@ class Plans:
 def _widest(
     graph: BlockGraph, args: Sequence[Any], make: Callable[[ExportedProgram], Any]
 ) -> tuple[Any, TrtQuantError | None]:
-    """Calls ``make`` with dynamic sizes or, if that fails, with this call's sizes. Also returns that failure."""
+    """Calls ``make`` with dynamic sizes or else with this call's. Also returns why the first try failed."""
     ranges = ladder.ranges(graph, args)
     try:
         return make(exporting.export(graph, args, ranges)), None

@@ -61,8 +61,8 @@ def _layers(
 ) -> Iterator[LayerReport]:
     """A plan names its layers relative to the block. Where a block has several plans, the latest counts."""
     planned: dict[str, LayerReport] = {}
-    for block, plans in used.items():
-        planned |= {f"{block}.{row.name}".rstrip("."): row for plan in plans for row in plan.report.layers}
+    for owner, plans in used.items():
+        planned |= {f"{owner}.{row.name}".rstrip("."): row for plan in plans for row in plan.report.layers}
     uses = defaultdict(list)
     for name, row in planned.items():
         uses[re.sub(r"(\.weight)?(#\d+)?$", "", name)].append(row)
@@ -105,7 +105,7 @@ def _notes(
     model: BlockModel, plans: list[Plan], used: Mapping[str, object], in_pytorch: Mapping[str, str]
 ) -> Iterator[str]:
     inside = sum(map(weight_bytes, model.blocks.values()))
-    yield f"{len(model.blocks)} blocks hold {size(inside)} of weights. The rest of the model runs in PyTorch."
+    yield f"Blocks: {len(model.blocks)}, with {size(inside)} of weights. The rest of the model runs in PyTorch."
     yield from model.notes if model.layers else [_NOTHING_QUANTIZED]
     by_reason = defaultdict(list)
     for name, reason in in_pytorch.items():
@@ -114,7 +114,7 @@ def _notes(
     if waiting := [name for name in model.blocks if name not in used and name not in in_pytorch]:
         yield f"{some(waiting)}: not called yet. A block gets its plan at its first call."
     if any(plan.entry is None for plan in plans):
-        yield f"The installed TensorRT cannot build for {model.options.gpu}, so the blocks are only simulated."
+        yield f"This TensorRT cannot build for {model.options.gpu}, so the blocks are only simulated."
     yield from (note for plan in plans for note in plan.report.notes)
     yield from model.lora.notes
     yield from model.placement.notes()

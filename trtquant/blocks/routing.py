@@ -71,7 +71,7 @@ class Route:
         self.__wrapped__ = forward or type(block).forward.__get__(block)  # For inspect.signature.
 
     def call_module(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Takes the place of the block's ``__call__``, to notice a ``forward`` that has replaced the route."""
+        """Takes the place of the block's ``__call__``, to notice a ``forward`` that replaced the route."""
         if not isinstance(forward := vars(self._block).get("forward"), Route):
             vars(self._block)["forward"] = Route(
                 self._router, self._placement, self._names[0], self._block, forward, may_wrap=bool(forward)

@@ -1,4 +1,4 @@
-"""``Runner``: what Dynamo calls in place of a block's graph. It binds the call's tensors to a plan and runs it."""
+"""``Runner``: what Dynamo calls in place of a block's graph. It binds the tensors to a plan and runs it."""
 
 import warnings
 from collections.abc import Sequence
@@ -159,7 +159,7 @@ class _Call:
         return [outputs[name] if name else n for name, n in zip(self._results, self._numbers, strict=True)]
 
     def zeros(self, args: Sequence[Any]) -> list[Any]:
-        """Results of the right shapes, at next to no cost. Only the graph knows a size that depends on data."""
+        """Results of the right shapes. If a size depends on data, the graph has to run in PyTorch."""
         point = self._graph.point(args)
 
         def like(y: Tensor) -> Tensor:

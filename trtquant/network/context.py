@@ -52,7 +52,7 @@ class SimulatedContext:
     def bind(self, name: str, memory: Tensor | None) -> None:
         self._memory[name] = None if memory is None else _at_address(memory)
 
-    def bind_all(self, tensors: Mapping[str, Tensor]) -> None:
+    def bind_all(self, tensors: Mapping[str, Tensor], addresses: Sequence[int]) -> None:
         for name, memory in tensors.items():
             self.bind(name, memory)
 

@@ -65,7 +65,7 @@ class PackedWeight(nn.Module):
         self._buffers.update({key: part.detach() for key, part in self.named_buffers()})
 
     def share_nvfp4_input_scale(self, scales: dict[int, Tensor]) -> None:
-        """For a generic layer. It takes the tensor in ``scales`` that equals its own, or else adds its own."""
+        """For a generic layer. It takes the tensor in ``scales`` that equals its own, or adds its own."""
         layer = read_spec(self._spec)
         if layer.input_scale is not None and layer.activation.format == "nvfp4":
             key = list(self._buffers)[-1 - (layer.rounding_scale is not None)]

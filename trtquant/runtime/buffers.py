@@ -1,7 +1,7 @@
 """Memory as TensorRT needs it: contiguous, aligned, on the engine's device, and never at address 0."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ def viewed(memory: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     x = torch.empty(tuple(shape), dtype=dtype, device=device)
-    return x if is_bindable(x, device) else viewed(empty_bytes(x.nbytes, device), shape, dtype)
+    return x if x.data_ptr() % ALIGNMENT == 0 else viewed(empty_bytes(x.nbytes, device), shape, dtype)
 
 
 def is_bindable(x: Tensor, device: torch.device) -> bool:
@@ -35,8 +35,7 @@ def is_bindable(x: Tensor, device: torch.device) -> bool:
     return not x.numel() or ((address := x.data_ptr()) != 0 and address % ALIGNMENT == 0)
 
 
-def are_aligned(tensors: Iterable[Tensor]) -> bool:
-    addresses = list(map(Tensor.data_ptr, tensors))
+def are_aligned(addresses: Sequence[int]) -> bool:
     return all(addresses) and math.gcd(ALIGNMENT, *addresses) == ALIGNMENT
 
 

@@ -3,8 +3,9 @@
 This file calls no TensorRT. It drives a ``Context``, which is either a plan on a GPU or the CPU simulator.
 """
 
+import itertools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -40,8 +41,8 @@ class Context(Protocol):
     def bind(self, name: str, memory: Tensor | None) -> None:
         """Only the address counts. An output that is bound to None is allocated during ``enqueue``."""
 
-    def bind_all(self, tensors: Mapping[str, Tensor]) -> None:
-        """The same as ``bind`` for each tensor, with less work on the host."""
+    def bind_all(self, tensors: Mapping[str, Tensor], addresses: Sequence[int]) -> None:
+        """The same as ``bind`` for each tensor, with less work on the host. ``addresses`` are theirs."""
 
     def set_scratch(self, memory: Tensor) -> None: ...
 
@@ -107,9 +108,12 @@ class Executor:
         Inputs that are known to be contiguous and on the device, and that outlive the call's work, may be
         passed in ``fixed``, which costs less. A block passes its weights and its LoRA matrices there.
         """
-        if self._capture is not None or not buffers.are_aligned(fixed.values()):
-            inputs, fixed = {**inputs, **fixed}, {}
-        given = {name: inputs[name].detach() for name in self._names if name not in fixed}
+        addresses = list(map(Tensor.data_ptr, fixed.values()))
+        if self._capture is not None or not buffers.are_aligned(addresses):
+            inputs, fixed, addresses = {**inputs, **fixed}, {}, []
+        given = {
+            name: inputs[name].detach() for name in itertools.filterfalse(fixed.__contains__, self._names)
+        }
         self._check_devices(given)
         with self._lock, self._streams.stream(caller := self._streams.current_stream(self.device)):
             if self._is_closed:
@@ -120,7 +124,7 @@ class Executor:
                 layout = self._layout_for(staged | {n: fixed[n] for n in self._varying if n in fixed})
                 outputs = self._new_outputs(layout)
                 if self._capture is None:
-                    self._context.bind_all(fixed)
+                    self._context.bind_all(fixed, addresses)
                     outputs |= self._run(layout, staged | outputs, caller, held)
                 else:
                     self._replay(layout, staged, outputs, caller, self._capture)
