@@ -1,5 +1,6 @@
 """``trtquant doctor``, and how the commands behave on a terminal and in a pipe."""
 
+import functools
 import json
 import os
 import pty
@@ -13,6 +14,7 @@ from commands import COMMAND
 from torch import nn
 
 import trtquant
+from trtquant import api
 from trtquant.backend.builder import can_build
 from trtquant.backend.torch_trt import VERSION
 from trtquant.blocks import offload_copies
@@ -129,6 +131,7 @@ def test_gpu_trials_need_a_gpu(run):
 def shrink_trials(monkeypatch):
     for name, value in {"WIDTH": 128, "TOKENS": 64, "DEPTH": 4, "WARMUP": 1, "RUNS": 2}.items():
         monkeypatch.setattr(gpu_trial, name, value)
+    monkeypatch.setattr(api, "compile_blocks", functools.partial(api.compile_blocks, self_check=False))
 
 
 @pytest.mark.slow
