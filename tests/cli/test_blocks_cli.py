@@ -24,14 +24,14 @@ from torch import nn
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.up, self.down = nn.Linear(64, 64), nn.Linear(64, 64)
+        self.mlp = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
 
     def forward(self, x):
-        return x + self.down(self.up(x).relu())
+        return x + self.mlp(x)
 
 class Branching(Block):
     def forward(self, x):
-        return x if x.sum() > 0 else self.up(x)
+        return x if x.sum() > 0 else self.mlp(x)
 
 def stack():
     torch.manual_seed(0)

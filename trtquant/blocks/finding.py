@@ -94,7 +94,8 @@ def _items(module: nn.Module, kinds: tuple[type, ...], least: float) -> set[nn.M
 
 def _is_stage(module: nn.Module, items: set[nn.Module]) -> bool:
     is_repeated = len(items) > 1 and len(set(map(type, items))) == 1
-    are_blocks = all(len(list(item.children())) > 1 for item in items)
+    # A quantized layer has children too, which are its quantizers.
+    are_blocks = all(len(list(item.children())) > 1 and not hasattr(item, "weight") for item in items)
     return is_repeated and are_blocks and 2 * sum(map(weight_bytes, items)) > weight_bytes(module)
 
 
