@@ -148,7 +148,7 @@ def test_a_whole_build_that_is_too_large_or_slow_points_to_blocks(stacks, run, m
     needs, options = resources.Needs(4 * 10**9, 0, 0), Options()
     monkeypatch.setattr(resources.Needs, "require", lambda *_, **__: None)
     model = stacks["stack"]()[0]
-    suggestion.require(needs, model[0], options, Path())
+    suggestion.require(needs, model[0].mlp[0], options, Path())
     suggestion.require(needs, model, options.but(kv_cache=True), Path())
     assert "--blocks" not in caplog.text
     suggestion.require(needs, model, options, Path())
