@@ -109,6 +109,9 @@ def test_inspect_shows_a_models_plans_a_cache_and_an_entry(stacks, run, monkeypa
     status, _, err = run(f"bench {entry}")
     assert (status, "holds no weights" in err) == (2, True)
 
+    adapted = json.loads(run(f"{BUILD} --quantize int8-weights --lora-rank 4 --json")[1])
+    assert [plan["built"] for plan in adapted["plans"]] == [False, True]
+
 
 @pytest.mark.slow
 def test_a_block_that_cannot_be_built_is_left_out_only_on_request(stacks, run, caplog):

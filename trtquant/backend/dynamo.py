@@ -15,9 +15,10 @@ from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.variables import SliceVariable
 from torch._dynamo.variables.base import NO_SUCH_SUBOBJ
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx.experimental import _config as shape_config
 
+from trtquant.backend.dynamo_guards import complete_guards
 from trtquant.core.locking import one_at_a_time
 
 Backend = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -38,13 +39,28 @@ _SETTINGS = {
     "accumulated_recompile_limit": TRACE_LIMIT,
     "record_runtime_overhead": False,
 }
+_DYNAMIC = "trtquant_dynamic"
+
+
+def dynamic_name(name: str) -> str:
+    """A name under which a module's integer, or the first axis of its buffer, is traced as dynamic.
+
+    Dynamo ignores ``mark_dynamic`` on a buffer, and a mark would not survive ``.half()`` anyway.
+    """
+    return f"{_DYNAMIC}_{name}"
+
+
+def has_dynamic_name(placeholder: Node) -> bool:
+    return _DYNAMIC in placeholder.name
 
 
 class _Converter(convert_frame.ConvertFrameAssert):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with (
             one_at_a_time(),
+            complete_guards(),
             torch._dynamo.config.patch(_SETTINGS),
+            torch.compiler.config.patch(dynamic_sources=f".*{_DYNAMIC}_.*:0"),  # type: ignore[attr-defined]
             # With duck shapes, two sizes that happen to be equal in the first call would have to stay equal.
             shape_config.patch(use_duck_shape=False),
             # Otherwise even ``some_slice is None`` would fix the slice's bounds at their present values.

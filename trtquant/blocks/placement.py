@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import numbers
 import threading
 import weakref
@@ -98,6 +99,8 @@ class Placement:
         self._conveyor: Conveyor | None = None
         self._plan: _Plan | None = None
         self._reserve, self._has_announced = 0, False
+        self._spare = 0.0
+        """The bytes of the budget that the schedule leaves, for blocks that grow with an adapter."""
         apply = _apply_for(weakref.ref(self))
         for module in self._modules:
             vars(module)["_apply"] = MethodType(apply, module)
@@ -129,7 +132,7 @@ class Placement:
             if (block := self._placed.get(module := self._blocks[name])) is None:
                 return
             if not block.depth:
-                if not block.is_current() and not block.update():
+                if not block.is_current() and not block.update(self._take):
                     del block  # It holds the slots, which are about to be freed.
                     self._start(device)
                     block = self._placed[module]
@@ -192,6 +195,10 @@ class Placement:
     def streamed_bytes(self) -> int:
         """What the latest schedule copies to the GPU when each block is called once."""
         return 0 if self._plan is None else self._plan.streamed_bytes
+
+    def _take(self, nbytes: int) -> bool:
+        self._spare -= nbytes
+        return self._spare >= 0
 
     def _bring(self, name: str, block: PlacedBlock, conveyor: Conveyor) -> None:
         if block.module in self._order.ran:
@@ -264,7 +271,9 @@ class Placement:
             budget = max(available - max(reserve_for(total), self._reserve), least_budget(sizes, fixed))
         else:
             budget = self._offload if is_chosen else fixed + sum(sizes)
-        return _Plan(sizes, fixed, schedule(sizes, budget, fixed), available)
+        chosen = schedule(sizes, budget, fixed)
+        self._spare = math.inf if self._offload is False else budget - chosen.gpu_bytes
+        return _Plan(sizes, fixed, chosen, available)
 
     def _restore(self) -> None:
         for block in self._placed.values():
