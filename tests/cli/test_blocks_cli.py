@@ -122,7 +122,7 @@ def test_a_block_that_cannot_be_built_is_left_out_only_on_request(stacks, run, c
     assert (status, "4: left to PyTorch" in out, "fallback=True)" in out) == (0, True, True)
     assert "4 and the blocks like it run in PyTorch" in caplog.text
     status, out, _ = run(f"{line} --block Block")
-    assert (status, "4 blocks hold" in out, "blocks=['Block'])" in out) == (0, True, True)
+    assert (status, "Blocks: 4, with" in out, "blocks=['Block'])" in out) == (0, True, True)
     status, _, err = run(f"{line} --block Branching --fallback")
     assert (status, "no block could be built" in err) == (1, True)
     status, _, err = run(f"{line} --block absent")
