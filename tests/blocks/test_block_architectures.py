@@ -19,7 +19,7 @@ PLANS = {
     "qwen_image": 1,
     "qwen_image21": 2,
     "z_image": 2,
-    "ltx2_guided": 2,  # Guidance skips one block's attention.
+    "ltx2_guided": 3,  # Each of two kinds of guidance skips some attention.
     "minimax_h3": 2,
     "krea2": 1,
     "t5": 2,  # Only the first block computes the position bias.
@@ -36,7 +36,13 @@ def test_it_matches_its_source_and_new_sizes_build_nothing(name, tmp_path):
     case = MODELS[name]
     model = case.make()
     for block in case.blocks(model):
+        kept = [(module, module.wo) for module in block.modules() if hasattr(module, "wo")]
         quantize(block, "nf4")
+        for (
+            module,
+            layer,
+        ) in kept:  # T5 casts its activations to this weight's dtype, so it must stay a float.
+            module.wo = layer
     fast = simulated(model, cache=tmp_path)
     assert type(fast) is type(model)
     for size, length in ((0, 5), (1, 13), (0, 40)):

@@ -8,6 +8,7 @@ import sympy
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
+from torch.nn import functional
 from torch.utils import _pytree as pytree
 
 from trtquant.backend.dynamo import has_dynamic_name
@@ -42,6 +43,7 @@ class BlockGraph:
         """Make it while Dynamo is calling its backend, since it adds guards."""
         self.module = module
         _remove_unread_weights(module)
+        _tie_keys_to_values(module)
         inputs = module.graph.find_nodes(op="placeholder")
         _fix_unmeasurable_integers([value_of(node) for node in inputs if node.users])
         _fix_confined_sizes(list(map(value_of, inputs)))
@@ -107,6 +109,14 @@ def _remove_unread_weights(module: GraphModule) -> None:
         if not node.users:
             module.graph.erase_node(node)
     module.recompile()
+
+
+def _tie_keys_to_values(module: GraphModule) -> None:
+    """A traced attention does not require as many keys as values, which matters if both come from a cache."""
+    for node in module.graph.find_nodes(op="call_function", target=functional.scaled_dot_product_attention):
+        operands = dict(zip(("query", "key", "value"), node.args, strict=False)) | node.kwargs
+        keys, values = (value_of(operands[name]).size(-2) for name in ("key", "value"))
+        bool(keys - values == 0)  # This adds a guard. In this form, Dynamo also merges the two symbols.
 
 
 def _fix_unmeasurable_integers(values: Sequence[Any]) -> None:

@@ -48,7 +48,7 @@ class _PackedKeyError(InputError, KeyError):
 
 
 class _StateDict(OrderedDict[str, Any]):
-    """FLUX's pipeline looks up each adapted layer's weight here, before it calls the model's own loader."""
+    """Some pipelines look up each adapted layer's weight here, before they call the model's own loader."""
 
     @classmethod
     def of(cls, model: nn.Module, state: Mapping[str, Any], *_: object) -> "_StateDict":

@@ -33,7 +33,7 @@ def rehearse(model: nn.Module, names: Collection[str], router: Router, example: 
     for module in stage.modules():
         if isinstance(module, _COSTLY) and module not in inside:
             vars(module)["forward"] = functools.partial(_zeros_from, module.forward)
-    router.attach(blocks, Placement(blocks, False))
+    router.attach(blocks, Placement(blocks, "auto"))
     family = families.of(stage) if example.inferred else None
     given = pytree.tree_map_only(Tensor, Tensor.detach, (example.args, example.kwargs))
     calls, router.backend.is_rehearsal = router.engine_calls, True
