@@ -24,14 +24,14 @@ from torch import nn
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.up, self.down = nn.Linear(64, 64), nn.Linear(64, 64)
+        self.mlp = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
 
     def forward(self, x):
-        return x + self.down(self.up(x).relu())
+        return x + self.mlp(x)
 
 class Branching(Block):
     def forward(self, x):
-        return x if x.sum() > 0 else self.up(x)
+        return x if x.sum() > 0 else self.mlp(x)
 
 def stack():
     torch.manual_seed(0)
@@ -109,6 +109,9 @@ def test_inspect_shows_a_models_plans_a_cache_and_an_entry(stacks, run, monkeypa
     status, _, err = run(f"bench {entry}")
     assert (status, "holds no weights" in err) == (2, True)
 
+    adapted = json.loads(run(f"{BUILD} --quantize int8-weights --lora-rank 4 --json")[1])
+    assert [plan["built"] for plan in adapted["plans"]] == [False, True]
+
 
 @pytest.mark.slow
 def test_a_block_that_cannot_be_built_is_left_out_only_on_request(stacks, run, caplog):
@@ -119,7 +122,7 @@ def test_a_block_that_cannot_be_built_is_left_out_only_on_request(stacks, run, c
     assert (status, "4: left to PyTorch" in out, "fallback=True)" in out) == (0, True, True)
     assert "4 and the blocks like it run in PyTorch" in caplog.text
     status, out, _ = run(f"{line} --block Block")
-    assert (status, "4 blocks hold" in out, "blocks=['Block'])" in out) == (0, True, True)
+    assert (status, "Blocks: 4, with" in out, "blocks=['Block'])" in out) == (0, True, True)
     status, _, err = run(f"{line} --block Branching --fallback")
     assert (status, "no block could be built" in err) == (1, True)
     status, _, err = run(f"{line} --block absent")
@@ -148,7 +151,7 @@ def test_a_whole_build_that_is_too_large_or_slow_points_to_blocks(stacks, run, m
     needs, options = resources.Needs(4 * 10**9, 0, 0), Options()
     monkeypatch.setattr(resources.Needs, "require", lambda *_, **__: None)
     model = stacks["stack"]()[0]
-    suggestion.require(needs, model[0], options, Path())
+    suggestion.require(needs, model[0].mlp[0], options, Path())
     suggestion.require(needs, model, options.but(kv_cache=True), Path())
     assert "--blocks" not in caplog.text
     suggestion.require(needs, model, options, Path())

@@ -84,7 +84,7 @@ class BlockChecks:
             yield
 
     def results(self, layers: Sequence[LayerCheck]) -> tuple[BlockCheck, ...]:
-        """One result for each block that was called, with the worst first. A block fails if a layer in it does."""
+        """A row for each block that was called, the worst first. A block fails if a layer in it does."""
         failed = {path for layer in layers if not layer.passed for path in ancestors(layer.name)}
         rows = (
             dataclasses.replace(row, calls=self._calls[name], passed=row.passed and name not in failed)
@@ -120,7 +120,7 @@ class BlockChecks:
     def _visit(
         self, name: str, sample: Sample, model: nn.Module, earlier: nn.Module, saved: Call, done: Any
     ) -> None:
-        """``earlier`` and ``saved`` are the reference's block and its arguments, as they were before the call."""
+        """``earlier`` and ``saved`` are the reference's block and its arguments before the call."""
         self._calls[name] += 1
         with self._as_our_side():
             names = positional_names(earlier, len(saved[0]))  # A packed layer may have other names.
@@ -151,9 +151,9 @@ class BlockChecks:
         side, layers = self._side, self._noise.layers
 
         def convert(x: Tensor, path: str) -> Tensor:
-            x = libraries.plain(x).detach()
+            values: Tensor = libraries.plain(x).detach()
             dtype = side.dtypes.get((name, path), x.dtype) if layers.is_float32 else x.dtype
-            return x.to(side.device if x.ndim or not x.is_cpu else x.device, dtype, copy=True)
+            return values.to(side.device if x.ndim or not x.is_cpu else x.device, dtype, copy=True)
 
         def counterpart(module: nn.Module) -> nn.Module:
             path = vars(module).get(_PATH)
@@ -219,7 +219,8 @@ class _Result:
         else:
             allowed = {"relative_l2": limit, "equal": 1 - limit}
         reasons = limits.exceeded(distances, allowed)
-        figures = {figure: getattr(self.figures, figure) for figure in FIGURES}
+        figures: dict[str, Any] = {figure: getattr(self.figures, figure) for figure in FIGURES}
+        figures["relative_l2"] = distances.get("relative_l2")
         row = BlockCheck(
             name=name,
             calls=0,
@@ -227,7 +228,7 @@ class _Result:
             limit=allowed.get("relative_l2"),
             noise=None if noise is None else noise / self._share,
             passed=not reasons,
-            **figures | {"relative_l2": distances.get("relative_l2")},
+            **figures,
         )
         return row, reasons
 
@@ -246,16 +247,16 @@ def _leaves(names: Sequence[str], block: nn.Module, call: Call, *result: Any) ->
 
 def real(x: Tensor) -> Tensor:
     """The values of a tensor in a type that can be compared."""
-    x = libraries.plain(x).detach()
-    if x.is_complex():
-        return torch.view_as_real(x.resolve_conj())
-    return x.float() if x.is_floating_point() and x.element_size() == 1 else x
+    y: Tensor = libraries.plain(x).detach()
+    if y.is_complex():
+        return torch.view_as_real(y.resolve_conj())
+    return y.float() if y.is_floating_point() and y.element_size() == 1 else y
 
 
 def _differences(
     before: Leaves, expected: Leaves, actual: Leaves, step: float
 ) -> tuple[dict[str, str], dict[str, _Result]]:
-    """Sorts what either side has made or changed into faults that need no measuring, and tensors to measure."""
+    """Sorts what either side has made or changed into plain faults, and tensors to measure."""
     problems, results = {}, {}
     inputs = [x for path, x in before.items() if isinstance(x, Tensor) and x.is_floating_point()]
     for path in expected | actual:

@@ -1,6 +1,6 @@
 """Runs the layers of a model from ``compile_blocks`` by themselves.
 
-With 4-bit inputs, rounding alone moves a block's result by about a tenth, which can hide a wrong layer. So each
+With 4-bit inputs, rounding alone moves a block's result by a tenth, which can hide a wrong layer. So each
 layer of a block also runs as a block of its own, on the simulator. Its weights are inputs there too, so it
 gets the lowering that it has in its block's plan, and equal layers share one network.
 """

@@ -45,7 +45,7 @@ def copied(
     convert: Callable[[Tensor, str], Tensor],
     counterpart: Callable[[nn.Module], nn.Module] = lambda module: module,
 ) -> Any:
-    """A deep copy, in which ``convert`` makes each tensor from the old one and its path. No module is copied."""
+    """A deep copy of all but modules. ``convert`` makes each tensor from the old one and its path."""
     memo: dict[int, Any] = {}
     for path, leaf in leaves(value):
         if not isinstance(leaf, PLAIN) and id(leaf) not in memo:

@@ -1,4 +1,4 @@
-"""Runs trtquant's version of a model and one reference on the same samples, and decides whether they agree."""
+"""Runs trtquant's version of a model and one reference on the same samples, and decides if they agree."""
 
 import dataclasses
 from collections.abc import Iterator

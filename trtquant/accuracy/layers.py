@@ -41,7 +41,7 @@ class LayerChecks(ABC):
     """
 
     has_same_codes = True
-    """Whether the network computes an input's codes in the library's order, so that ties fall the same way."""
+    """Whether the network computes an input's codes in the library's order, so that ties fall alike."""
 
     def __init__(self, rows: Iterable[LayerReport], prepared: nn.Module | None, reference: Reference) -> None:
         self.reference, self.is_float32 = reference, reference.kind == "dequantized"

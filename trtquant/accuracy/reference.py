@@ -75,7 +75,7 @@ class Reference:
 def make(
     model: nn.Module | ExportedProgram, target: Target, wanted: ReferenceKind, *, keeps_caches: bool = False
 ) -> Reference:
-    """Builds the wanted kind of reference. Its KV caches are off, as a network's are, unless ``keeps_caches``.
+    """Builds the wanted kind of reference. As in a network, KV caches are off unless ``keeps_caches``.
 
     The result has the kind ``reader`` if any layer exists only in trtquant's own form, as it does after
     ``prepare``, or after ``load`` if no library can load the checkpoint again.

@@ -14,7 +14,7 @@ from torch.export import Dim, ExportedProgram
 
 from trtquant.backend.export import Call
 from trtquant.backend.input_sizes import InputSizes
-from trtquant.backend.symbols import value_at
+from trtquant.backend.symbols import evaluated
 from trtquant.blocks.graph import BlockGraph, expression_of
 from trtquant.blocks.ladder import Ranges
 from trtquant.compiler.lowered import Lowered
@@ -31,7 +31,7 @@ def input_path(position: int) -> str:
 
 
 def output_names(signature: Signature) -> tuple[list[str | None], dict[int, str]]:
-    """The plan's output for each result that is a tensor, and for each flat input that the block writes to."""
+    """The plan's output for each result that is a tensor, and for each flat input that is written to."""
     results, written = restore(signature.returns, {b.name: b.name for b in signature.outputs})
     return list(results), written
 
@@ -72,7 +72,7 @@ class _Flat(nn.Module):
         symbols = {expression: size for expression, size in sizes.items() if expression.is_Symbol}
         for expression, size in sizes.items():
             if not expression.is_Symbol and expression.free_symbols <= symbols.keys():
-                torch._check(size == value_at(expression, symbols))
+                torch._check(size == evaluated(expression, symbols))
 
 
 @contextmanager
@@ -99,9 +99,7 @@ def export(graph: BlockGraph, args: Sequence[Any], ranges: Ranges) -> ExportedPr
     """A size that ``ranges`` lacks is fixed at its value in this call."""
     graph.check_arguments(args)
     _refuse_strides(graph)
-    # A tensor from inference mode has no version, by which to notice a write.
-    inputs = tuple((x.clone() if x.is_inference() else x).contiguous() for x in graph.flat_inputs(args))
-    module = _Flat(graph, len(args))
+    module, inputs = _Flat(graph, len(args)), tuple(map(_with_version, graph.flat_inputs(args)))
     axes = [graph.values[place].shape for place in graph.tensors]
     axes += [[graph.values[place]] for place in graph.rulers]
     shapes = (tuple({i: _dim(ranges, size) for i, size in enumerate(shape)} for shape in axes),)
@@ -115,6 +113,15 @@ def export(graph: BlockGraph, args: Sequence[Any], ranges: Ranges) -> ExportedPr
 
 def lower(program: ExportedProgram, target: Target) -> Lowered:
     return lower_program(program, Call.of_program(program, None), target, (), (), Extras(is_block=True))
+
+
+def _with_version(x: Tensor) -> Tensor:
+    """A contiguous alias that counts its writes, which a tensor from inference mode does not."""
+    x = x.resolve_conj().resolve_neg().contiguous()
+    alias = torch.empty(0, dtype=x.dtype, device=x.device)
+    return alias.set_(
+        x.untyped_storage(), x.storage_offset(), x.shape, torch.empty(x.shape, device="meta").stride()
+    )
 
 
 def _dim(ranges: Ranges, size: Any) -> Any:

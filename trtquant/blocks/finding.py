@@ -77,7 +77,7 @@ def _declared(model: nn.Module) -> Blocks:
 
 def _listed(model: nn.Module) -> Blocks:
     least = _LEAST_SHARE * weight_bytes(model)
-    found = _items(model, _LISTS, least) or _items(model, (nn.Sequential,), least)
+    found = _items(model, (nn.ModuleList,), least) or _items(model, (nn.ModuleDict, nn.Sequential), least)
     return {name: module for name, module in _callable(model).items() if module in found}
 
 
@@ -94,7 +94,8 @@ def _items(module: nn.Module, kinds: tuple[type, ...], least: float) -> set[nn.M
 
 def _is_stage(module: nn.Module, items: set[nn.Module]) -> bool:
     is_repeated = len(items) > 1 and len(set(map(type, items))) == 1
-    are_blocks = all(len(list(item.children())) > 1 for item in items)
+    # A quantized layer has children too, which are its quantizers.
+    are_blocks = all(len(list(item.children())) > 1 and not hasattr(item, "weight") for item in items)
     return is_repeated and are_blocks and 2 * sum(map(weight_bytes, items)) > weight_bytes(module)
 
 

@@ -8,6 +8,7 @@ import sympy
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
+from torch.nn import functional
 from torch.utils import _pytree as pytree
 
 from trtquant.backend.dynamo import has_dynamic_name
@@ -42,6 +43,7 @@ class BlockGraph:
         """Make it while Dynamo is calling its backend, since it adds guards."""
         self.module = module
         _remove_unread_weights(module)
+        _tie_keys_to_values(module)
         inputs = module.graph.find_nodes(op="placeholder")
         _fix_unmeasurable_integers([value_of(node) for node in inputs if node.users])
         _fix_confined_sizes(list(map(value_of, inputs)))
@@ -109,6 +111,14 @@ def _remove_unread_weights(module: GraphModule) -> None:
     module.recompile()
 
 
+def _tie_keys_to_values(module: GraphModule) -> None:
+    """A traced attention does not require as many keys as values, which matters if both come from a cache."""
+    for node in module.graph.find_nodes(op="call_function", target=functional.scaled_dot_product_attention):
+        operands = dict(zip(("query", "key", "value"), node.args, strict=False)) | node.kwargs
+        keys, values = (value_of(operands[name]).size(-2) for name in ("key", "value"))
+        bool(keys - values == 0)  # This adds a guard. In this form, Dynamo also merges the two symbols.
+
+
 def _fix_unmeasurable_integers(values: Sequence[Any]) -> None:
     """Makes an integer static if no ruler can stand for it, as for 0. Each comparison becomes a guard."""
     axes = {expression_of(size) for x in values if isinstance(x, Tensor) for size in x.shape}
@@ -118,7 +128,7 @@ def _fix_unmeasurable_integers(values: Sequence[Any]) -> None:
 
 
 def _fix_confined_sizes(values: Sequence[Any]) -> None:
-    """Makes a size static if the trace keeps it from growing, as ``size // 3 == 64`` or ``64 % size == 0`` do.
+    """Makes a size static if a guard keeps it from growing, as ``size // 3 == 64`` does.
 
     Dynamo starts with every axis dynamic, and settles only those that must equal a constant outright.
     """

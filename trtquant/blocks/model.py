@@ -70,7 +70,7 @@ class BlockModel:
         return self.lora.given
 
     def refuse_other_options(self, options: Options) -> None:
-        """For a call that takes this model with options, which may only repeat those that it was made with."""
+        """The options of a later call with this model may only repeat those that it was made with."""
         own = self.options.but(target=str(self.options.gpu))
         changed = [n for n in options.given(*Options.model_fields) if getattr(options, n) != getattr(own, n)]
         options.refuse(changed, "differs from what compile_blocks was given for this model. Leave it out.")
@@ -109,8 +109,8 @@ def compile_blocks(
     fast = prepared.module
     prepare.refuse_meta(fast)
     blocks = {name: fast.get_submodule(name) for name in names}
-    for name, block in blocks.items():
-        make_generic(block, name)
+    for block in blocks.values():
+        make_generic(block)
     router = Router(Backend(plans, settings.fallback, settings.verify))
     weakref.finalize(router, plans.close).atexit = False
     Placement.check(settings.offload)
