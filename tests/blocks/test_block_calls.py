@@ -6,9 +6,11 @@ import inspect
 import logging
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
+from diffusers.hooks import HookRegistry, ModelHook
 from models import quantize
 from small_blocks import Block, Stack, assert_same, plans, simulated, stack, tokens
 from torch import nn
@@ -99,6 +101,70 @@ def test_a_block_that_writes_to_python_objects():
     simulated(model)(x, ours)
     model(x, theirs)
     torch.testing.assert_close(vars(ours), vars(theirs))
+
+
+@slow
+def test_results_that_are_clones_share_no_memory():
+    def forward(self, x):
+        y = self.branch(x.mul_(2))
+        return y, y.clone(), x.clone(), x
+
+    results = simulated(with_forward(forward, 1))(x := tokens())
+    assert len({y.data_ptr() for y in results}) == 4
+    assert results[3] is x
+
+
+@slow
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.mT])
+def test_a_write_that_depends_on_an_inputs_strides(view):
+    model = with_forward(lambda self, x: view(x).contiguous().mul_(2).sum() + self.branch(x), 1)
+    fast, x = simulated(model), tokens()
+    with torch.no_grad():
+        torch.testing.assert_close(fast(x.clone()), model(x.clone()))
+    with pytest.raises(TrtQuantError, match=r"layers.0: .*strides"):
+        fast(torch.randn(1, 64, 5).mT)
+
+
+@slow
+def test_sizes_that_grow_together():
+    def forward(self, x, height, width):
+        return self.branch(x).unflatten(1, (height, width)).cumsum(1).flatten(1, 2)
+
+    fast = simulated(model := with_forward(forward, 1))
+    for height, width in ((3, 4), (5, 2)):
+        assert_same(fast, model, tokens(height * width), height, width)
+    assert len(plans(fast)) == 1
+
+
+def in_a_closure(module):
+    inner = module.forward
+    module.forward = lambda x: inner(x)
+
+
+def by_diffusers(module):
+    HookRegistry.check_if_exists_or_initialize(module).register_hook(ModelHook(), "nothing")
+
+
+@slow
+@pytest.mark.parametrize("wrap", [in_a_closure, by_diffusers])
+def test_wrappers_from_before_call_the_copy_and_not_the_source(wrap):
+    model, x = stack(), tokens()
+    plain = copy.deepcopy(model)
+    for module in (model, *model.layers):
+        wrap(module)
+    fast = simulated(model, x)
+    for one in (fast, plain):
+        one.layers[1].up.bias = nn.Parameter(torch.ones(64), requires_grad=False)
+    assert_same(fast, plain, x)
+    assert [len(plan.blocks) for plan in plans(fast)] == [2]
+    assert not torch.allclose(model(x), plain(x))
+
+
+def test_a_model_that_calls_no_block_warns():
+    fast = simulated(model := stack())
+    fast.forward = model.forward
+    with pytest.warns(UserWarning, match="called none of its blocks"):
+        fast(tokens())
 
 
 @slow
@@ -203,15 +269,18 @@ def test_building_ahead_of_time_computes_nothing_and_changes_nothing():
         def forward(self, x, notes):
             self.last = super().forward(self.first(x.mul_(2)))
             notes.append(self.last)
+            self.state.results.append(self.last)
             return self.last
 
     model, x, notes = Remembering(Block()), tokens(), []
+    model.state = SimpleNamespace(results=[])
     model.first, before = nn.Linear(64, 64), x.clone()
     model.first.register_forward_hook(lambda layer, args, y: pytest.fail("computed") if y.any() else None)
     fast = trtquant.compile_blocks(model, (x, notes), target="sm120")
     assert len(plans(fast)) == 1
     assert (notes, hasattr(fast, "last"), hasattr(model, "last")) == ([], False, False)
     assert torch.equal(x, before)
+    assert not model.state.results
     if not torch.cuda.is_available():
         with pytest.raises(TrtQuantError, match=r"needs a GPU.*simulate=True"):
             fast.layers[0](x)

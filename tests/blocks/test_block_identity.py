@@ -105,6 +105,30 @@ def test_code_that_changes_between_two_calls(patch, monkeypatch):
     assert len(plans(fast)) == 2
 
 
+@pytest.mark.slow
+def test_a_hook_for_all_modules():
+    model, x = stack(), tokens()
+    assert_same(fast := simulated(model), model, x)
+    with nn.modules.module.register_module_forward_hook(lambda m, _, y: 2 * y if type(m) is nn.Linear else y):
+        assert_same(fast, model, x)
+    assert_same(fast, model, x)
+
+
+@pytest.mark.slow
+def test_a_method_that_is_added_between_two_classes():
+    class Middle(Block):
+        pass
+
+    class Derived(Middle):
+        def branch(self, x):
+            return -super().branch(x)
+
+    model, x = stack(Derived), tokens()
+    assert_same(fast := simulated(model), model, x)
+    Middle.branch = doubled
+    assert_same(fast, model, x)
+
+
 def test_new_values_are_only_other_inputs():
     model, x = stack(), tokens()
     fast = simulated(copy.deepcopy(model))

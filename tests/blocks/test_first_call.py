@@ -74,6 +74,13 @@ def test_a_call_that_shows_nothing_does_not_count(simulated_gpu, tmp_path):
         fast(tokens())
 
 
+def test_noise_that_overflows_excuses_no_other_row():
+    expected = torch.randn(8, 64)
+    noisy = expected.clone().index_fill_(0, torch.tensor([3]), torch.inf)
+    assert first_call._problem(2 * expected, expected, noisy)
+    assert not first_call._problem(expected, expected, noisy)
+
+
 def test_a_reference_that_runs_out_of_memory_is_a_warning(simulated_gpu, comparisons, tmp_path):
     def run(*args):
         raise torch.OutOfMemoryError

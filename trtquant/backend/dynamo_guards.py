@@ -1,7 +1,8 @@
-"""Closes two gaps in Dynamo's guards, through which a trace could be reused for other code.
+"""Closes gaps in Dynamo's guards, through which a trace could be reused for other code.
 
-Dynamo checks an object's class, but not that the class still has the methods that it traced. And it never
-looks inside a function that is marked with ``allow_in_graph``, so it misses what that function reads.
+Dynamo checks an object's class, but not that the class still has the methods that it traced. It does not
+notice a new hook for all modules. And it never looks inside a function that is marked with
+``allow_in_graph``, so it misses what that function reads.
 """
 
 import inspect
@@ -12,6 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 from torch._dynamo import convert_frame, guards, trace_rules
+from torch.nn.modules import module
 
 _PURE_LIBRARIES = ("torch", "einops")
 
@@ -25,18 +27,21 @@ class _Guards(guards.CheckFunctionManager):
         places = {
             (owner, name): None
             for kind in self._classes
-            for base in kind.__mro__
+            for depth, base in enumerate(kind.__mro__)
             for name, member in vars(base).items()
             if _code_of(member) in traced
-            for owner in (kind, base)
+            for owner in kind.__mro__[: depth + 1]
         }
         owners, names = [owner for owner, _ in places], [name for _, name in places]
         missing = [None] * len(places)
-        methods = list(map(getattr, owners, names, missing))
+
+        def state() -> list[Any]:
+            hooks = module._global_forward_pre_hooks, module._global_forward_hooks
+            return [*map(getattr, owners, names, missing), *hooks[0], *hooks[1]]
+
         root: Any = self.guard_manager.root
-        root.add_epilogue_lambda_guard(
-            lambda _: list(map(getattr, owners, names, missing)) == methods, ["a method was replaced"], None
-        )
+        at_trace, failure = state(), "a method was replaced, or a global hook was added or removed"
+        root.add_epilogue_lambda_guard(lambda _: state() == at_trace, [failure], None)
 
     def id_ref(self, obj: object, obj_str: str) -> int:
         if isinstance(obj, type):

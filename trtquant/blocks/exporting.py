@@ -97,7 +97,6 @@ def plain_state(graph: BlockGraph) -> Iterator[None]:
 
 def export(graph: BlockGraph, args: Sequence[Any], ranges: Ranges) -> ExportedProgram:
     """A size that ``ranges`` lacks is fixed at its value in this call."""
-    graph.check_arguments(args)
     _refuse_strides(graph)
     module, inputs = _Flat(graph, len(args)), tuple(map(_with_version, graph.flat_inputs(args)))
     axes = [graph.values[place].shape for place in graph.tensors]

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils import _pytree as pytree
 
+from trtquant.blocks.graph import is_alias
 from trtquant.core.errors import RunError
 from trtquant.core.wording import dims
 from trtquant.formats.packing import chunks
@@ -73,7 +74,7 @@ def compare(
             stacklevel=1,
         )
         return Verdict.NO_MEMORY
-    is_telling = any(y.any() for y in expected) and not any(y.isnan().any() for y in expected)
+    is_telling = any(y.any() for y in expected) and not any(y.isnan().any() for y in (*expected, *noisy))
     return Verdict.EQUAL if is_telling else Verdict.TRY_AGAIN
 
 
@@ -83,6 +84,9 @@ def _problem(actual: Tensor, expected: Tensor, noisy: Tensor) -> str:
     if not expected.numel() or noisy.shape != expected.shape:
         return ""
     errors, noise = _row_errors(actual, expected), _row_errors(noisy, expected)
+    if not (counts := noise.isfinite()).any():  # In the other rows, the noise has caused an overflow.
+        return ""
+    errors, noise = errors[counts], noise[counts]
     means, worsts = (errors.mean(), noise.mean()), (errors.max(), noise.max())
     for what, (error, explained), floor in (("mean", means, _MEAN_FLOOR), ("worst", worsts, _WORST_FLOOR)):
         limit = _MARGIN * float(explained) + floor
@@ -119,7 +123,7 @@ class _Noisy(Interpreter):
         y = super().run_node(node)
         if node.op.startswith("call_") and isinstance(y, Tensor) and y.is_floating_point():
             inputs = pytree.tree_leaves([self.env[source] for source in node.all_input_nodes])
-            is_view = any(isinstance(x, Tensor) and torch._C._is_alias_of(x, y) for x in inputs)  # type: ignore[attr-defined]
+            is_view = any(is_alias(x, y) for x in inputs)
             # Whole numbers, as in masks and positions, were not rounded.
             if not is_view and y.element_size() > 1 and not torch.equal(y, y.round()):
                 return torch.addcmul(y, y.nan_to_num(0, 0, 0), self._noise(y, _step(node, y)))

@@ -16,6 +16,7 @@ from trtquant.backend.symbols import NUMBERS, Point, exported_guards, holds
 from trtquant.core.errors import BuildError
 from trtquant.ops import library as ops
 
+_VIEWS_OR_COPIES = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
 _LONGEST_RULER = 1 << 24
 _GROWTH = 2**10 * 3**2 * 5 * 7
 """A large step that keeps a size's remainder by any usual divisor."""
@@ -64,6 +65,8 @@ class BlockGraph:
         """Where the activations are, or None for the CPU."""
         kind = self.device.type if self.device else "cpu"
         self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self.written_by_layout = [i for i in self.tensors if _is_written_by_layout(module, self.values[i])]
+        """The inputs that the block writes to only if they have a suitable layout."""
         self._integers = {i: x for i, x in enumerate(map(value_of, inputs)) if isinstance(x, torch.SymInt)}
 
     def _add(self, value: object, size: Size) -> None:
@@ -91,6 +94,11 @@ class BlockGraph:
         return {tuple(map(expression_of, x.shape)) for x in values if isinstance(x, Tensor)}
 
     def check_arguments(self, args: Sequence[Any]) -> None:
+        if any(not args[place].is_contiguous() for place in self.written_by_layout):
+            raise BuildError(
+                "it writes in place to something that is either a view or a copy of an input, depending on "
+                "that input's strides. Pass it contiguous tensors."
+            )
         for place in self.values:
             if type(args[place]) not in (Tensor, nn.Parameter, int):
                 name = self.module.graph.find_nodes(op="placeholder")[place].name
@@ -98,6 +106,15 @@ class BlockGraph:
                     f"its input {name} is a {type(args[place]).__name__}, and an engine takes only plain "
                     "tensors and integers."
                 )
+
+
+def is_alias(a: object, b: object) -> bool:
+    return isinstance(a, Tensor) and isinstance(b, Tensor) and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+
+
+def _is_written_by_layout(module: GraphModule, x: Tensor) -> bool:
+    nodes = (n for n in module.graph.nodes if getattr(n.target, "__name__", n.target) in _VIEWS_OR_COPIES)
+    return any(n.args and is_alias(value_of(n.args[0]), x) and value_of(n)._version for n in nodes)
 
 
 def _remove_unread_weights(module: GraphModule) -> None:
@@ -146,9 +163,13 @@ def _fix_confined_sizes(values: Sequence[Any]) -> None:
 
 
 def _may_grow(symbol: Any, guard: Any, point: Point) -> bool:
-    alone = ({symbol: size} for size in (point[symbol] + _GROWTH, point[symbol] * _GROWTH))
-    together = {other: size * _GROWTH for other, size in point.items()}
-    return any(holds(guard, point | change) for change in (*alone, together))
+    """It may have to grow along with others, as a height does with the number of tokens."""
+    groups = [{symbol, other} for other in guard.free_symbols] + [guard.free_symbols]
+    changes = [
+        {symbol: point[symbol] + _GROWTH},
+        *({s: point[s] * _GROWTH for s in group} for group in groups),
+    ]
+    return any(holds(guard, point | change) for change in changes)
 
 
 def value_of(node: Any) -> Any:

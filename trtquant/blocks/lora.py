@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from trtquant.backend.dynamo import dynamic_name
 from trtquant.blocks.offload_weights import CPU, plain_mode, put
-from trtquant.compiler import copying, lora_paths
+from trtquant.blocks.rehearsal import staged
+from trtquant.compiler import lora_paths
 from trtquant.core.errors import InputError, about, refusing
 from trtquant.core.options import RANK_LIMIT, Options
 from trtquant.core.wording import some
@@ -118,7 +119,7 @@ class Lora:
 
     def with_zeros(self, model: nn.Module) -> nn.Module:
         """A copy of the model whose blocks all have branches, for building their plans ahead of time."""
-        stage: nn.Module = copying.copied(model, {}, {})
+        stage = staged(model)
         layers, rank = self._selected(stage), self._options.lora_rank or 1
         stack = Stack(_slots(stage, layers))
         with plain_mode():

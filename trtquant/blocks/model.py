@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 from trtquant.backend import builder
@@ -95,10 +94,8 @@ def compile_blocks(
     builder.check_can_define()
     if not settings.simulate:
         builder.check_can_build(options.gpu)
-    source, plans = (
-        copying.uncompiled(model),
-        Plans(options.gpu, PlanCache(settings.cache), settings.simulate, settings.self_check),
-    )
+    source = copying.uncompiled(model)
+    plans = Plans(options.gpu, PlanCache(settings.cache), settings.simulate, settings.self_check)
     names = finding.find(source, settings.blocks)
     has_example = not (isinstance(inputs, tuple | list) and not inputs) or kwargs or options.given(*SIZES)
     if calls is None and has_example:
@@ -122,7 +119,7 @@ def compile_blocks(
     lora.guard(fast)
     placement = Placement(blocks, settings.offload)
     router.attach(blocks, placement)
-    fast.register_forward_pre_hook(torch.compiler.disable(lambda *_: placement.new_pass()))
+    router.watch(fast, placement)
     vars(fast)[copying.BLOCKS] = BlockModel(
         source, options, blocks, prepared.layers, prepared.notes, router, placement, lora
     )

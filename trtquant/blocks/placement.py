@@ -153,9 +153,14 @@ class Placement:
         finally:
             self._lock.release()
 
-    def new_pass(self) -> None:
-        """Says that the user's code may have run, so that no copy that was made before is used."""
+    def new_pass(self, device: torch.device = CPU) -> None:
+        """Says that the user's code may have run, so that no copy that was made before is used.
+
+        If the model's inputs are on a GPU and the weights have no place yet, they are placed now.
+        """
         with self._lock:
+            if self._device is None and device != CPU:
+                self._start(device)
             self._order.ran.clear()
             if self._conveyor is not None:
                 self._conveyor.forget()

@@ -72,6 +72,7 @@ class Plans:
 
     def for_call(self, graph: BlockGraph, args: Sequence[Any], name: str, label: str) -> Plan:
         """``name`` is the block's, for messages. ``label`` is what ``trtquant cache`` will show."""
+        graph.check_arguments(args)
         with one_at_a_time(), exporting.plain_state(graph):
             digest, inputs = self._key(graph, args), graph.flat_inputs(args)
             known = self._by_key.setdefault(digest, [])

@@ -5,8 +5,10 @@ sizes that the code takes from masks and lists are still the real ones.
 """
 
 import copy
+import enum
 import functools
 from collections.abc import Callable, Collection
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -17,17 +19,18 @@ from torch.utils import _pytree as pytree
 from trtquant import families
 from trtquant.blocks.placement import Placement
 from trtquant.blocks.routing import Router
-from trtquant.compiler import copying
+from trtquant.compiler import copying, redirecting
 from trtquant.compiler.pipeline import Example
 from trtquant.core.devices import beside
 from trtquant.core.errors import InputError, blaming_input
 
+_SHARED = (Tensor, dict, enum.Enum, ModuleType)
 _COSTLY = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 
 
 def rehearse(model: nn.Module, names: Collection[str], router: Router, example: Example) -> None:
     """It runs on copies of the model and of the arguments, so that no cache in either keeps the zeros."""
-    stage = copying.copied(model, {}, {})
+    stage = staged(model)
     blocks = {name: stage.get_submodule(name) for name in names}
     inside = {module for block in blocks.values() for module in block.modules()}
     for module in stage.modules():
@@ -46,6 +49,24 @@ def rehearse(model: nn.Module, names: Collection[str], router: Router, example: 
         router.backend.is_rehearsal = False
     if router.engine_calls == calls and not router.backend.in_pytorch:
         raise InputError("with these inputs the model calls none of its blocks. Check them, and blocks=.")
+
+
+def staged(model: nn.Module) -> nn.Module:
+    """A copy that shares the weights, but not the objects in which its modules may keep a result."""
+    copies: dict[int, Any] = {}
+    stage: nn.Module = copying.copied(model, copies, {})
+    redirecting.redirect(stage, copies)
+    own: dict[int, Any] = {}
+    for state in map(vars, stage.modules()):
+        for name, value in state.items():
+            if type(value).__dictoffset__ and not (callable(value) or isinstance(value, _SHARED)):
+                if id(value) not in own:
+                    own[id(value)] = new = copy.copy(value)
+                    vars(new).update(
+                        {k: copy.copy(v) for k, v in vars(new).items() if type(v) in (dict, list)}
+                    )
+                state[name] = own[id(value)]
+    return stage
 
 
 def _zeros_from(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

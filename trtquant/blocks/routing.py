@@ -6,6 +6,7 @@ checks at every call that nothing which the trace read has changed.
 
 import re
 import threading
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -39,6 +40,24 @@ class Router:
         for name, block in blocks.items():
             route = Route(self, placement, name, block, vars(block).get("forward"), may_wrap=False)
             vars(block).update(forward=route, _compiled_call_impl=route.call_module)
+
+    def watch(self, model: nn.Module, placement: Placement) -> None:
+        """Places the weights before the model's own code runs, since that may call a layer inside a block."""
+
+        def before(module: nn.Module, args: Any, kwargs: Any) -> None:
+            placement.new_pass(arguments.device_of(args, kwargs))
+
+        def after(*_: object) -> None:
+            if not (self.engine_calls or self.backend.in_pytorch):
+                warnings.warn(
+                    f"this {type(model).__name__} called none of its blocks, so nothing ran on TensorRT. If "
+                    "its forward is patched to call another model, patch it after compile_blocks.",
+                    stacklevel=1,
+                )
+
+        self.engine_calls = 0
+        model.register_forward_pre_hook(torch.compiler.disable(before), with_kwargs=True)
+        model.register_forward_hook(torch.compiler.disable(after))
 
     def __reduce__(self) -> NoReturn:
         raise InputError(
@@ -132,6 +151,8 @@ class Route:
                 if not is_wrapper:
                     router.backend.left_to_pytorch(reason)
                 return result
+        if self._forward is not None and not self._may_wrap:
+            reason += " If its forward is wrapped, as by a step cache, add the wrapper after compile_blocks."
         raise BuildError(f"{self._names[0]}: {reason} {router.backend.advice}") from error
 
     def _in_python(self, args: Any, kwargs: Any) -> Any:

@@ -1,7 +1,9 @@
 """``Runner``: what Dynamo calls in place of a block's graph. It binds the tensors to a plan and runs it."""
 
+import functools
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,9 +15,10 @@ from trtquant.backend import installed
 from trtquant.backend.symbols import NUMBERS, Point, value_at
 from trtquant.backend.torch_trt import FLAVOUR, VERSION
 from trtquant.blocks import exporting, first_call
-from trtquant.blocks.graph import BlockGraph, expression_of
+from trtquant.blocks.graph import BlockGraph, expression_of, is_alias
 from trtquant.blocks.plans import Plan, Plans
 from trtquant.core.errors import InputError, TrtQuantError
+from trtquant.runtime.executor import Executor
 
 _KEPT_CALLS = 64
 
@@ -65,7 +68,7 @@ class Runner:
             if len(self._calls) >= _KEPT_CALLS:
                 del self._calls[next(iter(self._calls))]
             call = self._calls[sizes] = self._prepared(args)
-        if backend.has_copies and (isinstance(call, str) or call.written):
+        if backend.has_copies and (isinstance(call, str) or call.written or self._graph.written_by_layout):
             raise NeedsOriginals
         if isinstance(call, str):
             backend.left_to_pytorch(call)
@@ -136,11 +139,18 @@ class _Call:
             (self._fixed if is_fixed and is_plain else self._inputs)[name] = place
         self._results, written = exporting.output_names(signature)
         self.written = {graph.tensors[position]: name for position, name in written.items()}
+        # The plan has one output for a value and its clones. Each of those must get memory of its own.
+        holders = [(name, graph.values[place]) for place, name in self.written.items()]
+        self._clones = []
+        for position, (output, y) in enumerate(zip(self._results, graph.results, strict=True)):
+            if output and not is_alias(next((x for name, x in holders if name == output), y), y):
+                self._clones.append(position)
+            holders += [(output, y)] if output else []
         point = graph.point(args)
         self._numbers = [None if isinstance(y, Tensor) else _number(y, point) for y in graph.results]
 
     def run(self, args: Sequence[Any]) -> list[Any]:
-        signature, executor = self.plan.signature, self.plan.executor
+        signature, executor = self.plan.signature, self._executor
         if self.written:
             self._refuse_overlap(args)
         inputs = {name: args[place] for name, place in self._inputs.items()} | self._rulers
@@ -156,7 +166,16 @@ class _Call:
             outputs = {name: y.to(self.device) for name, y in outputs.items()}
         for place, name in self.written.items():
             outputs[name] = args[place].copy_(outputs[name])
-        return [outputs[name] if name else n for name, n in zip(self._results, self._numbers, strict=True)]
+        results = [outputs[name] if name else n for name, n in zip(self._results, self._numbers, strict=True)]
+        for position in self._clones:
+            results[position] = results[position].clone()
+        return results
+
+    @functools.cached_property
+    def _executor(self) -> Executor:
+        """An engine loads onto the current GPU, which need not be the one that the inputs are on."""
+        with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+            return self.plan.executor
 
     def zeros(self, args: Sequence[Any]) -> list[Any]:
         """Results of the right shapes. If a size depends on data, the graph has to run in PyTorch."""
@@ -196,6 +215,6 @@ def _number(value: Any, point: Point) -> Any:
 
 
 def _may_overlap(a: Tensor, b: Tensor) -> bool:
-    if not torch._C._is_alias_of(a, b):  # type: ignore[attr-defined]
-        return False
-    return bool(torch._C._dynamo.guards.compute_overlapping_tensors([a, b], symbolic=False))
+    return is_alias(a, b) and bool(
+        torch._C._dynamo.guards.compute_overlapping_tensors([a, b], symbolic=False)
+    )

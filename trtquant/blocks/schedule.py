@@ -42,10 +42,11 @@ def schedule(sizes: Sequence[int], budget: int, fixed: int = 0) -> Schedule:
 def _choices(sizes: Sequence[int]) -> Iterator[tuple[int, ...]]:
     """Ever more blocks at even distances, first among all blocks, and then without the largest.
 
-    Each choice ends with the last block, so that the first blocks of a pass run during its first copy.
+    Each choice ends with the last block, so that the first blocks of a pass run during its first copy. The
+    first block is chosen only with all the others, because step caches call its layers from outside.
     """
     yield ()
     for largest in sorted(set(sizes), reverse=True):
         among = [i for i, n in enumerate(sizes) if 0 < n <= largest]
         for count in range(1, len(among) + 1):
-            yield tuple(among[(i + 1) * len(among) // count - 1] for i in range(count))
+            yield tuple(among[((i + 1) * len(among) - 1) // count] for i in range(count))

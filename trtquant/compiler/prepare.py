@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from trtquant import readers
-from trtquant.compiler import comfy_inputs, copying, modelopt_wrappers
+from trtquant.compiler import comfy_inputs, copying, modelopt_wrappers, redirecting
 from trtquant.compiler.requantize import SOURCE, Requantizer
 from trtquant.compiler.resources import Needs
 from trtquant.converters.lowerings import BY_NAME, LOWERINGS
@@ -67,6 +67,8 @@ def prepare(model: nn.Module, options: Options, *, for_blocks: bool = False) -> 
     if not for_blocks and copying.switch_off_caches(model, copies) and not options.kv_cache:
         notes.append(_NO_CACHE)
     prepared = copying.copied(model, copies, survey.classes)
+    if for_blocks:
+        redirecting.redirect(prepared, copies)
     for module, edit in survey.edits:
         edit(copies[id(module)])
     needs = Needs(survey.packed_bytes + _dense_bytes(prepared), survey.copied_bytes, len(survey.rows))
