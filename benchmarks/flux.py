@@ -1,12 +1,10 @@
-"""FLUX.1's transformer from diffusers, with random weights. As NF4 they go to disk one layer at a time."""
+"""FLUX.1's transformer from diffusers, with random weights."""
 
-import json
 from pathlib import Path
 
-import bitsandbytes as bnb
+import random_files
 import torch
 from diffusers import FluxTransformer2DModel
-from safetensors.torch import save_file
 from torch import nn
 from torch.export import Dim
 
@@ -72,50 +70,25 @@ def largest(example):
     return {"kwargs": kwargs}
 
 
+def step(model, side, tokens, dtype=torch.bfloat16):
+    """The pipeline's call, for a picture of ``side`` by ``side`` patches."""
+    config, steps = model.config, torch.arange(side)
+    return {
+        "hidden_states": torch.randn(1, side * side, config.in_channels, dtype=dtype),
+        "encoder_hidden_states": torch.randn(1, tokens, config.joint_attention_dim, dtype=dtype),
+        "pooled_projections": torch.randn(1, config.pooled_projection_dim, dtype=dtype),
+        "timestep": torch.full((1,), 0.75, dtype=dtype),
+        "guidance": torch.full((1,), 3.5) if config.guidance_embeds else None,
+        "img_ids": torch.cartesian_prod(steps[:1], steps, steps).to(dtype),
+        "txt_ids": torch.zeros(tokens, 3, dtype=dtype),
+        "return_dict": False,
+    }
+
+
 def write_nf4(config, directory: Path) -> int:
-    """A shard for each layer, in bitsandbytes' own keys. Gives the number of weights."""
-    model, shards, weights = skeleton(config), {}, 0
-    _, sample = bnb.functional.quantize_4bit(torch.randn(256, 64), quant_type="nf4", compress_statistics=True)
-    for index, (name, module) in enumerate(model.named_modules()):
-        tensors = {
-            key: torch.randn(value.shape, dtype=value.dtype) / 10
-            for key, value in module.named_parameters(recurse=False)
-            if key != "weight" or not isinstance(module, nn.Linear)
-        }
-        if isinstance(module, nn.Linear):
-            tensors |= _random_nf4(module.weight, sample)
-            weights += module.weight.numel()
-        if tensors:
-            tensors = {f"{name}.{key}": value for key, value in tensors.items()}
-            save_file(tensors, directory / f"{index}.safetensors")
-            shards |= dict.fromkeys(tensors, f"{index}.safetensors")
-    (directory / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    return weights
+    """Gives the number of weights."""
+    return random_files.write(skeleton(config), "nf4", directory / "model.safetensors")
 
 
 def load(config, directory: Path):
     return trtquant.load(directory, into=skeleton(config))
-
-
-def _random_nf4(like, sample):
-    blocks = like.numel() // 64
-    nested = bnb.functional.QuantState(
-        torch.rand(-(-blocks // 256)) / 50, blocksize=256, code=sample.state2.code, dtype=torch.float32
-    )
-    state = bnb.functional.QuantState(
-        _random_bytes(blocks),
-        like.shape,
-        sample.code,
-        64,
-        "nf4",
-        like.dtype,
-        0.03 + torch.rand(()) / 50,
-        nested,
-    )
-    tensors = {f"weight.{key}": value for key, value in state.as_dict(packed=True).items()}
-    return tensors | {"weight": _random_bytes(32 * blocks).view(-1, 1)}
-
-
-def _random_bytes(count):
-    words = torch.empty(-(-count // 8), dtype=torch.int64).random_(-(2**63), None)
-    return words.view(torch.uint8)[:count].clone()

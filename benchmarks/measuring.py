@@ -2,11 +2,16 @@
 
 import contextlib
 import multiprocessing
+import os
 import re
 import sys
+import threading
 import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+
+import psutil
 
 from trtquant.core.mapped_files import trim_heap
 
@@ -26,6 +31,49 @@ def timed(function, *args, **kwargs):
     start = time.perf_counter()
     result = function(*args, **kwargs)
     return result, time.perf_counter() - start
+
+
+class Stages:
+    """Wall and CPU seconds by stage. A stage does not count those inside it. Finished child processes count."""
+
+    def __init__(self):
+        self.wall, self.cpu, self._open, self._last = Counter(), Counter(), [], None
+
+    @contextlib.contextmanager
+    def of(self, name):
+        self._book()
+        self._open.append(name)
+        try:
+            yield
+        finally:
+            self._book()
+            self._open.pop()
+
+    def _book(self):
+        now = time.perf_counter(), sum(os.times()[:4])
+        if self._open:
+            self.wall[self._open[-1]] += now[0] - self._last[0]
+            self.cpu[self._open[-1]] += now[1] - self._last[1]
+        self._last = now
+
+
+def with_private_peak(function, *args):
+    """Also gives the most memory, other than mapped files, that all child processes held at one time."""
+    peak, is_done = 0, threading.Event()
+
+    def sample():
+        nonlocal peak
+        while not is_done.wait(0.05):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                sizes = [child.memory_info() for child in psutil.Process().children(recursive=True)]
+                # Between vfork and exec, a child shows its parent's memory.
+                peak = max(peak, sum(size.rss - size.shared for size in set(sizes)))
+
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        return function(*args), peak
+    finally:
+        is_done.set()
 
 
 class Memory:

@@ -1,0 +1,25 @@
+"""Qwen-Image's transformer from diffusers. With 60 blocks it has 20.4 billion weights."""
+
+import torch
+from accelerate import init_empty_weights
+from diffusers import QwenImageTransformer2DModel
+from torch import nn
+
+
+def skeleton(depth):
+    """Only the parameters are on the meta device, since no checkpoint holds the rotary tables."""
+    with init_empty_weights():
+        return nn.Module.to(QwenImageTransformer2DModel(num_layers=depth), torch.bfloat16).eval()
+
+
+def step(model, side, tokens):
+    """The pipeline's call, for a picture of ``side`` by ``side`` patches and a prompt with some padding."""
+    config = model.config
+    return {
+        "hidden_states": torch.randn(1, side * side, config.in_channels, dtype=torch.bfloat16),
+        "encoder_hidden_states": torch.randn(1, tokens, config.joint_attention_dim, dtype=torch.bfloat16),
+        "encoder_hidden_states_mask": torch.arange(tokens)[None] < tokens * 3 // 4,
+        "timestep": torch.full((1,), 0.75, dtype=torch.bfloat16),
+        "img_shapes": [[(1, side, side)]],
+        "return_dict": False,
+    }
