@@ -1,9 +1,8 @@
 """Turns off work that tracing and lowering do by default, and that has no effect on the graph."""
 
 import functools
-import gc
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from unittest.mock import patch
 
 from torch._inductor import fx_utils
@@ -11,6 +10,7 @@ from torch.fx import config
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 from trtquant.backend.torch_trt import torch_tensorrt
+from trtquant.core.collector import only_new_garbage
 
 
 @contextmanager
@@ -25,9 +25,6 @@ def trimmed() -> Iterator[None]:
         # After the passes, a node would be traced again if the storage of its input has changed. That makes
         # no difference to TensorRT.
         patch.object(fx_utils, "_is_fake_tensor_same", is_same),
-        ExitStack() as stack,
+        only_new_garbage(),
     ):
-        if not gc.get_freeze_count():  # Keep the garbage collector from scanning objects that already exist.
-            gc.freeze()
-            stack.callback(gc.unfreeze)
         yield

@@ -18,6 +18,7 @@ from trtquant.blocks.routing import Router
 from trtquant.blocks.runner import Backend
 from trtquant.compiler import copying, prepare
 from trtquant.compiler.pipeline import Example
+from trtquant.core.collector import only_new_garbage
 from trtquant.core.errors import InputError
 from trtquant.core.locking import one_at_a_time
 from trtquant.core.logs import progress
@@ -71,6 +72,7 @@ class BlockModel:
         return self.router.__reduce__()
 
 
+@only_new_garbage()
 def compile_blocks(
     model: nn.Module, inputs: Any, kwargs: Any, options: Options, settings: Settings
 ) -> nn.Module:

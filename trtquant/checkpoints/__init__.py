@@ -7,6 +7,7 @@ Only ``load`` is public. It groups a file's tensors by layer (``contents``), rea
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -22,6 +23,7 @@ from trtquant.checkpoints.layer_matching import LayerMatcher
 from trtquant.checkpoints.layer_tensors import keys_in
 from trtquant.checkpoints.original_keys import OriginalFile
 from trtquant.checkpoints.quantization_config import ConfigArgument
+from trtquant.core.collector import only_new_garbage
 from trtquant.core.errors import InputError, about, blaming_paths
 from trtquant.core.locking import one_at_a_time
 from trtquant.core.logs import progress
@@ -33,6 +35,7 @@ from trtquant.ops import modules
 
 
 @one_at_a_time()
+@only_new_garbage()
 def load(
     source: str | os.PathLike[str],
     into: nn.Module | None = None,
@@ -71,7 +74,8 @@ def load(
     ignore = [ignore] if isinstance(ignore, str) else ignore
     _check_arguments(source, into, prefix, config, split, dtype, ignore)
     path = expanded(source)
-    with blaming_paths(), torch.device("cpu"):  # The caller may be making modules on the meta device.
+    # The caller may be making modules on the meta device. Setting the device slows every op down.
+    with blaming_paths(), nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
         # These calls raise if the folder cannot be searched, so such a path is never mistaken for an id.
         is_local = path.exists() or path.is_symlink()
         is_remote = isinstance(source, str) and not is_local and is_hub_id(source)
