@@ -170,8 +170,8 @@ def eight_bit(
         raise InputError(f"its codes are {codes.dtype}, not int8 or float8. {SAME_CHECKPOINT}")
     format, data = FLOAT8_FORMATS.get(codes.dtype, "int8"), as_bytes(codes)
     element = {"int8": Element.INT8, "fp8": Element.FP8}.get(format, Element.TABLE8)
-    values = byte_values(codes.dtype).to(codes.device)
     if element is Element.TABLE8:  # TensorRT's only 8-bit float is E4M3, so the others become a lookup table.
+        values = byte_values(codes.dtype).to(codes.device)
         parts["table"] = values.nan_to_num(0, 0, 0)
     if block is None:
         weight = broadcast(format, element, tuple(codes.shape), data, scales, **parts)

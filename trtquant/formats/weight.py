@@ -81,7 +81,7 @@ class QuantizedWeight:
             return self
         scales = self._extreme_scales()
         for part, values in (("scale", scales), ("table entry", self.table), ("offset", self.offset)):
-            if values is not None and not values.isfinite().all():
+            if values is not None and not all(map(math.isfinite, _ends(values).tolist())):
                 raise InputError(f"a {part} of this {self.format} weight is NaN or infinite. {_UNDAMAGED}")
         if self.element is Element.FP4 and (scales < 0).any():
             raise InputError(f"a scale of this {self.format} weight is negative. {_UNDAMAGED}")
@@ -95,15 +95,22 @@ class QuantizedWeight:
         return dataclasses.replace(self, codes=self.codes.masked_fill(is_nan, 0))
 
     def _extreme_scales(self) -> Tensor:
-        """Some of the scales, among them the least and the greatest. Decoding all would slow down loading."""
+        """A few values that pass the checks only if all scales do. Decoding all would slow down loading."""
         scales = self.scales
         if isinstance(scales, Tensor):
-            return torch.stack(scales.aminmax()).float()
+            return _ends(scales).float()
         is_plain = scales.blocks == 1 and scales.is_symmetric and scales.count == self.scale_count
         if is_plain and scales.element in (Element.FP8, Element.E8M0):
             ends = torch.stack((scales.codes.amin(), scales.codes.amax())).int()
             if scales.element is Element.E8M0 or ends[1] < 0x80:  # Without a sign, values grow with codes.
                 return scales.code_values()[ends] * scales.decoded_scales()
+        if scales.table is not None and scales.zero_points is None and self.element is not Element.FP4:
+            # No code gives a greater magnitude than this, so the codes need not be read.
+            bound = _ends(scales.table).abs().max() * _ends(scales.decoded_scales()).abs().max()
+            if scales.offset is not None:
+                bound += _ends(scales.offset).float().abs().max()
+            if bound.isfinite():
+                return bound
         return self.decoded_scales()
 
     def refuse_scaled(self, is_nan: Tensor) -> None:
@@ -216,6 +223,11 @@ class QuantizedWeight:
         for part in (self.table, self.zero_points, self.offset, self.scales):
             tensors += part.tensors() if isinstance(part, QuantizedWeight) else integer_view(part)
         return tensors
+
+
+def _ends(values: Tensor) -> Tensor:
+    """The least and the greatest value. Both are NaN if any value is."""
+    return torch.stack(values.aminmax())
 
 
 def _has_fp8_nan(codes: Tensor) -> bool:
