@@ -19,6 +19,7 @@ _HOOK_TABLES = (
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )
+_SCALARS = frozenset((type(None), bool, int, float, str))
 _COMPILED_CALL = "_compiled_call_impl"
 BLOCKS = "_trtquant_blocks"
 """The attribute in which a model from ``compile_blocks`` holds its state."""
@@ -70,10 +71,16 @@ def copied(value: Any, copies: dict[int, Any], classes: dict[int, type]) -> Any:
     to its copy, and may be filled beforehand with replacements. ``classes`` maps ``id(module)`` to another
     class for its copy.
     """
+    if type(value) in _SCALARS:
+        return value
     if id(value) in copies:
         return copies[id(value)]
     new: Any
-    if (inner := _inside_compiled(value)) is not None:
+    if type(value) in (dict, OrderedDict):
+        new = copies[id(value)] = type(value)()
+        if value:  # Each module has a dozen tables of hooks, which are nearly always empty.
+            new.update({key: copied(item, copies, classes) for key, item in value.items()})
+    elif (inner := _inside_compiled(value)) is not None:
         new = copied(inner, copies, classes)
     elif isinstance(value, nn.Module):
         new = copies[id(value)] = object.__new__(classes.get(id(value), type(value)))
@@ -84,9 +91,6 @@ def copied(value: Any, copies: dict[int, Any], classes: dict[int, type]) -> Any:
                 vars(new)[key] = _table(table, copies, classes)
     elif isinstance(value, Tensor):
         new = nn.Parameter(value.detach(), requires_grad=False) if type(value) is nn.Parameter else value
-    elif type(value) in (dict, OrderedDict):
-        new = copies[id(value)] = type(value)()
-        new.update({key: copied(item, copies, classes) for key, item in value.items()})
     elif type(value) in (list, tuple, set):
         new = type(value)(copied(item, copies, classes) for item in value)
     elif isinstance(value, MethodType):
