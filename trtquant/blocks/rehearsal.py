@@ -19,7 +19,7 @@ from trtquant.blocks.placement import Placement
 from trtquant.blocks.routing import Router
 from trtquant.compiler import copying
 from trtquant.compiler.pipeline import Example
-from trtquant.core.devices import beside
+from trtquant.core.devices import beside, untouched_zeros
 from trtquant.core.errors import InputError, blaming_input
 
 _COSTLY = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
@@ -51,6 +51,4 @@ def rehearse(model: nn.Module, names: Collection[str], router: Router, example: 
 def _zeros_from(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with FakeTensorMode(allow_non_fake_inputs=True):
         result = forward(*args, **kwargs)
-    return pytree.tree_map_only(
-        Tensor, lambda y: torch.zeros(y.shape, dtype=y.dtype, device=y.device), result
-    )
+    return pytree.tree_map_only(Tensor, lambda y: untouched_zeros(y.shape, y.dtype, y.device), result)

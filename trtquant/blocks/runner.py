@@ -16,6 +16,7 @@ from trtquant.blocks import exporting, first_call
 from trtquant.blocks.graph import BlockGraph, expression_of
 from trtquant.blocks.plans import Plan, Plans
 from trtquant.core.errors import InputError, TrtQuantError
+from trtquant.core.devices import untouched_zeros
 
 FALLBACK_ADVICE = "To leave such blocks to PyTorch, pass fallback=True."
 _KEPT_CALLS = 64
@@ -158,8 +159,7 @@ class _Call:
         point = self._graph.point(args)
 
         def like(y: Tensor) -> Tensor:
-            shape = [_number(n, point) for n in y.shape]
-            return torch.zeros(shape, dtype=y.dtype, device=y.device)
+            return untouched_zeros([_number(n, point) for n in y.shape], y.dtype, y.device)
 
         try:
             pairs = zip(self._graph.results, self._numbers, strict=True)

@@ -1,6 +1,9 @@
-"""Moves the inputs of a call to the model, so that they may be given on any device."""
+"""Puts tensors on devices: the inputs of a call beside its model, and zeros that cost next to nothing."""
 
 import itertools
+import math
+import mmap
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,3 +28,11 @@ def beside(model: nn.Module, inputs: Any) -> Any:
         return x if x.is_meta or not devices or x.device in devices else x.to(devices[0])
 
     return pytree.tree_map_only(Tensor, moved, inputs)
+
+
+def untouched_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Like ``torch.zeros``. On the CPU, the system supplies each page only if it is used."""
+    if device.type != "cpu" or not (nbytes := math.prod(shape) * dtype.itemsize):
+        return torch.zeros(shape, dtype=dtype, device=device)
+    pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=dtype).view(tuple(shape)).detach()  # Dynamo treats a view otherwise.
