@@ -34,6 +34,8 @@ _SETTINGS = {
     "recompile_limit": TRACE_LIMIT,
     "accumulated_recompile_limit": TRACE_LIMIT,
     "record_runtime_overhead": False,
+    # With dynamic sizes, storing a result costs more than computing it, and a block repeats few of its ops.
+    "fake_tensor_cache_enabled": False,
 }
 
 
