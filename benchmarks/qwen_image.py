@@ -3,12 +3,13 @@
 import torch
 from accelerate import init_empty_weights
 from diffusers import QwenImageTransformer2DModel
+from diffusers.models.modeling_utils import no_init_weights
 from torch import nn
 
 
 def skeleton(depth):
-    """Only the parameters are on the meta device, since no checkpoint holds the rotary tables."""
-    with init_empty_weights():
+    """As ``from_pretrained`` makes it. The rotary tables, which no checkpoint holds, have their values."""
+    with no_init_weights(), init_empty_weights():
         return nn.Module.to(QwenImageTransformer2DModel(num_layers=depth), torch.bfloat16).eval()
 
 
