@@ -18,7 +18,6 @@ from trtquant.blocks.plans import Plan, Plans
 from trtquant.core.errors import InputError, TrtQuantError
 from trtquant.core.devices import untouched_zeros
 
-FALLBACK_ADVICE = "To leave such blocks to PyTorch, pass fallback=True."
 _KEPT_CALLS = 64
 
 
@@ -33,6 +32,7 @@ class Backend:
     plans: Plans
     fallback: bool
     verify: bool
+    advice: str = "To leave such blocks to PyTorch, pass fallback=True."
     block: tuple[str, str] = ("model", "graph")
     """The name and the class name of the block that is running."""
     has_copies: bool = False
@@ -88,7 +88,7 @@ class Runner:
         except TrtQuantError as error:
             if backend.fallback:
                 return str(error)
-            error.args = (f"{backend.block[0]}: {error} {FALLBACK_ADVICE}",)
+            error.args = (f"{backend.block[0]}: {error} {backend.advice}".strip(),)
             raise
 
     def _verified(self, call: "_Call", args: Sequence[Any]) -> Sequence[Any]:
