@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
-from measuring import Stages, header, in_new_process, row, with_private_peak
+from measuring import Stages, header, in_new_process, row, settle, with_private_peak
 
 STAGES = ("Imports", "Loading", "Preparing", "Tracing", "Lowering", "Building")
 SIDE, TOKENS = 64, 512
@@ -132,18 +132,6 @@ def stock_plan(case):
     with stages.of("Building"):
         figures = stock.build(model, **flux.largest(call))
     return Run(stages, 1, 1, figures.plan_bytes, sum(weight.nbytes for weight in model.parameters()))
-
-
-def settle(file, *, is_cold):
-    """Leaves the whole file in the page cache, as far as it fits, or else none of it."""
-    with file.open("rb", buffering=0) as stream:
-        os.fsync(stream.fileno())
-        if is_cold:
-            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        else:
-            buffer = bytearray(1 << 22)
-            while stream.readinto(buffer):
-                pass
 
 
 def measured(name, function, *args):

@@ -33,6 +33,18 @@ def timed(function, *args, **kwargs):
     return result, time.perf_counter() - start
 
 
+def settle(file, *, is_cold):
+    """Puts the whole file in the page cache. If it is to be cold, or does not fit, none of it stays there."""
+    with file.open("rb", buffering=0) as stream:
+        os.fsync(stream.fileno())
+        if is_cold or file.stat().st_size > 0.8 * psutil.virtual_memory().available:
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        else:
+            buffer = bytearray(1 << 22)
+            while stream.readinto(buffer):
+                pass
+
+
 class Stages:
     """Wall and CPU seconds by stage. A stage does not count those inside it. Finished child processes count."""
 

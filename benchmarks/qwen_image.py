@@ -13,14 +13,14 @@ def skeleton(depth):
         return nn.Module.to(QwenImageTransformer2DModel(num_layers=depth), torch.bfloat16).eval()
 
 
-def step(model, side, tokens):
+def step(model, side, tokens, dtype=torch.bfloat16):
     """The pipeline's call, for a picture of ``side`` by ``side`` patches and a prompt with some padding."""
     config = model.config
     return {
-        "hidden_states": torch.randn(1, side * side, config.in_channels, dtype=torch.bfloat16),
-        "encoder_hidden_states": torch.randn(1, tokens, config.joint_attention_dim, dtype=torch.bfloat16),
+        "hidden_states": torch.randn(1, side * side, config.in_channels, dtype=dtype),
+        "encoder_hidden_states": torch.randn(1, tokens, config.joint_attention_dim, dtype=dtype),
         "encoder_hidden_states_mask": torch.arange(tokens)[None] < tokens * 3 // 4,
-        "timestep": torch.full((1,), 0.75, dtype=torch.bfloat16),
+        "timestep": torch.full((1,), 0.75, dtype=dtype),
         "img_shapes": [[(1, side, side)]],
         "return_dict": False,
     }

@@ -20,13 +20,14 @@ _POOL = 1 << 24
 _SPREAD = 32
 """The standard deviation of 8-bit codes."""
 _TYPES = {
-    torch.uint8: "U8",
-    torch.int8: "I8",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
     torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.int8: "I8",
+    torch.uint8: "U8",
 }
+"""In the order in which safetensors writes them, which keeps every tensor aligned."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,7 @@ def write(model, format, path: Path, seed=0, *, keeps_codes=False):
             own |= _LAYERS[format](module.weight)
             weights += module.weight.numel()
         tensors |= {f"{name}.{key}": value for key, value in own.items()}
-    # As safetensors does, put the widest types first, so that every tensor is aligned.
-    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
+    tensors = dict(sorted(tensors.items(), key=lambda item: list(_TYPES).index(item[1].dtype)))
     unfinished = path.with_suffix(".unfinished")
     with (path.replace(unfinished) if keeps_codes else unfinished).open("r+b" if keeps_codes else "wb") as file:
         file.write(_header(tensors))
