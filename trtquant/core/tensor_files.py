@@ -5,7 +5,9 @@ import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -20,6 +22,20 @@ SKIM_FROM = 256 << 20
 SKIMMED = "The checkpoint is large, so its codes were not read. A build checks them."
 STEMS = ("model", "diffusion_pytorch_model")
 
+_DTYPES = {
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    "BOOL": torch.bool,
+    "BF16": torch.bfloat16,
+    "C64": torch.complex64,
+    "F4": torch.float4_e2m1fn_x2,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+}
 _AGAIN = "Fetch the file again."
 _TOO_MANY = f"The limit for a checkpoint is {TENSOR_LIMIT}. Save only the part that is to be built."
 _NO_PICKLES = "trtquant never unpickles weights. Save them with safetensors."
@@ -129,25 +145,42 @@ def _add(checkpoint: Checkpoint, path: Path) -> None:
             raise InputError("no such file. Check the path, or fetch the whole checkpoint.")
         try:
             with path.open("rb") as start:
-                if int.from_bytes(start.read(8), "little") > HEADER_LIMIT:
+                if (length := int.from_bytes(start.read(8), "little")) > HEADER_LIMIT:
                     raise ValueError("its header is too large")
+                header = start.read(length)
             # safe_open checks each tensor's shape against its byte range, and the ranges against the file.
-            with safe_open(path, framework="pt") as file:
+            with safe_open(path, framework="numpy") as file:
                 keys = file.keys()
                 if (total := len(keys) + len(checkpoint.tensors)) > TENSOR_LIMIT:
                     raise InputError(f"it brings the checkpoint to {total} tensors. {_TOO_MANY}")
                 if twice := [key for key in keys if key in checkpoint.tensors]:
                     raise InputError(f"{twice[0]} is also in {checkpoint.homes[twice[0]]}. Keep one of them.")
                 checkpoint.header.update(file.metadata() or {})
-                for key in keys:
-                    tensor = file.get_tensor(key)
-                    # The format allows any offset, but PyTorch's kernels may need aligned data.
-                    is_aligned = tensor.data_ptr() % tensor.element_size() == 0
-                    checkpoint.tensors[key] = tensor if is_aligned else tensor.clone()
-                    checkpoint.homes[key] = path
-        except (SafetensorError, RuntimeError, OSError, ValueError, TypeError) as error:
+            entries, size = json.loads(header), path.stat().st_size
+            data = torch.UntypedStorage.from_file(str(path), shared=False, nbytes=size)[8 + length :]
+            for key in keys:
+                checkpoint.tensors[key], checkpoint.homes[key] = _view(data, key, entries[key]), path
+        except (SafetensorError, RuntimeError, OSError, ValueError, TypeError, KeyError) as error:
             message = _diagnosis(path) or f"it is damaged ({summary(error)[:300]}). {_AGAIN}"
             raise InputError(message) from error
+
+
+def _view(data: torch.UntypedStorage, key: str, entry: dict[str, Any]) -> Tensor:
+    """safetensors' own ``get_tensor`` reads a byte of the tensor, and the system then reads ahead of it."""
+    if (dtype := _DTYPES.get(entry["dtype"])) is None:
+        raise InputError(f"{key} is of type {entry['dtype']}, which PyTorch lacks. Use another format.")
+    shape, (start, stop) = entry["shape"], entry["data_offsets"]
+    if entry["dtype"] == "F4":  # The file counts values, and PyTorch pairs of them.
+        if shape[-1] % 2:
+            raise ValueError(f"{key} has an odd number of 4-bit values in a row")
+        shape = [*shape[:-1], shape[-1] // 2]
+    if start == stop:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    tensor = torch.empty(0, dtype=dtype, device="cpu").set_(data[start:stop], 0, shape)
+    # The format allows any offset, but PyTorch's kernels may need aligned data.
+    if tensor.data_ptr() % dtype.itemsize:
+        return tensor.set_(data[start:stop].clone(), 0, shape)
+    return tensor
 
 
 def _diagnosis(path: Path) -> str | None:
