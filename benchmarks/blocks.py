@@ -69,8 +69,8 @@ class Run:
 
     @property
     def seconds(self):
-        """As for the whole plan and for stock, the imports are not counted."""
-        return sum(self.stages.wall.values()) - self.stages.wall["Imports"]
+        """Wall and CPU. As for the whole plan's time in memory.py, the imports are not counted."""
+        return tuple(clock.total() - clock["Imports"] for clock in (self.stages.wall, self.stages.cpu))
 
 
 def write(case, file, seed):
@@ -140,7 +140,7 @@ def measured(name, function, *args):
     row(
         name,
         *(f"{wall[stage]:.1f} ({cpu[stage]:.1f})" if stage in wall else "" for stage in STAGES),
-        f"{run.seconds:.1f} ({sum(cpu.values()) - cpu['Imports']:.1f})",
+        "{:.1f} ({:.1f})".format(*run.seconds),
         f"{run.built} of {run.plans}",
         f"{run.plan_bytes / 1e6:.1f} MB",
         f"{run.file_bytes / 1e9:.1f} GB",
@@ -149,25 +149,32 @@ def measured(name, function, *args):
     return run, peak
 
 
+def ratio(above, below, digits=2):
+    return f"{above[0] / below[0]:.{digits}f} ({above[1] / below[1]:.{digits}f})"
+
+
 def goals(first, second, peers):
     """The rows of the second table: what is measured, its goal, and the figure."""
     for name in ("nf4", "fp8"):
         if name in first:
-            ratio = WHOLE_PLAN_SECONDS / first[name][0].seconds
-            yield f"{CASES[name]}: {WHOLE_PLAN_SECONDS} s / its time", "At least 20", f"{ratio:.0f}"
+            figure = ratio([WHOLE_PLAN_SECONDS] * 2, first[name][0].seconds, 0)
+            yield f"{CASES[name]}: {WHOLE_PLAN_SECONDS} s / its time", "At least 20", figure
     if "int8" in first:
         yield f"{CASES['int8']}: private memory", "At most 3 GB", f"{first['int8'][1] / 1e9:.2f} GB"
     if {"int8", "shallow"} <= first.keys():
-        ratio = first["int8"][0].seconds / first["shallow"][0].seconds
-        yield "Qwen-Image: time for 60 blocks / time for 6", "At most 1.3", f"{ratio:.2f}"
-    for name, (run, _) in second.items():
-        figure = f"{run.seconds / first[name][0].seconds:.2f}, with {run.built} plans built"
-        yield f"{CASES[name]}: another checkpoint's time / the first's", "At most 0.33, with none", figure
+        figure = ratio(first["int8"][0].seconds, first["shallow"][0].seconds)
+        yield "Qwen-Image: time for 60 blocks / time for 6", "At most 1.3", figure
+    for name, (again, _) in second.items():
+        runs = again, first[name][0]
+        figure = ratio(*(run.seconds for run in runs))
+        in_all = ratio(*((run.stages.wall.total(), run.stages.cpu.total()) for run in runs))
+        subject = f"{CASES[name]}: another checkpoint's time / the first's"
+        yield subject, "At most 0.33", f"{figure}; with the imports, {in_all}"
     for name in second:
         run = first[name][0]
         yield f"{CASES[name]}: plans / checkpoint", "Under 1%", f"{run.plan_bytes / run.file_bytes:.2%}"
     for name, run in peers.items():
-        yield f"{name}: its time / that of blocks", "", f"{run.seconds / first['peers'][0].seconds:.1f}"
+        yield f"{name}: its time / that of blocks", "", ratio(run.seconds, first["peers"][0].seconds, 1)
 
 
 def main(names, directory, peer_depth, *, keeps_files, is_cold):
@@ -192,7 +199,7 @@ def main(names, directory, peer_depth, *, keeps_files, is_cold):
                 peers[label] = measured(label, *call)[0]
         if not keeps_files:
             file.unlink()
-    header("Figure", "Goal", "Measured")
+    header("Figure", "Goal", "Measured (by CPU seconds)")
     for cells in goals(first, second, peers):
         row(*cells)
 

@@ -33,7 +33,9 @@ class KitchenLinear(nn.Module):
         packed = QuantizedTensor.from_float(weight, self.layout, **options)
         self.params = packed.params
         self.register_buffer("codes", packed._qdata.cpu())
-        self.quantizes_input = layer.activation is not None and not is_int8  # The INT8 kernel does it itself.
+        # The INT8 kernel quantizes its own input. On a GPU that lacks the format, trtquant quantizes none either.
+        has_format = weight.is_cpu or packed.layout_cls.supports_fast_matmul()
+        self.quantizes_input = layer.activation is not None and has_format and not is_int8
         scale = layer.activation and layer.activation.scale
         self.input_options = {"scale": torch.tensor(scale, device=weight.device)} if scale else {}
 
@@ -41,6 +43,8 @@ class KitchenLinear(nn.Module):
         rows, weight = x.reshape(-1, x.shape[-1]), self.tensor_class(self.codes, self.layout, self.params)
         if self.quantizes_input:
             rows = self.tensor_class.from_float(rows, self.layout, **self.input_options)
+            if x.is_cpu and self.layout != _LAYOUTS["fp8"]:  # A CPU has no matmul with block scales.
+                rows = rows.dequantize()
         return nn.functional.linear(rows, weight, self.bias).reshape(*x.shape[:-1], -1)
 
 

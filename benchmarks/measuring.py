@@ -75,11 +75,13 @@ def with_private_peak(function, *args):
 
     def sample():
         nonlocal peak
-        while not is_done.wait(0.05):
+        while not is_done.is_set():
+            children = psutil.Process().children(recursive=True)  # This costs much more than a sample.
             with contextlib.suppress(psutil.NoSuchProcess):
-                sizes = [child.memory_info() for child in psutil.Process().children(recursive=True)]
-                # Between vfork and exec, a child shows its parent's memory.
-                peak = max(peak, sum(size.rss - size.shared for size in set(sizes)))
+                for _ in range(10):
+                    time.sleep(0.05)  # Until it has called exec, a new child shows its parent's memory.
+                    sizes = [child.memory_info() for child in children]
+                    peak = max(peak, sum(size.rss - size.shared for size in sizes))
 
     threading.Thread(target=sample, daemon=True).start()
     try:
