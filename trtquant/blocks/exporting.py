@@ -14,7 +14,7 @@ from torch.export import Dim, ExportedProgram
 
 from trtquant.backend.export import Call
 from trtquant.backend.input_sizes import InputSizes
-from trtquant.backend.symbols import value_at
+from trtquant.backend.symbols import evaluated
 from trtquant.blocks.graph import BlockGraph, expression_of
 from trtquant.blocks.ladder import Ranges
 from trtquant.compiler.lowered import Lowered
@@ -72,7 +72,7 @@ class _Flat(nn.Module):
         symbols = {expression: size for expression, size in sizes.items() if expression.is_Symbol}
         for expression, size in sizes.items():
             if not expression.is_Symbol and expression.free_symbols <= symbols.keys():
-                torch._check(size == value_at(expression, symbols))
+                torch._check(size == evaluated(expression, symbols))
 
 
 @contextmanager
@@ -99,7 +99,7 @@ def export(graph: BlockGraph, args: Sequence[Any], ranges: Ranges) -> ExportedPr
     """A size that ``ranges`` lacks is fixed at its value in this call."""
     graph.check_arguments(args)
     _refuse_strides(graph)
-    module, inputs = _Flat(graph, len(args)), tuple(x.contiguous() for x in graph.flat_inputs(args))
+    module, inputs = _Flat(graph, len(args)), tuple(map(_with_version, graph.flat_inputs(args)))
     axes = [graph.values[place].shape for place in graph.tensors]
     axes += [[graph.values[place]] for place in graph.rulers]
     shapes = (tuple({i: _dim(ranges, size) for i, size in enumerate(shape)} for shape in axes),)
@@ -113,6 +113,14 @@ def export(graph: BlockGraph, args: Sequence[Any], ranges: Ranges) -> ExportedPr
 
 def lower(program: ExportedProgram, target: Target) -> Lowered:
     return lower_program(program, Call.of_program(program, None), target, (), (), Extras(is_block=True))
+
+
+def _with_version(x: Tensor) -> Tensor:
+    """A contiguous tensor that counts its writes, which one from inference mode does not. No weight is copied."""
+    x = x.resolve_conj().resolve_neg().contiguous()
+    return torch.empty(0, dtype=x.dtype, device=x.device).set_(
+        x.untyped_storage(), x.storage_offset(), x.shape
+    )
 
 
 def _dim(ranges: Ranges, size: Any) -> Any:
