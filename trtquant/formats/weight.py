@@ -170,8 +170,11 @@ class QuantizedWeight:
 
     @property
     def is_input(self) -> bool:
-        """Whether this stands for an input of a network. It then has meta tensors, with no values."""
-        return self.codes.is_meta
+        """Whether this stands for an input of a network. It then has meta tensors, with no values.
+
+        A weight from a skimmed checkpoint has meta codes too, but real scales.
+        """
+        return self.codes.is_meta and self.tensors()[-1].is_meta
 
     @property
     def has_tensorrt_codes(self) -> bool:
