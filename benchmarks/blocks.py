@@ -1,4 +1,4 @@
-"""Seconds and memory from a file on disk to a model's block plans, beside one plan for the whole model and stock.
+"""Seconds and memory from a file on disk to a model's block plans, beside a whole plan and stock.
 
 .venv/bin/python benchmarks/blocks.py [--files DIRECTORY] [--peer-depth DOUBLE SINGLE] [--cold] [CASE...]
 
@@ -144,6 +144,7 @@ def measured(name, function, *args):
         f"{run.built} of {run.plans}",
         f"{run.plan_bytes / 1e6:.1f} MB",
         f"{run.file_bytes / 1e9:.1f} GB",
+        f"{run.stages.read['Loading'] / 1e9:.1f} GB",
         f"{peak / 1e9:.2f} GB",
     )
     return run, peak
@@ -180,7 +181,8 @@ def goals(first, second, peers):
 def main(names, directory, peer_depth, *, keeps_files, is_cold):
     cases = CASES | {"peers": Model("FLUX", "nf4", tuple(peer_depth))}
     first, second, peers = {}, {}, {}
-    header("Seconds (CPU seconds)", *STAGES, "Total", "Built", "Plans", "Checkpoint", "Private memory")
+    sizes = "Plans", "Checkpoint", "Read from disk", "Private memory"
+    header("Seconds (CPU seconds)", *STAGES, "Total", "Built", *sizes)
     for name in names:
         case = cases[name]
         if not (file := case.file(directory)).exists():
@@ -194,7 +196,10 @@ def main(names, directory, peer_depth, *, keeps_files, is_cold):
                 second[name] = measured("Then another checkpoint", blocks, case, file, cache)
         if name == "peers":
             settle(file, is_cold=is_cold)
-            for peer, *call in (("One plan", whole_plan, case, file), ("Stock in bfloat16", stock_plan, case)):
+            for peer, *call in (
+                ("One plan", whole_plan, case, file),
+                ("Stock in bfloat16", stock_plan, case),
+            ):
                 label = f"{peer}, {sum(case.depth)} blocks"
                 peers[label] = measured(label, *call)[0]
         if not keeps_files:

@@ -1,4 +1,4 @@
-"""Gives a model from ``trtquant.load`` the layers of its source library, so that it runs on that library's kernels.
+"""Gives a model from ``trtquant.load`` the layers of its source library, and so that library's kernels.
 
 Only ComfyUI reads a single file with a model's original keys. So each weight is dequantized, and the library
 quantizes it again in the same format. The work of a step is the same, and the values nearly so.
@@ -18,7 +18,7 @@ _LAYOUTS = {
 
 
 class KitchenLinear(nn.Module):
-    """Calls comfy-kitchen as ComfyUI's layers do. The codes are a plain buffer, so that offloading moves them."""
+    """Calls comfy-kitchen as ComfyUI's layers do. The codes are a buffer, so offloading moves them."""
 
     def __init__(self, layer, weight):
         super().__init__()
@@ -33,7 +33,7 @@ class KitchenLinear(nn.Module):
         packed = QuantizedTensor.from_float(weight, self.layout, **options)
         self.params = packed.params
         self.register_buffer("codes", packed._qdata.cpu())
-        # The INT8 kernel quantizes its own input. On a GPU that lacks the format, trtquant quantizes none either.
+        # The INT8 kernel quantizes its own input. If a GPU lacks the format, trtquant quantizes none.
         has_format = weight.is_cpu or packed.layout_cls.supports_fast_matmul()
         self.quantizes_input = layer.activation is not None and has_format and not is_int8
         scale = layer.activation and layer.activation.scale
@@ -74,7 +74,9 @@ def restore(model, device):
             elif layer.source in ("comfyui", "safetensors") and layer.weight.format in _LAYOUTS:
                 new = KitchenLinear(layer, weight)
             else:
-                raise ValueError(f"{name} is {layer.source} {layer.weight.format}. Give a diffusers directory.")
+                raise ValueError(
+                    f"{name} is {layer.source} {layer.weight.format}. Give a diffusers directory."
+                )
             new.bias = old.bias
             model.set_submodule(name, new.eval())
     if any(isinstance(module, PackedWeight) for module in model.modules()):

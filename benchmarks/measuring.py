@@ -46,10 +46,14 @@ def settle(file, *, is_cold):
 
 
 class Stages:
-    """Wall and CPU seconds by stage. A stage does not count those inside it. Finished child processes count."""
+    """Wall seconds, CPU seconds and bytes read from disk, by stage.
+
+    A stage does not count the stages inside it. It counts the child processes that end during it.
+    """
 
     def __init__(self):
-        self.wall, self.cpu, self._open, self._last = Counter(), Counter(), [], None
+        self.wall, self.cpu, self.read = Counter(), Counter(), Counter()
+        self._open, self._last = [], None
 
     @contextlib.contextmanager
     def of(self, name):
@@ -62,10 +66,10 @@ class Stages:
             self._open.pop()
 
     def _book(self):
-        now = time.perf_counter(), sum(os.times()[:4])
+        now = time.perf_counter(), sum(os.times()[:4]), psutil.Process().io_counters().read_bytes
         if self._open:
-            self.wall[self._open[-1]] += now[0] - self._last[0]
-            self.cpu[self._open[-1]] += now[1] - self._last[1]
+            for counter, end, start in zip((self.wall, self.cpu, self.read), now, self._last, strict=True):
+                counter[self._open[-1]] += end - start
         self._last = now
 
 

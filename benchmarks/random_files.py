@@ -1,7 +1,7 @@
 """Writes a quantized checkpoint of random values for any model, as fast as the disk takes it.
 
 The codes are slices of one pool of random bytes, so a file of any size needs little memory. The scales give
-each weight the spread of a freshly initialized one, so that a model which loads the file computes finite values.
+each weight the spread of a freshly initialized one, so that the model computes finite values.
 """
 
 import functools
@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 FORMATS = ("nf4", "fp8", "int8", "nvfp4")
-"""NF4 has bitsandbytes' keys and nested scales. The rest are ComfyUI's, with quantized inputs. INT8 is rotated."""
+"""NF4 has bitsandbytes' keys and nested scales. The rest are ComfyUI's, whose INT8 is rotated."""
 _POOL = 1 << 24
 _SPREAD = 32
 """The standard deviation of 8-bit codes."""
@@ -55,14 +55,18 @@ def write(model, format, path: Path, seed=0, *, keeps_codes=False):
     torch.manual_seed(seed)
     tensors, weights = {}, 0
     for name, module in model.named_modules():
-        own = {key: _dense(key, like) for key, like in module.named_parameters(recurse=False) if like.ndim < 2}
+        own = {
+            key: _dense(key, like) for key, like in module.named_parameters(recurse=False) if like.ndim < 2
+        }
         if isinstance(module, nn.Linear):
             own |= _LAYERS[format](module.weight)
             weights += module.weight.numel()
         tensors |= {f"{name}.{key}": value for key, value in own.items()}
     tensors = dict(sorted(tensors.items(), key=lambda item: list(_TYPES).index(item[1].dtype)))
     unfinished = path.with_suffix(".unfinished")
-    with (path.replace(unfinished) if keeps_codes else unfinished).open("r+b" if keeps_codes else "wb") as file:
+    with (path.replace(unfinished) if keeps_codes else unfinished).open(
+        "r+b" if keeps_codes else "wb"
+    ) as file:
         file.write(_header(tensors))
         for tensor in tensors.values():
             if not isinstance(tensor, Codes):

@@ -4,7 +4,7 @@
 
 CHECKPOINT is a denoiser that trtquant.load reads. Without one, a FLUX.1 with random weights is written to
 TMPDIR. Each row is a new process. Its clock starts once the weights are in host memory, and the first picture
-is done after --steps calls of the denoiser. No text encoder or VAE runs, since they are the same for every row.
+is done after --steps calls of the denoiser. No text encoder or VAE runs, since every row has the same.
 The second run of a row finds the first's plans and kernels in the cache.
 """
 
@@ -187,7 +187,8 @@ def main(argv=None, launch=in_new_process):
         "--dry-run", action="store_true", help="try this script on the CPU, with a tiny model and no times"
     )
     is_dry = parser.parse_args(argv).dry_run
-    parser.set_defaults(**dict(zip(("steps", "size", "tokens"), (1, 64, 8) if is_dry else (28, 1024, 512), strict=True)))
+    steps, size, tokens = (1, 64, 8) if is_dry else (28, 1024, 512)
+    parser.set_defaults(steps=steps, size=size, tokens=tokens)
     args = parser.parse_args(argv)
     if args.steps < 1:
         parser.error("--steps must be at least 1")
@@ -199,7 +200,8 @@ def main(argv=None, launch=in_new_process):
         results = {name: both_runs(launch, name, args, file) for name in (BLOCKS, EAGER, COMPILED)}
     subject = args.checkpoint or f"A random FLUX in {args.format.upper()}"
     offload = "" if args.offload is None else f", offloaded to {args.offload:g} GB"
-    print(f"{subject}, {args.size} x {args.size}, {args.tokens} tokens, {args.steps} steps{offload}, on {machine}.")
+    call = f"{args.size} x {args.size}, {args.tokens} tokens, {args.steps} steps"
+    print(f"{subject}, {call}{offload}, on {machine}.")
     return 0 if show(results, is_timed=not is_dry) else 1
 
 

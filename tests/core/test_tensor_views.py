@@ -24,7 +24,9 @@ def write(path, entries, data):
 
 def test_every_dtype_and_odd_shapes(tmp_path):
     tensors = {
-        name: torch.randint(2 if name == "bool" else 256, (3, 16), dtype=torch.uint8).view(getattr(torch, name))
+        name: torch.randint(2 if name == "bool" else 256, (3, 16), dtype=torch.uint8).view(
+            getattr(torch, name)
+        )
         for name in NAMES.split()
     }
     save_file(tensors | {"scalar": torch.tensor(1.5), "empty": torch.ones(0, 3)}, path := tmp_path / "file")

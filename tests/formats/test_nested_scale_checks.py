@@ -1,4 +1,4 @@
-"""Nested scales are validated by a bound. That must refuse exactly the scales that decode to NaN or infinity."""
+"""Nested scales are validated by a bound. Exactly those that decode to NaN or infinity must be refused."""
 
 import pytest
 import torch
@@ -34,6 +34,8 @@ def test_a_scale_that_is_not_finite_is_refused(parts):
         weight(**parts).checked()
 
 
-@pytest.mark.parametrize("parts", [{"entry": torch.nan, "code": 0}, {"scale": HUGE, "offset": -HUGE}], ids=str)
+@pytest.mark.parametrize(
+    "parts", [{"entry": torch.nan, "code": 0}, {"scale": HUGE, "offset": -HUGE}], ids=str
+)
 def test_finite_scales_are_taken_although_their_bound_is_not_finite(parts):
     assert weight(**parts).checked().decode().isfinite().all()

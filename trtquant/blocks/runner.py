@@ -15,8 +15,8 @@ from trtquant.backend.torch_trt import FLAVOUR, VERSION
 from trtquant.blocks import exporting, first_call
 from trtquant.blocks.graph import BlockGraph, expression_of
 from trtquant.blocks.plans import Plan, Plans
-from trtquant.core.errors import InputError, TrtQuantError
 from trtquant.core.devices import untouched_zeros
+from trtquant.core.errors import InputError, TrtQuantError
 
 _KEPT_CALLS = 64
 

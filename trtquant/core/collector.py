@@ -1,4 +1,4 @@
-"""Keeps Python's garbage collector from scanning the libraries' objects while trtquant makes many of its own."""
+"""Keeps the garbage collector from scanning the libraries' objects while trtquant makes many of its own."""
 
 import gc
 from collections.abc import Iterator
