@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 from trtquant.backend import builder
-from trtquant.blocks import finding, rehearsal
+from trtquant.blocks import examples, finding, rehearsal
 from trtquant.blocks.cache import PlanCache
 from trtquant.blocks.generic import make_generic
 from trtquant.blocks.lora import Given, Lora
@@ -70,7 +71,7 @@ class BlockModel:
         return self.lora.given
 
     def refuse_other_options(self, options: Options) -> None:
-        """For a call that takes this model with options, which may only repeat those that it was made with."""
+        """The options of a later call with this model may only repeat those that it was made with."""
         own = self.options.but(target=str(self.options.gpu))
         changed = [n for n in options.given(*Options.model_fields) if getattr(options, n) != getattr(own, n)]
         options.refuse(changed, "differs from what compile_blocks was given for this model. Leave it out.")
@@ -81,8 +82,14 @@ class BlockModel:
 
 @only_new_garbage()
 def compile_blocks(
-    model: nn.Module, inputs: Any, kwargs: Any, options: Options, settings: Settings
+    model: nn.Module,
+    inputs: Any,
+    kwargs: Any,
+    options: Options,
+    settings: Settings,
+    calls: Iterable[Example] | None = None,
 ) -> nn.Module:
+    """``calls`` are those to build plans for, if they are not to come from the inputs and the sizes."""
     if not isinstance(model, nn.Module):
         raise InputError(
             f"the model is a {type(model).__name__}. Pass a torch.nn.Module, such as pipe.transformer."
@@ -96,7 +103,8 @@ def compile_blocks(
     )
     names = finding.find(source, settings.blocks)
     has_example = not (isinstance(inputs, tuple | list) and not inputs) or kwargs or options.given(*SIZES)
-    example = Example.of(source, inputs, kwargs, None, options) if has_example else None
+    if calls is None and has_example:
+        calls = examples.covering(Example.of(source, inputs, kwargs, None, options), options)
     progress.info("Reading the layers")
     with one_at_a_time():
         prepared = prepare.prepare(source, options, for_blocks=True)
@@ -109,7 +117,7 @@ def compile_blocks(
     weakref.finalize(router, plans.close).atexit = False
     Placement.check(settings.offload)
     lora = Lora(fast, list(names), options)
-    if example is not None:
+    for example in calls or ():
         rehearsal.rehearse(fast, names, router, example)
         if options.lora_rank is not None:
             rehearsal.rehearse(lora.with_zeros(fast), names, router, example)
