@@ -64,14 +64,14 @@ def checksum(file: Any) -> str:
     return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def is_mapped(tensor: Any) -> bool:
+    """Whether the tensor's memory is not PyTorch's own, which nearly always means a file's."""
+    return tensor.device.type == "cpu" and not tensor.untyped_storage().resizable()
+
+
 def release(tensor: Any) -> None:
     """Lets the kernel drop the pages of a mapped tensor that has been copied. Reading it brings them back."""
-    if (
-        _LIBC is None
-        or tensor.device.type != "cpu"
-        or tensor.nbytes < _WORTH_RELEASING
-        or tensor.untyped_storage().resizable()
-    ):
+    if _LIBC is None or tensor.nbytes < _WORTH_RELEASING or not is_mapped(tensor):
         return
     start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
     length = tensor.data_ptr() + tensor.nbytes - start

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from trtquant.core.errors import InputError
-from trtquant.core.mapped_files import release
+from trtquant.core.mapped_files import is_mapped, release
 from trtquant.core.wording import dims
 from trtquant.formats.elements import Element
 from trtquant.formats.packing import chunks, in_chunks, swap_nibbles, unpack
@@ -234,7 +234,9 @@ def _ends(values: Tensor) -> Tensor:
 
 
 def _has_fp8_nan(codes: Tensor) -> bool:
-    return bool(codes.amax() == 0xFF or codes.view(torch.int8).amax() == 0x7F)
+    """NumPy reads a mapped file in order, where PyTorch's threads would defeat the read-ahead."""
+    unsigned, signed = (x.numpy() if is_mapped(x) else x for x in (codes, codes.view(torch.int8)))
+    return bool(unsigned.max() == 0xFF or signed.max() == 0x7F)
 
 
 def integer_view(tensor: Tensor | None) -> list[Tensor]:
