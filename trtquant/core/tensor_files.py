@@ -176,11 +176,11 @@ def _view(data: torch.UntypedStorage, key: str, entry: dict[str, Any]) -> Tensor
         shape = [*shape[:-1], shape[-1] // 2]
     if start == stop:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    tensor = torch.empty(0, dtype=dtype, device="cpu").set_(data[start:stop], 0, shape)
+    storage = data[start:stop]
     # The format allows any offset, but PyTorch's kernels may need aligned data.
-    if tensor.data_ptr() % dtype.itemsize:
-        return tensor.set_(data[start:stop].clone(), 0, shape)
-    return tensor
+    if storage.data_ptr() % dtype.itemsize:
+        storage = storage.clone()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).resize_(shape)
 
 
 def _diagnosis(path: Path) -> str | None:
