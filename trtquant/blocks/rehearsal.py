@@ -21,7 +21,7 @@ from trtquant.blocks.placement import Placement
 from trtquant.blocks.routing import Router
 from trtquant.compiler import copying, redirecting
 from trtquant.compiler.pipeline import Example
-from trtquant.core.devices import beside
+from trtquant.core.devices import beside, untouched_zeros
 from trtquant.core.errors import InputError, blaming_input
 
 _SHARED = (Tensor, dict, enum.Enum, ModuleType)
@@ -72,6 +72,4 @@ def staged(model: nn.Module) -> nn.Module:
 def _zeros_from(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with FakeTensorMode(allow_non_fake_inputs=True):
         result = forward(*args, **kwargs)
-    return pytree.tree_map_only(
-        Tensor, lambda y: torch.zeros(y.shape, dtype=y.dtype, device=y.device), result
-    )
+    return pytree.tree_map_only(Tensor, lambda y: untouched_zeros(y.shape, y.dtype, y.device), result)
