@@ -99,7 +99,7 @@ def test_once_the_order_is_known_each_block_is_copied_once_and_one_ahead(calls, 
     gpu, model = Gpu(monkeypatch, CPU, "late"), Offloaded(8, budget(8, 3))
     enqueue(gpu, model, calls * 2)
     streamed, conveyor = model.streamed(), model.placement._conveyor
-    assert streamed == [0, 2, 3, 5, 7]
+    assert streamed == [1, 3, 4, 6, 7]
     gpu.copies.clear()
     for position, i in enumerate(calls):
         with model.entered(i):

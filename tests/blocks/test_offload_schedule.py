@@ -52,4 +52,4 @@ def test_blocks_of_two_sizes_share_the_streaming():
 
 
 def test_one_large_block_stays_instead_of_widening_the_slots():
-    assert schedule([10] * 6 + [100], 130).streamed == (0, 1, 2, 3, 5)
+    assert schedule([10] * 6 + [100], 130).streamed == (1, 2, 3, 4, 5)

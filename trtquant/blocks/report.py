@@ -105,7 +105,7 @@ def _notes(
     model: BlockModel, plans: list[Plan], used: Mapping[str, object], in_pytorch: Mapping[str, str]
 ) -> Iterator[str]:
     inside = sum(map(weight_bytes, model.blocks.values()))
-    yield f"Blocks: {len(model.blocks)}, with {size(inside)} of weights. The rest of the model runs in PyTorch."
+    yield f"Blocks: {len(model.blocks)}, with {size(inside)} of weights. The rest runs in PyTorch."
     yield from model.notes if model.layers else [_NOTHING_QUANTIZED]
     by_reason = defaultdict(list)
     for name, reason in in_pytorch.items():
