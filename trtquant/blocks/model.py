@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 from trtquant.backend import builder
@@ -20,6 +19,7 @@ from trtquant.blocks.routing import Router
 from trtquant.blocks.runner import Backend
 from trtquant.compiler import copying, prepare
 from trtquant.compiler.pipeline import Example
+from trtquant.core.collector import only_new_garbage
 from trtquant.core.errors import InputError
 from trtquant.core.locking import one_at_a_time
 from trtquant.core.logs import progress
@@ -79,6 +79,7 @@ class BlockModel:
         return self.router.__reduce__()
 
 
+@only_new_garbage()
 def compile_blocks(
     model: nn.Module,
     inputs: Any,
@@ -95,10 +96,8 @@ def compile_blocks(
     builder.check_can_define()
     if not settings.simulate:
         builder.check_can_build(options.gpu)
-    source, plans = (
-        copying.uncompiled(model),
-        Plans(options.gpu, PlanCache(settings.cache), settings.simulate, settings.self_check),
-    )
+    source = copying.uncompiled(model)
+    plans = Plans(options.gpu, PlanCache(settings.cache), settings.simulate, settings.self_check)
     names = finding.find(source, settings.blocks)
     has_example = not (isinstance(inputs, tuple | list) and not inputs) or kwargs or options.given(*SIZES)
     if calls is None and has_example:
@@ -122,7 +121,7 @@ def compile_blocks(
     lora.guard(fast)
     placement = Placement(blocks, settings.offload)
     router.attach(blocks, placement)
-    fast.register_forward_pre_hook(torch.compiler.disable(lambda *_: placement.new_pass()))
+    router.watch(fast, placement)
     vars(fast)[copying.BLOCKS] = BlockModel(
         source, options, blocks, prepared.layers, prepared.notes, router, placement, lora
     )
