@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 import weakref
 from pathlib import Path
 
@@ -206,7 +207,9 @@ def test_a_model_built_ahead_of_time_is_checked_as_it_is_now(monkeypatch):
     monkeypatch.setattr(Target, "present", lambda device=None: None)
     fast = trtquant.compile_blocks(made("fp8"), (X,), target="sm120", self_check=False)
     scaled(fast.stack[1].down, -2, 1.1)
-    result = trtquant.check(fast, (X,), target="rtx5090")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*called none of its blocks")
+        result = trtquant.check(fast, (X,), target="rtx5090")
     assert (result.ran_on, failed(result.blocks)) == ("simulator", ["stack.1"])
     assert "This machine has no sm120 GPU, so the blocks ran on the simulator." in result.notes
     assert [plan.built for plan in result.plans] == [False]
@@ -223,6 +226,7 @@ def test_with_a_gpu_the_engines_run_and_a_mismatch_is_a_failure(simulated_gpu, m
     assert (result.ran_on, failed(result.blocks)) == ("engine", ["stack.1"])
     assert ("start",) in simulated_gpu.log
     assert BlockModel.of(fast).router.backend.verify
+    assert not BlockModel.of(fast).placement.notes()  # The weights were not placed a second time.
 
 
 def test_samples_baselines_and_the_result_as_data(tmp_path):
@@ -252,6 +256,13 @@ def test_another_reference_or_format(reference, options):
 def test_a_model_whose_own_code_quantizes_its_inputs():
     model = ZOO["comfy-kitchen FP8, from_float"].quantize(made(dtype=torch.float16), X.half())
     assert len(assert_matches_eager(compiled(model), (X.half(),), reference="eager").layers) == 6
+
+
+def test_a_source_whose_forward_is_wrapped():
+    model = made()
+    inner = model.forward
+    model.forward = lambda x: inner(x) * 2
+    assert len(assert_matches_eager(compiled(model), (X,)).blocks) == 3
 
 
 class Untraceable(Block):

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trtquant.compiler import copying
+from trtquant.compiler import copying, redirecting
 from trtquant.core.errors import blaming_input
 from trtquant.ops.modules import PackedWeight
 
 _SHARED = (nn.Module, type, FunctionType, MethodType, ModuleType, functools.partial)
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 PLAIN = (bool, int, float, str, type(None))
 
 
@@ -76,5 +77,11 @@ def state_copies(part: nn.Module) -> dict[int, Any]:
 
 def isolated(part: nn.Module) -> nn.Module:
     """A copy that can be called without changing ``part``. It has the very same parameters."""
-    new: nn.Module = copying.copied(part, state_copies(part) | {id(x): x for x in part.parameters()}, {})
+    copies = state_copies(part) | {id(x): x for x in part.parameters()}
+    new: nn.Module = copying.copied(part, copies, {})
+    # A wrapped forward must call the copy. The check's own hooks must keep their objects, so are left out.
+    hooks = [(state, {key: state.pop(key) for key in _HOOKS}) for state in map(vars, new.modules())]
+    redirecting.redirect(new, copies)
+    for state, tables in hooks:
+        state.update(tables)
     return new

@@ -21,7 +21,7 @@ from trtquant.accuracy.modelopt_in_pytorch import QuantizersInPyTorch
 from trtquant.accuracy.result import ReferenceKind
 from trtquant.accuracy.samples import Sample
 from trtquant.backend import export
-from trtquant.compiler import copying
+from trtquant.compiler import copying, redirecting
 from trtquant.core.devices import beside
 from trtquant.core.errors import InputError
 from trtquant.core.target import Target
@@ -102,6 +102,7 @@ def make(
     if not keeps_caches:
         copying.switch_off_caches(model, copies)
     new = copying.copied(model, copies, {})
+    redirecting.redirect(new, copies)
     libraries.adjust(new, target)
     if wanted == "dequantized":
         dequantized.adjust(new)

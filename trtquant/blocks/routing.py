@@ -20,6 +20,7 @@ from trtquant.blocks.runner import Backend, NeedsOriginals
 from trtquant.core.errors import BuildError, InputError
 
 Forward = Callable[..., Any]
+_WATCHING = "_trtquant_watching"
 
 
 def _call_block(forward: Forward, args: Any, kwargs: Any) -> Any:
@@ -56,8 +57,13 @@ class Router:
                 )
 
         self.engine_calls = 0
-        model.register_forward_pre_hook(torch.compiler.disable(before), with_kwargs=True)
-        model.register_forward_hook(torch.compiler.disable(after))
+        for key in vars(model).get(_WATCHING, ()):  # A copy of a model has that model's hooks.
+            model._forward_pre_hooks.pop(key, None)
+            model._forward_hooks.pop(key, None)
+        vars(model)[_WATCHING] = (
+            model.register_forward_pre_hook(torch.compiler.disable(before), with_kwargs=True).id,
+            model.register_forward_hook(torch.compiler.disable(after)).id,
+        )
 
     def __reduce__(self) -> NoReturn:
         raise InputError(

@@ -41,6 +41,7 @@ def twin(fast: nn.Module, state: BlockModel, copies: dict[int, Any]) -> Iterator
             forward, may_wrap = copying.copied(forward._forward, copies, {}), forward._may_wrap
         route = Route(state.router, placement, name, block, forward, may_wrap=may_wrap)
         vars(block).update(forward=route, _compiled_call_impl=route.call_module)
+    state.router.watch(new, placement)
     vars(new)[copying.BLOCKS] = dataclasses.replace(state, blocks=blocks, placement=placement)
     verifies, backend.verify = backend.verify, False
     try:
