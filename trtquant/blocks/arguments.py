@@ -29,8 +29,8 @@ def in_standard_layout(args: Any, kwargs: Any) -> tuple[Arguments, bool]:
 
     def standard(x: Tensor) -> Tensor:
         nonlocal has_copies
-        is_dense = x.is_contiguous() and not x.storage_offset()
-        if is_dense and x._base is None and (not x.ndim or x.stride(0) * x.size(0) == x.numel()):
+        is_dense, strides = x.is_contiguous() and not x.storage_offset(), x.stride()
+        if is_dense and x._base is None and (not strides or strides[0] * x.shape[0] == x.numel()):
             return x
         if id(x) not in made:
             has_copies |= not is_dense

@@ -155,7 +155,7 @@ class _Call:
         if self.written:
             self._refuse_overlap(args)
         inputs = {name: args[place] for name, place in self._inputs.items()} | self._rulers
-        fixed = {name: args[place] for name, place in self._fixed.items()}
+        fixed = dict(zip(self._fixed, map(args.__getitem__, self._fixed.values()), strict=True))
         if executor.device != self.device:
             self._check_device(executor.device)
             inputs, fixed = inputs | fixed, {}
@@ -167,7 +167,9 @@ class _Call:
             outputs = {name: y.to(self.device) for name, y in outputs.items()}
         for place, name in self.written.items():
             outputs[name] = args[place].copy_(outputs[name])
-        results = [outputs[name] if name else n for name, n in zip(self._results, self._numbers, strict=True)]
+        results: list[Any] = [
+            outputs[name] if name else n for name, n in zip(self._results, self._numbers, strict=True)
+        ]
         for position in self._clones:
             results[position] = results[position].clone()
         return results

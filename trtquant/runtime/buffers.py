@@ -32,7 +32,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 def is_bindable(x: Tensor, device: torch.device) -> bool:
     if x.device != device or not x.is_contiguous() or x.is_neg():
         return False
-    return not x.numel() or ((address := x.data_ptr()) != 0 and address % ALIGNMENT == 0)
+    return ((address := x.data_ptr()) != 0 and address % ALIGNMENT == 0) or not x.numel()
 
 
 def are_aligned(addresses: Sequence[int]) -> bool:
