@@ -46,7 +46,7 @@ accuracy: $(READY)
 	$(BIN)/python benchmarks/pretrained.py
 
 bench: $(READY)
-	for name in engines build_time blocks self_check_cost memory startup; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in engines build_time blocks block_kernels block_host_time self_check_cost memory startup; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 lint: lint-quick
 	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32

@@ -82,9 +82,9 @@ def for_one_layer(rows: Sequence[LayerReport], dtype: str, *, has_same_codes: bo
     """The limit where both sides quantize exactly the same input.
 
     Their codes can then differ only if the library rounds to 16 bits while it computes them, or at a tie. A
-    block's plan divides by the calibrated scale first, so at a tie it may round the other way.
+    block's plan divides by NVFP4's global scale first, so at a tie it may round the other way.
     """
-    exact = _CODED_IN_FLOAT32 if has_same_codes else ()
+    exact = [pair for pair in _CODED_IN_FLOAT32 if has_same_codes or pair[1] != "nvfp4"]
     coarse = [r for r in rows if r.input_format != "int8" and (r.source, r.input_format) not in exact]
     by_bits = _ONE_LAYER_BFLOAT16 if dtype == "bfloat16" else _ONE_LAYER
     return by_bits[_activation_bits(coarse)] + _MARGIN * extra_loss(rows)
