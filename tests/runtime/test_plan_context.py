@@ -124,7 +124,7 @@ def test_the_allocator_gives_addresses_and_keeps_its_failure():
 @pytest.mark.parametrize("kind", [PlanContext, SimulatedContext])
 def test_the_plan_and_the_simulator_have_one_interface(kind):
     names = [name for name in vars(Context) if name[0] != "_"]
-    assert len(names) == 9
+    assert len(names) == 10
     for name in names:
         ours, wanted = (list(inspect.signature(getattr(cls, name)).parameters) for cls in (kind, Context))
         assert ours == wanted

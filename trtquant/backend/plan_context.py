@@ -145,9 +145,9 @@ class PlanContext:
             self._check(f"allocate {name} late", self._context.set_output_allocator(name, self._allocator))
 
     def bind_all(self, tensors: Mapping[str, Tensor], addresses: Sequence[int]) -> None:
-        self._check(
-            "take the weights' addresses", all(map(self._context.set_tensor_address, tensors, addresses))
-        )
+        pairs = zip(tensors, addresses, strict=True)
+        is_done = all(self._context.set_tensor_address(name, address) for name, address in pairs)
+        self._check("take the weights' addresses", is_done)
 
     def set_scratch(self, memory: Tensor) -> None:
         self._context.set_device_memory(memory.data_ptr(), memory.nbytes)

@@ -1,9 +1,7 @@
 """``Runner``: what Dynamo calls in place of a block's graph. It binds the tensors to a plan and runs it."""
 
-import functools
 import warnings
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -174,10 +172,12 @@ class _Call:
             results[position] = results[position].clone()
         return results
 
-    @functools.cached_property
+    @property
     def _executor(self) -> Executor:
         """An engine loads onto the current GPU, which need not be the one that the inputs are on."""
-        with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+        if self.device.type != "cuda" or self.device.index == torch.cuda.current_device():
+            return self.plan.executor
+        with torch.cuda.device(self.device):
             return self.plan.executor
 
     def zeros(self, args: Sequence[Any]) -> list[Any]:
