@@ -5,7 +5,7 @@ So the plan gets symbolic sizes of its own, and its signature holds the conditio
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -51,8 +51,7 @@ class _Flat(nn.Module):
         args: dict[int, Any] = dict(zip([*graph.tensors, *graph.rulers], inputs, strict=True))
         args |= {place: args[place].size(0) for place in graph.rulers}
         self._fill_in_sizes(args)
-        device = graph.device.type if graph.device else "cpu"
-        with _autocast(device, graph.autocast):
+        with nullcontext() if graph.autocast is None else torch.autocast(graph.device.type, graph.autocast):
             results = graph.module.forward(*map(args.get, range(self._count)))
         self.written.update(i for i, tensor in enumerate(inputs) if tensor._version != versions[i])
         return [y if isinstance(y, Tensor) else None for y in results], {i: inputs[i] for i in self.written}
@@ -76,21 +75,12 @@ class _Flat(nn.Module):
 
 
 @contextmanager
-def _autocast(device: str, dtype: torch.dtype | None) -> Iterator[None]:
-    if dtype is None:
-        yield
-    else:
-        with torch.autocast(device, dtype):
-            yield
-
-
-@contextmanager
 def plain_state(graph: BlockGraph) -> Iterator[None]:
     """Leaves the caller's inference mode and autocast, which would change how export and lowering trace."""
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        torch.autocast(graph.device.type if graph.device else "cpu", enabled=False),
+        torch.autocast(graph.device.type, enabled=False),
     ):
         yield
 

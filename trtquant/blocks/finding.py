@@ -47,7 +47,7 @@ def _selected(model: nn.Module, given: Selector | Iterable[Selector]) -> Blocks:
             shown = selector if isinstance(selector, str) else selector.__name__
             raise InputError(f"blocks=: {shown} matches no module in the model. See model.named_modules().")
         names |= chosen
-    outermost = {name for name in names if names.isdisjoint(_ancestors(name))}
+    outermost = {name for name in names if names.isdisjoint(ancestors(name))}
     return {name: module for name, module in model.named_modules() if name in outermost}
 
 
@@ -69,7 +69,7 @@ def _declared(model: nn.Module) -> Blocks:
         counts = Counter(map(type, named.values()))
         listed = {name for name in named if isinstance(model.get_submodule(name.rpartition(".")[0]), _LISTS)}
         names = listed or {name for name, module in named.items() if counts[type(module)] > 1}
-        holders = {ancestor for name in names for ancestor in _ancestors(name)}
+        holders = {ancestor for name in names for ancestor in ancestors(name)}
         if found := {name: module for name, module in named.items() if name in names - holders}:
             return found
     return {}
@@ -103,5 +103,5 @@ def _callable(model: nn.Module) -> Blocks:
     return {name: module for name, module in model.named_modules() if name and not isinstance(module, _LISTS)}
 
 
-def _ancestors(name: str) -> list[str]:
+def ancestors(name: str) -> list[str]:
     return [name[:end] for end, letter in enumerate(name) if letter == "."]

@@ -61,11 +61,15 @@ class BlockGraph:
         for place, value in self.values.items():
             self._add(value, Size(place))
         self.results: list[Any] = list(map(value_of, module.graph.output_node().args[0]))  # type: ignore[arg-type]
-        self.device = next((self.values[i].device for i in self.tensors if not self.values[i].is_cpu), None)
-        """Where the activations are, or None for the CPU."""
-        kind = self.device.type if self.device else "cpu"
+        others = (self.values[i].device for i in self.tensors if not self.values[i].is_cpu)
+        self.device: torch.device = next(others, torch.device("cpu"))
+        """Where the activations are."""
+        kind = self.device.type
         self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        self.written_by_layout = [i for i in self.tensors if _is_written_by_layout(module, self.values[i])]
+        sources = _sources_of_written_views(module)
+        self.written_by_layout = [
+            i for i in self.tensors if any(is_alias(x, self.values[i]) for x in sources)
+        ]
         """The inputs that the block writes to only if they have a suitable layout."""
         self._integers = {i: x for i, x in enumerate(map(value_of, inputs)) if isinstance(x, torch.SymInt)}
 
@@ -112,9 +116,10 @@ def is_alias(a: object, b: object) -> bool:
     return isinstance(a, Tensor) and isinstance(b, Tensor) and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
-def _is_written_by_layout(module: GraphModule, x: Tensor) -> bool:
+def _sources_of_written_views(module: GraphModule) -> list[Any]:
+    """The operand of each op that gives a view or a copy, if its result is then written to."""
     nodes = (n for n in module.graph.nodes if getattr(n.target, "__name__", n.target) in _VIEWS_OR_COPIES)
-    return any(n.args and is_alias(value_of(n.args[0]), x) and value_of(n)._version for n in nodes)
+    return [value_of(n.args[0]) for n in nodes if n.args and getattr(value_of(n), "_version", 0)]
 
 
 def _remove_unread_weights(module: GraphModule) -> None:

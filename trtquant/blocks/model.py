@@ -1,7 +1,6 @@
 """``compile_blocks`` itself, and what the model that it returns holds besides its modules."""
 
 import os
-import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -111,7 +110,6 @@ def compile_blocks(
     for block in blocks.values():
         make_generic(block)
     router = Router(Backend(plans, settings.fallback, settings.verify))
-    weakref.finalize(router, plans.close).atexit = False
     Placement.check(settings.offload)
     lora = Lora(fast, list(names), options)
     for example in calls or ():

@@ -137,9 +137,9 @@ class Plans:
 
     def _build(self, program: ExportedProgram) -> tuple[Lowered, Engine]:
         lowered = self._lower(program)
-        directory, options = resources.temporary_directory(), {"sample": False, "weight_streaming": False}
+        directory = resources.temporary_directory()
         return lowered, lowered._build(
-            directory, None, self_check=self.self_check, in_child=True, on_wait=None, **options
+            directory, None, self_check=self.self_check, sample=False, weight_streaming=False, in_child=True
         )
 
 

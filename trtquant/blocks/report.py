@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from trtquant.blocks.finding import weight_bytes
+from trtquant.blocks.finding import ancestors, weight_bytes
 from trtquant.blocks.model import BlockModel
 from trtquant.blocks.plans import Plan
 from trtquant.compiler.prepare import PENDING
@@ -67,7 +67,7 @@ def _layers(
     for name, row in planned.items():
         uses[re.sub(r"(\.weight)?(#\d+)?$", "", name)].append(row)
     for row in model.layers:
-        block = next((name for name in _prefixes(row.name) if name in model.blocks), None)
+        block = next((name for name in (*ancestors(row.name), row.name) if name in model.blocks), None)
         if found := uses.get(row.name.removesuffix(".weight")):
             yield _as_planned(row, found[0])
         elif block is None or block in in_pytorch:
@@ -94,11 +94,6 @@ def _as_planned(row: LayerReport, planned: LayerReport) -> LayerReport:
 
 def _noted(row: LayerReport, note: str) -> LayerReport:
     return dataclasses.replace(row, note=f"{row.note} {note}".strip())
-
-
-def _prefixes(name: str) -> Iterator[str]:
-    parts = name.split(".")
-    return (".".join(parts[:count]) for count in range(1, len(parts) + 1))
 
 
 def _notes(

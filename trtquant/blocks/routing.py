@@ -7,6 +7,7 @@ checks at every call that nothing which the trace read has changed.
 import re
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -36,6 +37,7 @@ class Router:
         self.backend, self.lock = backend, threading.RLock()
         self.traced = dynamo.traced(_call_block, backend, self)
         self.engine_calls = 0
+        weakref.finalize(self, backend.plans.close).atexit = False
 
     def attach(self, blocks: Mapping[str, nn.Module], placement: Placement) -> None:
         for name, block in blocks.items():

@@ -118,7 +118,7 @@ class _Call:
 
     def __init__(self, plan: Plan, graph: BlockGraph, args: Sequence[Any]) -> None:
         self.plan, self._graph, signature = plan, graph, plan.signature
-        self.device = graph.device or torch.device("cpu")
+        self.device = graph.device
         flat = graph.flat_inputs(args)
         positions = {exporting.input_path(position): position for position in range(len(flat))}
         sources = {name: path for path, name in signature.paths.items()} | signature.operands

@@ -1,7 +1,6 @@
 """A second model that runs as one from ``compile_blocks`` does, so that a trial leaves that one unchanged."""
 
 import dataclasses
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,9 +19,7 @@ def simulating(router: Router, *, builds: bool = True) -> Router:
     """A router with the same target, cache and settings, whose blocks run on the simulator."""
     old = router.backend
     plans = Plans(old.plans.target, old.plans.cache, True, old.plans.self_check, builds)
-    new = Router(Backend(plans, old.fallback and builds, verify=False))
-    weakref.finalize(new, plans.close).atexit = False
-    return new
+    return Router(Backend(plans, old.fallback and builds, verify=False))
 
 
 @contextmanager
