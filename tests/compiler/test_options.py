@@ -33,6 +33,7 @@ UNFIT = {
     "target": {"target": "sm1"},
     "prefer": {"prefer": "fast"},
     "requantize": {"requantize": "nvfp4", "target": "sm89"},
+    "quantize_inputs": {"quantize_inputs": "fp8"},
     "quantize_embeddings": {"quantize_embeddings": "int8"},
     "max_weight_error": {"max_weight_error": 0},
     "include": {"requantize": "int8", "include": "absent"},

@@ -34,7 +34,7 @@ _QUANTIZING_IN_KERNELS = [lib.name for lib in LIBRARIES.values() if lib.quantize
 _MOST_GROWTH = 4.0
 # The relative error of rounding normally distributed values to each format, and the factor by which the
 # error of a layer's output may exceed that of its operands.
-_INPUT_LOSS, _MARGIN = {"fp8": 0.027, "nvfp4": 0.095}, 1.25
+_INPUT_LOSS, _MARGIN = {"fp8": 0.027, "int8": 0.027, "nvfp4": 0.095}, 1.25
 _LOSS_BY_BITS = {16: 0.0, 8: _INPUT_LOSS["fp8"], 4: _INPUT_LOSS["nvfp4"]}
 
 
@@ -117,7 +117,7 @@ def extra_loss(rows: Sequence[LayerReport], *, is_dequantized: bool = False) -> 
     losses = [
         math.hypot(row.weight_error or 0, _INPUT_LOSS.get(row.input_format or "", 0))
         for row in rows
-        if row.requantized_from
+        if row.requantized_from or row.input_added
     ]
     lacking = [row for row in rows if is_dequantized and row.source in _QUANTIZING_IN_KERNELS]
     return max([*losses, _LOSS_BY_BITS[_activation_bits(lacking)]])

@@ -11,6 +11,7 @@ from trtquant.blocks.plans import Plan
 from trtquant.compiler.prepare import PENDING
 from trtquant.core.wording import size, some
 from trtquant.manifest.report import LayerReport, PlanReport, Report
+from trtquant.ops import added_inputs
 
 _OUTSIDE = "It is outside the blocks, so PyTorch dequantizes its weight at each call."
 _FALLEN_BACK = "Its block runs in PyTorch, which dequantizes the weight at each call."
@@ -69,7 +70,8 @@ def _layers(
     for row in model.layers:
         block = next((name for name in (*ancestors(row.name), row.name) if name in model.blocks), None)
         if found := uses.get(row.name.removesuffix(".weight")):
-            yield _as_planned(row, found[0])
+            was_given = model.options.quantize_inputs is not None
+            yield _as_planned(row, added_inputs.without_advice(found[0]) if was_given else found[0])
         elif block is None or block in in_pytorch:
             yield _noted(row, _OUTSIDE if block is None else _FALLEN_BACK) if row.weights else row
         elif block not in used:
@@ -80,6 +82,7 @@ def _layers(
 
 def _as_planned(row: LayerReport, planned: LayerReport) -> LayerReport:
     """The plan knows the lowering. Only the model knows where the weight came from, and what it has lost."""
+    row = added_inputs.unmarked(row) if row.input_added and not planned.input_added else row
     note = row.note if planned.note in row.note else f"{row.note} {planned.note.removeprefix(row.note)}"
     return dataclasses.replace(
         planned,

@@ -148,7 +148,9 @@ def _input_notes(prepared: nn.Module, example: Example | None, options: Options)
 
 def refuse_changes(options: Options) -> None:
     """Refuses the options that edit a module, which an exported program no longer has."""
-    options.refuse(["lora_rank"], "cannot be added to an exported program. Pass the module itself.")
+    options.refuse(
+        ["lora_rank", "quantize_inputs"], "cannot be added to an exported program. Pass the module itself."
+    )
     if options.changes_weights:
         raise InputError(
             "an exported program's weights cannot be given another format. Pass the module itself, or pass "

@@ -7,7 +7,7 @@ to export or are folded to floats by Torch-TensorRT.
 import dataclasses
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -31,7 +31,7 @@ from trtquant.ops.modules import PackedLinear, PackedWeight, Quantize
 from trtquant.ops.planning import Consumer, Cost, Use, choose_lowering
 from trtquant.readers.comfy_kitchen import is_comfy
 from trtquant.readers.modelopt_quantizer import NotCalibrated
-from trtquant.readers.results import Bypassed, InGraph, Linear, Packed, Tensors
+from trtquant.readers.results import Around, Bypassed, InGraph, Linear, Packed, Tensors
 
 PENDING, IN_PYTORCH = "pending", "pytorch"
 _PENDING_NOTE = "The model's own code calls this quantizer, so it gets its lowering after export."
@@ -46,12 +46,15 @@ class Prepared:
     needs: Needs
 
 
-def prepare(model: nn.Module, options: Options, *, for_blocks: bool = False) -> Prepared:
+def prepare(
+    model: nn.Module, options: Options, *, for_blocks: bool = False, blocks: Collection[str] = ("",)
+) -> Prepared:
     """With ``for_blocks``, the copy is to be run and not exported: its KV caches stay on, and its layers'
-    rows have the lowering ``IN_PYTORCH``, since a block's plan chooses its own.
+    rows have the lowering ``IN_PYTORCH``, since a block's plan chooses its own. ``blocks`` then has the
+    paths of the modules that will get a plan.
     """
     model = modelopt_wrappers.unwrapped(model) if for_blocks else model
-    survey = _Survey(model, options, for_blocks)
+    survey = _Survey(model, options, for_blocks, blocks)
     for path, module in model.named_modules():
         if module not in survey.absorbed:
             survey.visit(path, module)
@@ -111,9 +114,10 @@ def _dense_bytes(model: nn.Module) -> int:
 class _Survey:
     """Visits the model's modules, and collects the replacements for its copy and the rows of the report."""
 
-    def __init__(self, model: nn.Module, options: Options, for_blocks: bool) -> None:
+    def __init__(self, model: nn.Module, options: Options, for_blocks: bool, blocks: Collection[str]) -> None:
         self.model, self.target, self.for_blocks = model, options.gpu, for_blocks
-        self.requantizer = Requantizer(model, options)
+        self.requantizer = Requantizer(model, options, for_blocks=for_blocks)
+        self.in_engines = {module for path in blocks for module in model.get_submodule(path).modules()}
         self.packed_bytes = self.copied_bytes = 0
         self.counted: dict[int, object] = {}
         self.copies: dict[int, Any] = {}
@@ -170,7 +174,7 @@ class _Survey:
         owner, attribute = self.model.get_submodule(parent), holder.removeprefix(modules.HOLDER)
         name = (parent or "model") + ("" if attribute == "weight" else f".{attribute}")
         self.copies[id(module)] = self._holder(
-            owner, parent or "model", modules.renamed(module.found(), name), module.target
+            owner, parent or "model", modules.renamed(module.found(), name), Around(), module.target
         )
 
     @functools.cached_property
@@ -180,7 +184,7 @@ class _Survey:
 
     def _linear(self, name: str, module: nn.Module, found: Linear) -> None:
         dtype = found.weight.dtype if found.knows_dtype else self._float_type or found.weight.dtype
-        weight = self._holder(module, name, dataclasses.replace(found.weight, dtype=dtype))
+        weight = self._holder(module, name, dataclasses.replace(found.weight, dtype=dtype), found.around)
         new = self.copies[id(module)] = PackedLinear.of(
             weight, found.bias, found.compute_dtype, found.follows_autocast
         )
@@ -190,14 +194,20 @@ class _Survey:
 
     def _tensors(self, name: str, module: nn.Module, found: Tensors) -> None:
         holders = {
-            attribute: self._holder(module, name, packed) for attribute, packed in found.weights.items()
+            attribute: self._holder(module, name, packed, found.around)
+            for attribute, packed in found.weights.items()
         }
         self.edits.insert(0, (module, lambda new: modules.install(new, holders, found.plain_class)))
         self.classes[id(module)] = found.plain_class or type(module)
         self.absorbed.update(found.absorbs)
 
     def _holder(
-        self, owner: nn.Module, owner_name: str, packed: Packed, prepared_for: Target | None = None
+        self,
+        owner: nn.Module,
+        owner_name: str,
+        packed: Packed,
+        around: Around,
+        prepared_for: Target | None = None,
     ) -> PackedWeight:
         """The module that holds a packed weight in the copy.
 
@@ -208,7 +218,7 @@ class _Survey:
             "embedding" if isinstance(owner, nn.Embedding) else "linear" if is_matrix else "other"
         )
         if consumer == "linear" and packed.layer.source != SOURCE:
-            packed = self.requantizer.linear(packed)
+            packed = self.requantizer.linear(packed, self._obstacle(owner, around))
         layer = packed.layer if consumer == "linear" else dataclasses.replace(packed.layer, activation=None)
         target = self.target.inheriting(prepared_for)
         if self.for_blocks:
@@ -229,6 +239,15 @@ class _Survey:
                     (module, functools.partial(comfy_inputs.intercept, name=name, target=self.target))
                 )
         return PackedWeight(_with_positive_scales(packed), target)
+
+    def _obstacle(self, owner: nn.Module, around: Around) -> str | None:
+        """Why ``quantize_inputs`` must leave this module's weights alone, whatever their format."""
+        if owner not in self.in_engines:
+            return "it is outside the blocks"
+        quantizers = (name for name, child in owner.named_children() if isinstance(child, Quantize))
+        if around.input is not None or any(name.endswith("input_quantizer") for name in quantizers):
+            return "its input is quantized already"
+        return None
 
 
 def holds_bytes(model: nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""The options ``requantize`` and ``quantize_embeddings``: chooses the layers, and quantizes them again."""
+"""``requantize``, ``quantize_inputs`` and ``quantize_embeddings``: chooses the layers, and changes them."""
 
 import dataclasses
 from contextlib import suppress
@@ -11,36 +11,40 @@ from trtquant.converters.lowerings import BY_NAME, LOWERINGS
 from trtquant.converters.lowerings.base import has_row_scales
 from trtquant.core.errors import InputError, about
 from trtquant.core.libraries import is_from
-from trtquant.core.options import Options, matches
+from trtquant.core.options import NEW_FORMATS, Options, matches
 from trtquant.core.target import Target
-from trtquant.core.wording import some
-from trtquant.formats import ActivationQuant, QuantizedLayer
+from trtquant.core.wording import some, spelled
+from trtquant.formats import QuantizedLayer
+from trtquant.formats.activation import UNCALIBRATED
 from trtquant.formats.rounding import INT4_BLOCK, Matrix, requantized
 from trtquant.manifest.report import LayerReport
 from trtquant.manifest.signature import dtype_name
+from trtquant.ops import added_inputs
 from trtquant.ops.forms import INT4_BLOCKS, Forms
-from trtquant.ops.planning import choose_lowering
+from trtquant.ops.planning import Use, choose_lowering, inputs_refusal
 from trtquant.ops.weight_traffic import without_advice
 from trtquant.readers.results import Linear, Packed, Tensors
 
 SOURCE = "trtquant"
 _INPUTS = {
-    "fp8": (ActivationQuant("fp8", span="row"), "Its input is quantized too, with a scale for each token."),
-    "nvfp4": (ActivationQuant("nvfp4"), "Its input is quantized too, with scales found on each run."),
+    "fp8": "Its input is quantized too, with a scale for each token.",
+    "nvfp4": "Its input is quantized too, with scales found on each run.",
 }
 
 
 class Requantizer:
-    def __init__(self, model: nn.Module, options: Options) -> None:
+    def __init__(self, model: nn.Module, options: Options, *, for_blocks: bool) -> None:
+        self._for_blocks = for_blocks
         # Whether a layer is requantized must not depend on its input's rows, which prefer="speed" looks at.
         self._target, self._options = Target(options.gpu.sm), options
         self._int4_block = min(INT4_BLOCKS) if Forms(self._target).is_standard else INT4_BLOCK
         self._embeddings = embeddings_and_heads(model) if options.quantize_embeddings else set()
         self._seen: list[str] = []
-        self._candidates: dict[str, list[bool]] = {"requantize": [], "quantize_embeddings": []}
+        self._candidates: dict[str, list[bool]] = {name: [] for name in NEW_FORMATS}
         """For each layer that an option could change, whether the patterns let it."""
         self._done: dict[tuple[int, str], Any] = {}
         self._left_dense: list[str] = []
+        self._input_refusals: dict[str, str | None] = {}
         # A tied weight is stored once, so it is quantized under all its names or under none.
         self._passed_over = {
             id(module.weight)
@@ -48,8 +52,40 @@ class Requantizer:
             if module in self._embeddings and not options.selects(name or "model")
         }
 
-    def linear(self, packed: Packed) -> Packed:
-        """Requantizes a linear layer's packed weight if the options ask for it, or else returns it."""
+    def linear(self, packed: Packed, obstacle: str | None) -> Packed:
+        """Gives a linear layer the formats that the options ask for.
+
+        ``obstacle`` is what, in the code around the layer, stands against quantizing its input.
+        """
+        # A weight that quantize_inputs can fuse as it is need not be rounded again.
+        is_helped = not (obstacle or self._inputs_refusal(packed))
+        return self._with_inputs(self._with_weight(packed, is_helped), obstacle)
+
+    def _with_inputs(self, packed: Packed, obstacle: str | None) -> Packed:
+        layer, format = packed.layer, self._options.quantize_inputs
+        if format is None:
+            return packed
+        self._seen.append(layer.name)
+        self._candidates["quantize_inputs"].append(self._options.selects(layer.name))
+        if not self._options.selects(layer.name):
+            return packed
+        reason = self._input_refusals[layer.name] = self._inputs_refusal(packed) or obstacle
+        if reason is not None:
+            return _remarked(packed, added_inputs.LEFT_ALONE.format(reason))
+        outside = packed.outside and added_inputs.added(packed.outside, format)
+        return dataclasses.replace(packed, layer=added_inputs.added(layer, format), outside=outside)
+
+    def _inputs_refusal(self, packed: Packed) -> str | None:
+        layer, format = packed.layer.without_added_inputs(), self._options.quantize_inputs
+        if format is None:
+            return "it was not asked for"
+        if packed.transposed:
+            return "its weight is stored transposed"
+        is_rounded = layer.weight_rounding is not None
+        use = Use(self._target, "linear", packed.dtype, None, is_rounded, is_input=self._for_blocks)
+        return inputs_refusal(layer, format, use, LOWERINGS)
+
+    def _with_weight(self, packed: Packed, is_helped: bool) -> Packed:
         layer, format = packed.layer, self._options.requantize
         if format is None:
             return packed
@@ -60,16 +96,16 @@ class Requantizer:
         is_narrower = (4 if "4" in format else 8) < layer.weight.element.bits
         if layer.weight.format == format and layer.requantized_from:
             return packed
-        if self._fuses(layer, packed.dtype) and not is_narrower:
+        if (is_helped or self._fuses(layer, packed.dtype)) and not is_narrower:
             return _remarked(packed, f"It is fused as it is, so it is not requantized to {format}.")
-        new = self._requantized(layer, format, packed.dtype)
+        new = self._requantized(layer.without_added_inputs(), format, packed.dtype)
         if not self._fuses(new, packed.dtype):
             return _remarked(packed, f"At its shape {format} would not be fused, so it is not requantized.")
         if self._loses_too_much(new.weight_error):
             return _remarked(packed, f"As {format} it would lose more than max_weight_error, so it is kept.")
         changes = {name: getattr(new, name) for name in ("weight", "weight_error", "requantized_from")}
         outside = packed.outside and dataclasses.replace(
-            packed.outside, exact=False, weight_rounding=None, **changes
+            packed.outside.without_added_inputs(), exact=False, weight_rounding=None, **changes
         )
         return dataclasses.replace(packed, layer=new, outside=outside)
 
@@ -102,15 +138,17 @@ class Requantizer:
         return Tensors({"weight": Packed(layer, dense.dtype)}, own, absorbs=absorbed)
 
     def advised(self, row: LayerReport) -> LayerReport:
-        """Removes the advice to use ``requantize`` if that option was given and skipped this layer."""
+        """Removes the advice to use an option that was given, and that skipped this layer."""
+        row = added_inputs.without_advice(row) if self._options.quantize_inputs else row
         return without_advice(row) if self._options.requantize else row
 
     def notes(self) -> list[str]:
         """Call this after the last module. It raises if an option or a pattern matched no layer."""
-        if self._options.requantize and not self._candidates["requantize"]:
-            raise InputError(
-                "requantize takes quantized linear layers, and this model has none. Leave it out."
-            )
+        for name in self._options.given("requantize", "quantize_inputs"):
+            if not self._candidates[name]:
+                raise InputError(
+                    f"{name} takes quantized linear layers, and this model has none. Leave it out."
+                )
         if self._options.quantize_embeddings and not self._candidates["quantize_embeddings"]:
             raise InputError(
                 "quantize_embeddings found no embedding or head that is still dense. Leave it out."
@@ -124,8 +162,15 @@ class Requantizer:
                     )
         if idle := [name for name, selected in self._candidates.items() if selected and not any(selected)]:
             raise InputError(
-                f"include and exclude leave {idle[0]} no layer. They apply to both options, and a tied "
+                f"include and exclude leave {idle[0]} no layer. They apply to each option, and a tied "
                 "weight needs all its names, such as embed_tokens and lm_head. Widen them, or leave it out."
+            )
+        if self._input_refusals and all(self._input_refusals.values()):
+            reasons = {reason: name for name, reason in reversed(self._input_refusals.items())}
+            why = "; ".join(f"{name}: {reason}" for reason, name in list(reversed(reasons.items()))[:3])
+            raise InputError(
+                f"{spelled('quantize_inputs')} helps no layer of this model ({why}). It needs weights in the "
+                "same format whose inputs are not quantized. Name that format, or leave it out."
             )
         loss = "quantizing would lose more than max_weight_error."
         return [f"{some(self._left_dense)}: {loss}"] if self._left_dense else []
@@ -136,7 +181,7 @@ class Requantizer:
         activation, remark = layer.activation, ""
         is_fit = has_row_scales(activation, format)
         if format in _INPUTS and not is_fit:
-            activation, remark = _INPUTS[format]
+            activation, remark = UNCALIBRATED[format], _INPUTS[format]
         was = layer.requantized_from or layer.weight.format
         return dataclasses.replace(
             layer,

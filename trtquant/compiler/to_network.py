@@ -27,6 +27,7 @@ from trtquant.families.example_inputs import Inferred
 from trtquant.manifest.provenance import Origin
 from trtquant.manifest.report import TRAFFIC, LayerReport, Report
 from trtquant.manifest.signature import Signature, flatten_arguments
+from trtquant.ops import added_inputs
 from trtquant.ops import library as ops
 from trtquant.ops.weight_traffic import advised_as_called
 
@@ -99,7 +100,9 @@ def lower_program(
     if not extras.is_block:  # A block gets another plan for a call that this one does not take.
         notes += [*guards.notes(fed), *_remarks(signature, boundary.unbounded_inputs(module))]
     notes += [NARROWS_DOUBLES] if record.narrows_doubles else []
-    report = Report(str(target), _rows(module, record, expected), notes=tuple(notes))
+    rows = _rows(module, record, expected)
+    rows = rows if extras.is_block else added_inputs.as_called(rows, expected)
+    report = Report(str(target), rows, notes=tuple(notes))
     assert record.reference is not None
     given = flatten_arguments(call.parameters, *program.example_inputs) if program.example_inputs else {}
     examples = [_indices(given.get(path)) for path in leaves]

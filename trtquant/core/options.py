@@ -8,12 +8,14 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from trtquant.core.errors import InputError
 from trtquant.core.sizes import SizeRange
-from trtquant.core.target import EmbeddingFormat, FusedFormat, Prefer, Target
+from trtquant.core.target import EmbeddingFormat, FusedFormat, InputFormat, Prefer, Target
 from trtquant.core.wording import spelled
 
 SIZES = ("batch", "tokens", "height", "width", "frames")
 EXTRA_INPUTS = ("kv_cache", "lora_rank")
 """These add inputs that the model lacks, so only an engine that trtquant runs itself can have them."""
+NEW_FORMATS = ("requantize", "quantize_inputs", "quantize_embeddings")
+"""These give the layers that ``include`` and ``exclude`` select a format that the source does not have."""
 RANK_LIMIT = 1024
 
 _USE_BUILD = (
@@ -72,6 +74,7 @@ class Options(BaseModel):
     ] = None
     prefer: Prefer | None = Field(default=None, description="Use one of size, speed.")
     requantize: FusedFormat | None = Field(default=None, description="Use one of int8, fp8, int4, nvfp4.")
+    quantize_inputs: InputFormat | None = Field(default=None, description="Use one of fp8, int8, nvfp4.")
     quantize_embeddings: EmbeddingFormat | None = Field(default=None, description="Use one of int8, int4.")
     max_weight_error: Annotated[float | None, _NUMPY] = Field(
         default=None, ge=0, description="Give a relative error, such as 0.01 for 1%."
@@ -100,10 +103,12 @@ class Options(BaseModel):
             name, cause = str(error.errors()[0]["loc"][0]), error.errors()[0].get("ctx", {}).get("error")
             problem = f": {cause}" if cause else f" is {given[name]!r}"
             raise InputError(f"{spelled(name)}{problem}. {cls.model_fields[name].description}") from None
+        needed = "is only for {}. Add one, or leave it out."
         if not options.changes_weights:
-            needed = "is only for requantize and quantize_embeddings{}. Add one, or leave it out."
-            options.refuse(["max_weight_error"], needed.format(""))
-            options.refuse(["include", "exclude"], needed.format(", or the command line's --quantize"))
+            options.refuse(["max_weight_error"], needed.format("requantize and quantize_embeddings"))
+        if not options.given(*NEW_FORMATS):
+            users = f"{', '.join(NEW_FORMATS)}, or the command line's --quantize"
+            options.refuse(["include", "exclude"], needed.format(users))
         if options.lora_rank is None and call != "compile_blocks":
             options.refuse(["lora_layers"], f"is only for {spelled('lora_rank')}. Add that.")
         if options.target is not None:
@@ -119,6 +124,8 @@ class Options(BaseModel):
         for format in filter(None, (self.requantize, self.quantize_embeddings)):
             if not has.get(format, True):
                 raise InputError(f"{gpu} has no {format.upper()}, so it could not be fused. Use int8.")
+        if not has.get(format := self.quantize_inputs or "", True):
+            self.refuse(["quantize_inputs"], f"cannot be {format}, which {gpu} lacks. Leave it out.")
         return gpu
 
     @property

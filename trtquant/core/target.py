@@ -8,6 +8,7 @@ from trtquant.core.errors import InputError
 
 Prefer = Literal["size", "speed"]
 FusedFormat = Literal["int8", "fp8", "int4", "nvfp4"]
+InputFormat = Literal["fp8", "int8", "nvfp4"]
 EmbeddingFormat = Literal["int8", "int4"]
 _GPU_NAMES = {
     75: r"t4|rtx20[678]0|titanrtx",

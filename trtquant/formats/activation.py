@@ -54,6 +54,8 @@ class ActivationQuant:
 
     ModelOpt fixes the quantizer's axes on that call, and uses them for later inputs of any rank.
     """
+    is_added: bool = False
+    """Whether ``quantize_inputs`` added this quantizer, which the source does not have."""
 
     @classmethod
     def calibrated(cls, format: str, scale: Tensor | float, **rest: Any) -> "ActivationQuant":
@@ -123,3 +125,11 @@ class ActivationQuant:
             scales = power_of_two_above(largest / (FP8_MAX if self.format == "mxfp8" else FP4_MAX))
         to_codes = round_to_fp8 if self.format == "mxfp8" else round_to_fp4
         return to_codes(values / torch.where(scales == 0, 1.0, scales)) * scales
+
+
+UNCALIBRATED = {
+    "fp8": ActivationQuant("fp8", span="row"),
+    "int8": ActivationQuant("int8", span="row"),
+    "nvfp4": ActivationQuant("nvfp4"),
+}
+"""For each format that has a matmul of its own, the quantizer that reaches it with no calibration."""

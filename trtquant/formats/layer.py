@@ -1,5 +1,6 @@
 """``QuantizedLayer``: a packed weight, together with the steps that its layer applies to the input."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -60,6 +61,13 @@ class QuantizedLayer:
     @property
     def transforms_input(self) -> bool:
         return self.multiplier is not None or self.order is not None or bool(self.rotation)
+
+    @property
+    def has_added_inputs(self) -> bool:
+        return self.activation is not None and self.activation.is_added
+
+    def without_added_inputs(self) -> "QuantizedLayer":
+        return dataclasses.replace(self, activation=None) if self.has_added_inputs else self
 
     def transformed(self, x: Tensor) -> Tensor:
         """Multiplies, reorders and rotates the input, which is then ready to be quantized."""

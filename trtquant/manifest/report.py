@@ -34,6 +34,7 @@ class LayerReport:
     bytes_read: int | None = None
     bytes_written: int | None = None
     fp16_bytes: int | None = None
+    input_added: bool = False
 
     @property
     def nbytes(self) -> int:

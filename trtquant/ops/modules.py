@@ -82,7 +82,7 @@ class PackedWeight(nn.Module):
         return packed_tensor(self, self.original.tensor, self._shape, self._dtype, self._tensors()[0].device)
 
     def dense(self) -> Tensor:
-        weight: Tensor = ops.DEQUANTIZE(self._outside_tensors(), self._dtype, self._outside_spec)
+        weight: Tensor = ops.DEQUANTIZE(self._outside_tensors(), self._dtype, self._dense_spec)
         return weight.t() if self._transposed else weight
 
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -98,12 +98,20 @@ class PackedWeight(nn.Module):
         """Sets the buffers and the specs. Interning makes Dynamo's guard on a spec quick."""
         for i, tensor in enumerate(layer.tensors()):
             self.register_buffer(f"part{i}", tensor)
-        self._spec = sys.intern(PlannedLayer(layer, self.target).spec())
-        self._outside_spec = sys.intern(PlannedLayer(outside, self.target).spec()) if outside else self._spec
+        self._spec = self._spec_of(layer)
+        self._outside_spec = self._spec_of(outside) if outside else self._spec
+        # Otherwise an engine would round the input of ``x @ weight.t()``, and PyTorch would not.
+        dense = outside or layer
+        self._dense_spec = (
+            self._spec_of(dense.without_added_inputs()) if dense.has_added_inputs else self._outside_spec
+        )
         vectors = [name for name in VECTORS if getattr(layer, name) is not None]
         is_shared = [getattr(outside or layer, name) is not None for name in vectors]
         is_shared = [True] * (len(self._buffers) - len(vectors)) + is_shared
         self._outside_parts = tuple(itertools.compress(self._buffers, is_shared))
+
+    def _spec_of(self, layer: QuantizedLayer) -> str:
+        return sys.intern(PlannedLayer(layer, self.target).spec())
 
     def _tensors(self) -> list[Tensor]:
         return list(self._buffers.values())  # type: ignore[arg-type]

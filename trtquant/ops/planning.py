@@ -13,8 +13,9 @@ from torch import Tensor
 from trtquant.core.errors import InputError
 from trtquant.core.target import Target
 from trtquant.formats import ActivationQuant, QuantizedLayer, QuantizedWeight
-from trtquant.formats.activation import FP8_FORMATS
+from trtquant.formats.activation import FP8_FORMATS, UNCALIBRATED
 from trtquant.manifest.report import LayerReport
+from trtquant.ops import added_inputs
 from trtquant.ops.spec import ActivationSpec, read_spec, saved, write_spec
 from trtquant.ops.weight_traffic import decoded_each_run, with_advice
 
@@ -148,10 +149,32 @@ def choose_lowering(
         reason = lowering.refusal(layer.weight, use)
         if reason is None:
             planned = PlannedLayer(layer, target, lowering.name, declined)
-            return planned, _report(planned, use, lowering.cost(layer.weight, use), decodes=lowering.decodes)
+            row = _report(planned, use, lowering.cost(layer.weight, use), decodes=lowering.decodes)
+            return planned, _advising_inputs(row, layer, use, lowerings) if lowering.decodes else row
         declined[lowering.name] = reason
     reasons = "; ".join(f"{name} {reason}" for name, reason in declined.items())
     raise InputError(f"{layer.name}: no lowering fits on {target} ({reasons}). Leave this layer unquantized.")
+
+
+def inputs_refusal(
+    layer: QuantizedLayer, format: str, use: Use, lowerings: Sequence[Candidate]
+) -> str | None:
+    """Why ``quantize_inputs`` would not bring this linear layer to a matmul in that format, or None."""
+    if reason := added_inputs.refusal(layer, format):
+        return reason
+    use = dataclasses.replace(use, inputs=UNCALIBRATED[format])
+    matmul = next(lowering for lowering in lowerings if lowering.name == added_inputs.MATMULS[format])
+    reason = matmul.refusal(layer.weight, use)
+    return reason and f"{matmul.name} {reason}"
+
+
+def _advising_inputs(
+    row: LayerReport, layer: QuantizedLayer, use: Use, lowerings: Sequence[Candidate]
+) -> LayerReport:
+    for format in UNCALIBRATED if use.consumer == "linear" else ():
+        if inputs_refusal(layer, format, use, lowerings) is None:
+            return added_inputs.advised(row, format)
+    return row
 
 
 def _report(planned: PlannedLayer, use: Use, cost: Cost, *, decodes: bool) -> LayerReport:
@@ -174,6 +197,7 @@ def _report(planned: PlannedLayer, use: Use, cost: Cost, *, decodes: bool) -> La
         declined=planned.declined,
         requantized_from=layer.requantized_from,
     )
+    row = added_inputs.marked(row) if use.inputs and use.inputs.is_added else row
     if use.consumer == "embedding":  # An embedding reads only the requested rows, so it has no byte counts.
         return row
     row = dataclasses.replace(row, bytes_read=cost.nbytes + vectors, bytes_written=0, fp16_bytes=2 * weights)

@@ -24,7 +24,7 @@ from trtquant.manifest.signature import dtype_name
 
 SPEC_VERSION = 1
 """Increase this if an earlier release would misread a new spec."""
-_OPTIONAL = ("first_rank", "input_scale", "rounding_scale")
+_OPTIONAL = ("first_rank", "is_added", "input_scale", "rounding_scale")
 """These fields are written only if they are set, because release 0.1.0 does not know them."""
 _EXPORT_AGAIN = "Prepare and export the model again."
 
@@ -67,6 +67,7 @@ class _Activation(BaseModel, strict=True):
     bounds: tuple[int, int] = Field(strict=False)
     outliers: float
     first_rank: int | None = None
+    is_added: bool = False
 
 
 class _Layer(BaseModel, strict=True):
@@ -125,7 +126,8 @@ def saved(value: Any) -> Any:
     if isinstance(value, Tensor):
         return dtype_name(value.dtype)
     fields = {name: getattr(value, name) for name in _SCHEMAS[type(value)].model_fields}
-    return {name: field for name, field in fields.items() if name not in _OPTIONAL or field is not None}
+    unset = [name for name in _OPTIONAL if fields.get(name) is None or fields[name] is False]
+    return {name: field for name, field in fields.items() if name not in unset}
 
 
 @functools.lru_cache(maxsize=4096)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from trtquant.core.wording import spelled
 from trtquant.manifest.report import LayerReport
+from trtquant.ops import added_inputs
 
 _MOVES_MORE = "The weight is dequantized on every run, which moves more bytes than fp16 would."
 _ADVICE = f"To fuse it, set {spelled('requantize')} to int8, which rounds the weight again."
@@ -26,7 +27,7 @@ def decoded_each_run(row: LayerReport, dense_bytes: int) -> LayerReport:
 
 def read_once(row: LayerReport, nbytes: int | None) -> LayerReport:
     """Corrects the row of a layer that turned out to have no separate dequantize kernel in the built plan."""
-    note = without_advice(row).note.replace(_MOVES_MORE, "").strip()
+    note = added_inputs.without_advice(without_advice(row)).note.replace(_MOVES_MORE, "").strip()
     return dataclasses.replace(row, bytes_read=nbytes, bytes_written=0, note=note)
 
 

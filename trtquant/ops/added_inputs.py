@@ -1,0 +1,71 @@
+"""The option ``quantize_inputs``: the layers that it can help, and what their rows of the report say."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+
+from trtquant.core.wording import spelled
+from trtquant.formats import Element, QuantizedLayer
+from trtquant.formats.activation import UNCALIBRATED
+from trtquant.manifest.report import LayerReport
+
+MATMULS = {"fp8": "fp8_matmul", "int8": "int8_matmul", "nvfp4": "fp4_matmul"}
+"""The lowering that each format of the input is for."""
+_ELEMENTS = {"fp8": Element.FP8, "int8": Element.INT8, "nvfp4": Element.FP4}
+_ADDED = "Its input is quantized at run time, which the source does not do."
+LEFT_ALONE = "quantize_inputs leaves it alone, since {}."
+_NOT_TAKEN = LEFT_ALONE.format("the model's own code quantizes its input, or does not call F.linear with it")
+_ADVICE = (
+    f"To fuse it with the same weight, set {spelled('quantize_inputs')} to {{}}, which rounds its input."
+)
+_ANY_ADVICE = re.compile(r" ?" + r"\w+".join(map(re.escape, _ADVICE.split("{}"))))
+
+
+def refusal(layer: QuantizedLayer, format: str) -> str | None:
+    """The reasons that hold for any target. The matmul's lowering may have more."""
+    weight = layer.weight
+    if layer.activation is not None:
+        return f"its input is quantized already, to {layer.activation.format}"
+    if weight.element is not _ELEMENTS[format]:
+        return f"its weight is {weight.format}, and not {format}"
+    if format == "nvfp4" and weight.shape[0] % 2:
+        return "TensorRT does not fuse an FP4 weight with an odd number of rows"
+    return None
+
+
+def added(layer: QuantizedLayer, format: str) -> QuantizedLayer:
+    return dataclasses.replace(layer, activation=dataclasses.replace(UNCALIBRATED[format], is_added=True))
+
+
+def marked(row: LayerReport) -> LayerReport:
+    return dataclasses.replace(_noted(row, _ADDED), exact=False, input_added=True)
+
+
+def unmarked(row: LayerReport) -> LayerReport:
+    """Corrects a marked row, once a block's plan shows that the layer's op has no added quantizer."""
+    note = row.note.replace(_ADDED, "").strip()
+    return _noted(dataclasses.replace(row, note=note, exact=not note, input_added=False), _NOT_TAKEN)
+
+
+def as_called(rows: Sequence[LayerReport], forecast: Sequence[LayerReport]) -> tuple[LayerReport, ...]:
+    """Corrects a graph's rows. The option acts on modules, and so only on the layers in ``forecast``."""
+    before = {name: row for row in forecast for name in (row.name, f"{row.name}.weight")}
+
+    def corrected(row: LayerReport) -> LayerReport:
+        expected = before.get(row.name)
+        row = row if expected and _ANY_ADVICE.search(expected.note) else without_advice(row)
+        return _noted(row, _NOT_TAKEN) if expected and expected.input_added and not row.input_added else row
+
+    return tuple(map(corrected, rows))
+
+
+def advised(row: LayerReport, format: str) -> LayerReport:
+    return _noted(row, _ADVICE.format(format))
+
+
+def without_advice(row: LayerReport) -> LayerReport:
+    return dataclasses.replace(row, note=_ANY_ADVICE.sub("", row.note).strip())
+
+
+def _noted(row: LayerReport, note: str) -> LayerReport:
+    return dataclasses.replace(row, note=f"{row.note} {note}".strip())
