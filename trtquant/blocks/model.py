@@ -103,7 +103,7 @@ def compile_blocks(
         calls = examples.covering(Example.of(source, inputs, kwargs, None, options), options)
     progress.info("Reading the layers")
     with one_at_a_time():
-        prepared = prepare.prepare(source, options, for_blocks=True)
+        prepared = prepare.prepare(source, options, for_blocks=True, blocks=names)
     fast = prepared.module
     prepare.refuse_meta(fast)
     blocks = {name: fast.get_submodule(name) for name in names}

@@ -15,7 +15,7 @@ from trtquant.accuracy.result import REFERENCES
 from trtquant.core.errors import InputError
 from trtquant.core.libraries import RECIPES
 from trtquant.core.sizes import byte_count
-from trtquant.core.target import EmbeddingFormat, FusedFormat, Prefer
+from trtquant.core.target import EmbeddingFormat, FusedFormat, InputFormat, Prefer
 from trtquant.core.version import __version__
 
 DTYPES = ("float16", "bfloat16", "float32")
@@ -239,6 +239,12 @@ def _trade_options(shared: argparse.ArgumentParser) -> None:
         choices=get_args(FusedFormat),
         help="quantize a linear layer again to this format if it has more bits or would not be fused; "
         "this changes its values",
+    )
+    pick(
+        "--quantize-inputs",
+        choices=get_args(InputFormat),
+        help="fuse the layers whose weights have this format, by quantizing their inputs at run time; "
+        "the weights stay as they are",
     )
     pick("--quantize-embeddings", choices=get_args(EmbeddingFormat), help="quantize the embedding and head")
     add(

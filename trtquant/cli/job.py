@@ -12,7 +12,7 @@ from trtquant.cli.source_kind import SourceKind, kind_of
 from trtquant.core import atomic_write
 from trtquant.core.errors import InputError
 from trtquant.core.libraries import CALIBRATING
-from trtquant.core.options import EXTRA_INPUTS, SIZES, Options
+from trtquant.core.options import EXTRA_INPUTS, NEW_FORMATS, SIZES, Options
 from trtquant.core.paths import expanded
 from trtquant.manifest import storage
 from trtquant.manifest.ownership import MANIFEST, PLAN, SAMPLE, TOKENIZER
@@ -183,7 +183,7 @@ class Job:
         given: dict[str, object] = {"weights": self.weights}
         if kind != "weights":
             given |= {"quantize": self.quantize, "input": self.inputs, "dtype": self.dtype}
-            names = options.given("requantize", "quantize_embeddings", *SIZES, *EXTRA_INPUTS)
+            names = options.given(*NEW_FORMATS, *SIZES, *EXTRA_INPUTS)
             given |= dict.fromkeys(names, True)
         if kind == "engine":
             given |= {"target": options.target, "prefer": options.prefer == "speed"}
