@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import numbers
-import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from trtquant.blocks import offload_weights as weights
+from trtquant.blocks.neighbours import Neighbours
 from trtquant.blocks.offload_block import PlacedBlock
 from trtquant.blocks.offload_copies import Conveyor
 from trtquant.blocks.offload_weights import CPU, Weight
@@ -90,17 +90,21 @@ class Placement:
     or to move the model. The blocks refer to it only weakly, and its thread ends with it.
     """
 
-    def __init__(self, blocks: Mapping[str, nn.Module], offload: str | bool | int) -> None:
+    def __init__(
+        self, blocks: Mapping[str, nn.Module], offload: str | bool | int, neighbours: Neighbours | None = None
+    ) -> None:
         self._offload, self._blocks = self.check(offload), dict(blocks)
         self._modules = list(dict.fromkeys(blocks.values()))
-        self._lock, self._order = threading.RLock(), _Order(self._modules)
+        self._neighbours = neighbours or Neighbours()
+        self._lock, self._order = self._neighbours.lock, _Order(self._modules)
         self._device: torch.device | None = None
         self._placed: dict[nn.Module, PlacedBlock] = {}
         self._conveyor: Conveyor | None = None
         self._plan: _Plan | None = None
         self._reserve, self._has_announced = 0, False
-        self._spare = 0.0
-        """The bytes of the budget that the schedule leaves, for blocks that grow with an adapter."""
+        self._budget, self.held_bytes = 0.0, 0
+        """What the schedule takes of the budget, and what blocks have grown by since, with an adapter."""
+        self._neighbours.members.add(self)
         apply = _apply_for(weakref.ref(self))
         for module in self._modules:
             vars(module)["_apply"] = MethodType(apply, module)
@@ -175,16 +179,18 @@ class Placement:
                 self._restore()
                 if device != CPU:
                     api.empty_cache()  # TensorRT and other processes cannot use what PyTorch has cached.
-            self._device = None
+            self._device, self.held_bytes = None, 0
 
     def shrink(self) -> bool:
-        """Under "auto", frees the GPU, and gives the weights a quarter less of it from now on.
+        """Under "auto", frees the GPU of another model, or else gives this one a quarter less from now on.
 
         False means that they cannot do with less, or that the user chose the budget.
         """
         with self._lock:
             if (plan := self._plan) is None or plan.available is None:
                 return False
+            if self._neighbours.make_room(self):
+                return True
             if plan.schedule.gpu_bytes <= least_budget(plan.sizes, plan.fixed):
                 return False
             self._reserve = plan.available - plan.schedule.gpu_bytes * 3 // 4
@@ -202,8 +208,8 @@ class Placement:
         return 0 if self._plan is None else self._plan.streamed_bytes
 
     def _take(self, nbytes: int) -> bool:
-        self._spare -= nbytes
-        return self._spare >= 0
+        self.held_bytes += nbytes
+        return self.held_bytes <= self._budget and not self._neighbours.held_beside(self)
 
     def _bring(self, name: str, block: PlacedBlock, conveyor: Conveyor) -> None:
         if block.module in self._order.ran:
@@ -267,17 +273,21 @@ class Placement:
                 weight.must_stay |= holders[weight] > 1 or (weight in there and not may_leave)
         sizes = [sum(weight.nbytes for weight in own if not weight.must_stay) for own in found]
         fixed = sum(weight.nbytes for weight in holders if weight.must_stay)
-        available = None
-        if self._offload == "auto":
-            api = torch.get_device_module(device)
-            api.empty_cache()
-            free, total = api.mem_get_info(device)
-            available = free + sum(weight.nbytes for weight in there)
-            budget = max(available - max(reserve_for(total), self._reserve), least_budget(sizes, fixed))
-        else:
-            budget = self._offload if is_chosen else fixed + sum(sizes)
+        while True:
+            available, budget = None, fixed + sum(sizes)
+            if self._offload == "auto":
+                api = torch.get_device_module(device)
+                api.empty_cache()
+                free, total = api.mem_get_info(device)
+                available = free + sum(weight.nbytes for weight in there)
+                budget = available - max(reserve_for(total), self._reserve)
+            elif self._offload is not False:
+                budget = self._offload - self._neighbours.held_beside(self)
+            if budget >= fixed + sum(sizes) or not self._neighbours.make_room(self):
+                break
+        budget = budget if is_chosen else max(budget, least_budget(sizes, fixed))
         chosen = schedule(sizes, budget, fixed)
-        self._spare = math.inf if self._offload is False else budget - chosen.gpu_bytes
+        self._budget, self.held_bytes = math.inf if self._offload is False else budget, chosen.gpu_bytes
         return _Plan(sizes, fixed, chosen, available)
 
     def _restore(self) -> None:
