@@ -54,6 +54,9 @@ CHANGES = {
     "no bias": lambda block: setattr(block.up, "bias", None),
     "a hook": hook,
     "a pre-hook": lambda block: block.down.register_forward_pre_hook(lambda module, args: -args[0]),
+    "a pre-hook with keywords": lambda block: block.down.register_forward_pre_hook(
+        lambda module, args, kwargs: ((-args[0],), kwargs), with_kwargs=True
+    ),
     "a method": lambda block: setattr(block, "branch", MethodType(doubled, block)),
     "a helper's method": lambda block: setattr(block.helper, "apply", lambda x: 3 * x),
     "a layer's forward": lambda block: setattr(block.up, "forward", MethodType(doubled, block.up)),

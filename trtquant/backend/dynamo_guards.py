@@ -1,8 +1,10 @@
-"""Closes gaps in Dynamo's guards, through which a trace could be reused for other code.
+"""Closes gaps in Dynamo's guards, through which a trace could be reused for other code, and drops idle ones.
 
 Dynamo checks an object's class, but not that the class still has the methods that it traced. It does not
 notice a new hook for all modules. And it never looks inside a function that is marked with
 ``allow_in_graph``, so it misses what that function reads.
+
+The guards are half of the host's work for a block's call, so those that protect no result are left out.
 """
 
 import inspect
@@ -13,9 +15,12 @@ from typing import Any
 from unittest.mock import patch
 
 from torch._dynamo import convert_frame, guards, trace_rules
+from torch._guards import Guard
 from torch.nn.modules import module
 
 _PURE_LIBRARIES = ("torch", "einops")
+_IDLE_TABLES = ("_backward_hooks", "_backward_pre_hooks", "_hooks_with_kwargs")
+"""A block has no backward pass, and a hook that takes keywords is in the table of all hooks too."""
 
 
 class _Guards(guards.CheckFunctionManager):
@@ -43,10 +48,22 @@ class _Guards(guards.CheckFunctionManager):
         at_trace, failure = state(), "a method was replaced, or a global hook was added or removed"
         root.add_epilogue_lambda_guard(lambda _: state() == at_trace, [failure], None)
 
+    def build_guards(self, sorted_guards: list[Guard], *args: Any, **kwargs: Any) -> Any:
+        needed = [guard for guard in sorted_guards if not _is_idle(guard)]
+        # These notice a new ``mark_dynamic``. A tensor's sizes have guards of their own.
+        with patch.object(guards.GuardManager, "add_dimension_marking_guard", lambda *_: None):
+            return super().build_guards(needed, *args, **kwargs)
+
     def id_ref(self, obj: object, obj_str: str) -> int:
         if isinstance(obj, type):
             self._classes[obj] = None
         return super().id_ref(obj, obj_str)
+
+
+def _is_idle(guard: Guard) -> bool:
+    return guard.create_fn is guards.GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT and guard.name.endswith(
+        _IDLE_TABLES
+    )
 
 
 def _code_of(member: object) -> CodeType | None:

@@ -108,13 +108,15 @@ class PackedWeight(nn.Module):
         vectors = [name for name in VECTORS if getattr(layer, name) is not None]
         is_shared = [getattr(outside or layer, name) is not None for name in vectors]
         is_shared = [True] * (len(self._buffers) - len(vectors)) + is_shared
-        self._outside_parts = tuple(itertools.compress(self._buffers, is_shared))
+        self._parts = tuple(self._buffers)
+        self._outside_parts = tuple(itertools.compress(self._parts, is_shared))
 
     def _spec_of(self, layer: QuantizedLayer) -> str:
         return sys.intern(PlannedLayer(layer, self.target).spec())
 
     def _tensors(self) -> list[Tensor]:
-        return list(self._buffers.values())  # type: ignore[arg-type]
+        """Dynamo's guards check a look-up by name sooner than the order of a dict."""
+        return [self._buffers[name] for name in self._parts]  # type: ignore[misc]
 
     def _outside_tensors(self) -> list[Tensor]:
         return [self._buffers[name] for name in self._outside_parts]  # type: ignore[misc]
