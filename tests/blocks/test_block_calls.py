@@ -17,6 +17,7 @@ from torch import nn
 
 import trtquant
 from trtquant import TrtQuantError
+from trtquant.blocks.cache import PlanCache
 from trtquant.blocks.model import BlockModel
 
 slow = pytest.mark.slow
@@ -262,6 +263,15 @@ def test_a_first_call_that_builds_shows_its_progress(tmp_path, capsys):
     assert "trtquant: layers.0: Building the engine" in shown.err
     simulated(stack(), cache=tmp_path)(tokens())
     assert "trtquant" not in capsys.readouterr().err
+
+
+def test_a_cached_plan_is_read_once_and_with_no_lock(tmp_path, monkeypatch):
+    simulated(stack(), cache=tmp_path)(tokens())
+    keys, find = [], PlanCache.find
+    monkeypatch.setattr(PlanCache, "find", lambda cache, key: keys.append(key) or find(cache, key))
+    monkeypatch.setattr(PlanCache, "building", lambda *_: pytest.fail("it took the builder's lock"))
+    assert_same(fast := simulated(model := stack(), cache=tmp_path), model, tokens())
+    assert (len(keys), [plan.built for plan in plans(fast)]) == (1, [False])
 
 
 def test_building_ahead_of_time_computes_nothing_and_changes_nothing():

@@ -80,9 +80,12 @@ class Plans:
             known = self._by_key.setdefault(digest, [])
             if (plan := _narrowest(known, inputs)) is None:
                 plan = self._cached(digest, inputs) if self.builds else None
-                if plan is None or self.simulate:
-                    with showing_progress(name, is_shown=plan is None):
+                if plan is None:
+                    with showing_progress(name):
                         plan = self._made(graph, args, digest, label, is_another=bool(known))
+                if self.simulate and plan.lowered is None:
+                    # A new one, since a plan remembers the signature that it was chosen by.
+                    plan = Plan(plan.entry, _widest(graph, args, self._lower)[0], built=False)
                 known.append(plan)
             return plan
 
@@ -108,7 +111,7 @@ class Plans:
     def _made(
         self, graph: BlockGraph, args: Sequence[Any], digest: str, label: str, *, is_another: bool
     ) -> Plan:
-        """Lowers the graph and, unless the cache has its plan, builds it."""
+        """Builds a plan that the cache lacked, or only lowers it if the simulator can do without one."""
         inputs, start = graph.flat_inputs(args), time.monotonic()
         if self.simulate and not (self.builds and builder.can_build(self.target)):
             return Plan(None, _widest(graph, args, self._lower)[0], built=False)
@@ -116,7 +119,6 @@ class Plans:
         waiting = functools.cache(lambda: progress.info("Waiting for another process that builds this plan"))
         with self.cache.building(digest, waiting):
             if cached := self._cached(digest, inputs):  # Another process may just have built it.
-                cached.lowered = _widest(graph, args, self._lower)[0] if self.simulate else None
                 return cached
             reason = "These sizes are outside the plans' ranges" if is_another else "The cache has no plan"
             progress.info(f"{reason}, so one is built for this {label} and those like it")

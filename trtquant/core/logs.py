@@ -10,12 +10,12 @@ progress = logging.getLogger("trtquant.progress")
 
 
 @contextmanager
-def showing_progress(subject: str, *, is_shown: bool = True) -> Iterator[None]:
+def showing_progress(subject: str) -> Iterator[None]:
     """Prints the steps to standard error, for a wait that the user did not ask for.
 
     It does nothing if the application shows them already, or has given the logger a level.
     """
-    if not is_shown or progress.level or progress.isEnabledFor(logging.INFO):
+    if progress.level or progress.isEnabledFor(logging.INFO):
         yield
         return
     handler, propagates = logging.StreamHandler(), progress.propagate
