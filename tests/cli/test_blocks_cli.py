@@ -130,10 +130,14 @@ def test_a_block_that_cannot_be_built_is_left_out_only_on_request(stacks, run, c
 
 
 @pytest.mark.slow
-def test_a_plan_that_cannot_be_saved_fails_the_build(stacks, run, monkeypatch):
+@pytest.mark.parametrize("over_a_damaged_one", [False, True])
+def test_a_plan_that_cannot_be_saved_fails_the_build(stacks, run, monkeypatch, over_a_damaged_one):
     def full(*_):
         raise OSError(28, "No space left on device")
 
+    if over_a_damaged_one:
+        run(f"{BUILD} -o plans")
+        next(Path("plans").glob("*/model.plan")).unlink()
     monkeypatch.setattr("trtquant.blocks.cache._write", full)
     status, out, err = run(f"{BUILD} -o plans")
     assert (status, out, "1 of the 1 plans could not be kept" in err) == (1, "", True)

@@ -151,6 +151,10 @@ class PlanCache:
             )
         return entry
 
+    def holds(self, entry: Entry) -> bool:
+        """Whether the entry is on disk. If it could not be saved, what has its name there is another."""
+        return entry.name not in self._unsaved and (self.directory / entry.name).is_dir()
+
     def touch(self, entry: Entry) -> None:
         """Marks the entry as used now."""
         with suppress(OSError):

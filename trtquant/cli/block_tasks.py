@@ -187,12 +187,12 @@ def _plans_of(state: BlockModel) -> list[Plan]:
 def _require_saved(state: BlockModel) -> None:
     """A call can go on if the cache fails, but filling the cache is all that this command is for."""
     cache = state.router.backend.plans.cache
-    wanted = {plan.entry.name for plan in _plans_of(state) if plan.entry}
+    wanted = {plan.entry.name: plan.entry for plan in _plans_of(state) if plan.entry}
     if not wanted:
         raise BuildError(
             f"no block could be built. {' '.join(set(state.router.backend.in_pytorch.values()))}"
         )
-    if missing := wanted - {row.name for row in cache.listing()}:
+    if missing := [entry for entry in wanted.values() if not cache.holds(entry)]:
         raise BuildError(
             f"{len(missing)} of the {len(wanted)} plans could not be kept in {cache.directory}. Check that "
             f"it has room and that {LIMIT_VARIABLE} is large enough, or give -o another directory."
