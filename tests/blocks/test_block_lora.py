@@ -8,7 +8,7 @@ import diffusers
 import peft
 import pytest
 import torch
-from adapters import adapted
+from adapters import LIMIT, adapted, saved_stack, state_of
 from models import eager, error, quantize
 from torch import nn
 from transformers_zoo import MODELS, randomize
@@ -21,7 +21,6 @@ from trtquant.blocks.offload_weights import _Copy
 from trtquant.runtime.executor import Executor
 
 pytestmark = pytest.mark.slow
-LIMIT = 0.02
 WIDTH = 256
 X = torch.randn(2, 16, WIDTH, generator=torch.Generator().manual_seed(1))
 
@@ -53,10 +52,6 @@ def stack():
 
 def blocks(model, *inputs, **options):
     return trtquant.compile_blocks(model, inputs, target="sm120", simulate=True, **options)
-
-
-def state_of(tuned):
-    return peft.get_peft_model_state_dict(tuned)
 
 
 def same_effect(actual, expected, base):
@@ -120,14 +115,9 @@ def test_one_more_trace_and_plan_serve_every_adapter_and_none_runs_without_one(t
 
 def test_files_stack_and_stay_after_an_error(pair, tmp_path):
     model, fast = pair
-    tuned, base = adapted(model), fast(X)
-    tuned.add_adapter("other", peft.LoraConfig(r=7, target_modules=["down"], init_lora_weights=False))
-    tuned.save_pretrained(tmp_path)
-    tuned.base_model.set_adapter(["default", "other"])
-    for layer in tuned.eval().modules():
-        if isinstance(layer, peft.tuners.lora.LoraLayer):
-            layer.set_scale("other", -0.5)
-    trtquant.set_lora(fast, given := [tmp_path, tmp_path / "other"], [1.0, -0.5])
+    tuned, given, strengths = saved_stack(model, tmp_path, r=7, target_modules=["down"])
+    base = fast(X)
+    trtquant.set_lora(fast, given, strengths)
     assert same_effect(stacked := fast(X), eager(tuned, X), base)
 
     wide = {"head.lora_down.weight": torch.ones(1021, WIDTH), "head.lora_up.weight": torch.ones(WIDTH, 1021)}
@@ -141,7 +131,7 @@ def test_files_stack_and_stay_after_an_error(pair, tmp_path):
         with pytest.raises(trtquant.TrtQuantError, match=message):
             trtquant.set_lora(fast, [tmp_path, wrong])
     assert fast(X).equal(stacked)
-    assert BlockModel.of(fast).adapters == (given, [1.0, -0.5], None)
+    assert BlockModel.of(fast).adapters == (given, strengths, None)
     trtquant.set_lora(fast, [])
     assert BlockModel.of(fast).adapters is None
 

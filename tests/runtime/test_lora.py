@@ -10,7 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
-from adapters import adapted
+from adapters import LIMIT, adapted, saved_stack, state_of
 from models import Function, eager, error, linear4bit, quantize, tiny_llama
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -21,7 +21,6 @@ from trtquant.core.options import Options
 from trtquant.families.example_inputs import infer
 from trtquant.runtime.lora import reading
 
-LIMIT = 0.02
 IDS = torch.arange(3, 27).view(2, 12)
 
 
@@ -126,7 +125,7 @@ def test_a_comfyui_file_keeps_its_default_beside_another_adapters_configuration(
 
 def test_alpha_is_only_for_an_adapter_that_has_none(tmp_path):
     (tuned := adapted(llama()[0])).save_pretrained(tmp_path)
-    state = peft.get_peft_model_state_dict(tuned)
+    state = state_of(tuned)
     assert has_pefts_effect(tuned, tmp_path, alpha=64)
     assert has_pefts_effect(tuned, [tmp_path, state], strength=[0.5, 0.125], alpha=8)
     assert has_pefts_effect(tuned, [state, state], alpha=[0.5, 1.5])
@@ -148,7 +147,7 @@ def test_a_models_own_names_are_not_taken_for_a_formats(child):
     model = Function(lambda m, x: (m.head(getattr(m, child)(x)),), head=nn.Linear(64, 8), **{child: inner})
     lowered = trtquant.lower(model, (x,), lora_rank=4, target="sm120")
     tuned = adapted(model, target_modules=["0"] if child == "transformer" else ["0", "head"])
-    state = peft.get_peft_model_state_dict(tuned.base_model.model)
+    state = state_of(tuned.base_model.model)
     with pytest.raises(trtquant.TrtQuantError, match="alpha="):
         lowered.set_lora(state)
     assert error(our_effect(lowered, state, {"inputs_0": x}, alpha=2), effect(tuned, x)) < LIMIT
@@ -177,7 +176,7 @@ def test_other_spellings(down, up, alpha):
 
 @pytest.mark.parametrize("start", ["base_model.model.", "unet.base_model.model.", ""])
 def test_pefts_state_dict_needs_its_alpha(start):
-    state = peft.get_peft_model_state_dict(tuned := adapted(llama()[0]))
+    state = state_of(tuned := adapted(llama()[0]))
     state = {key.replace("base_model.model.", start): x for key, x in state.items()}
     with pytest.raises(trtquant.TrtQuantError, match=r"without adapter_config\.json.* alpha="):
         llama()[1].set_lora(state)
@@ -186,17 +185,11 @@ def test_pefts_state_dict_needs_its_alpha(start):
 
 def test_adapters_stack_swap_and_clear(tmp_path):
     model, lowered = llama()
-    tuned = adapted(model)
-    tuned.add_adapter("other", peft.LoraConfig(r=3, target_modules=["o_proj"], init_lora_weights=False))
-    tuned.save_pretrained(tmp_path)
-    tuned.base_model.set_adapter(["default", "other"])
-    for layer in tuned.eval().modules():
-        if isinstance(layer, peft.tuners.lora.LoraLayer):
-            layer.set_scale("other", -0.5)
+    tuned, given, strengths = saved_stack(model, tmp_path, r=3, target_modules=["o_proj"])
 
     lowered.set_lora(None)
     base = lowered.simulate(IDS).logits
-    lowered.set_lora([tmp_path, tmp_path / "other"], [1.0, -0.5])
+    lowered.set_lora(given, strengths)
     stacked = lowered.simulate(IDS).logits
     assert error(stacked - base, effect(tuned, IDS)) < LIMIT
     with pytest.raises(
@@ -359,7 +352,7 @@ def test_diffusers_kohya_and_comfyui_files(name, tmp_path):
         if name == "sdxl"
         else (diffusers.FluxPipeline, "transformer")
     )
-    state = peft.get_peft_model_state_dict(tuned.base_model.model)
+    state = state_of(tuned.base_model.model)
     metadata = tuned.peft_config["default"].to_dict()
     pipeline.save_lora_weights(
         tmp_path, **{f"{part}_lora_layers": state, f"{part}_lora_adapter_metadata": metadata}
