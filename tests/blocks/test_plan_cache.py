@@ -1,9 +1,6 @@
 """The cache of block plans, and what users do to it. The plans are made-up bytes, which are never run."""
 
-import dataclasses
 import errno
-import hashlib
-import json
 import os
 import shutil
 import subprocess
@@ -13,31 +10,17 @@ from pathlib import Path
 
 import psutil
 import pytest
+from cached_plans import BUILT_BY, SAMPLES, SAVED, A, B, C, D, engine, names
 
 import trtquant
-from trtquant.backend import installed
 from trtquant.blocks.cache import PlanCache
-from trtquant.cli import child
-from trtquant.cli.main import main
 from trtquant.core import atomic_write, caches
 from trtquant.core.errors import InputError
-from trtquant.core.mapped_files import MappedFile
 from trtquant.manifest.engine_json import TensorRT
 from trtquant.runtime import kernel_cache
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-SAMPLES = Path(__file__).parents[1] / "samples"
-SAVED = trtquant.Engine.load(SAMPLES / "format-2")
-TRT = installed.tensorrt()
-BUILT_BY = TensorRT(installed.flavour_of(TRT), TRT.__version__)
-A, B, C, D = (letter * 64 for letter in "abcd")
 posix = pytest.mark.skipif(sys.platform == "win32", reason="it uses POSIX permissions, links or signals")
-
-
-def engine(plan=b"plan", **changes):
-    fields = {"tensorrt": BUILT_BY, "trtquant_version": trtquant.__version__} | changes
-    manifest = dataclasses.replace(SAVED._manifest, plan_sha256=hashlib.sha256(plan).hexdigest(), **fields)
-    return trtquant.Engine(manifest, {**SAVED._files, "model.plan": MappedFile.holding(plan)})
 
 
 @pytest.fixture
@@ -48,10 +31,6 @@ def cache(tmp_path):
 def plans(cache, key):
     """What another process would find."""
     return sorted(bytes(entry.engine.plan) for entry in PlanCache(cache.directory).find(key))
-
-
-def names(cache):
-    return sorted(path.name for path in cache.directory.iterdir())
 
 
 def failing(code):
@@ -219,7 +198,7 @@ def test_the_limit_drops_what_was_used_longest_ago_and_never_the_new_entry(cache
     assert [cache.store(B, "1", engine(bytes(400_000)), "b").name] == names(cache)
 
 
-def test_where_a_mapped_plan_cannot_be_moved_its_entry_stays_whole(cache, monkeypatch, capsys):
+def test_where_a_mapped_plan_cannot_be_moved_its_entry_stays_whole(cache, monkeypatch):
     def as_on_windows(move):
         def unless_open(source, target):
             if any(Path(file.path).is_relative_to(source) for file in psutil.Process().open_files()):
@@ -236,8 +215,7 @@ def test_where_a_mapped_plan_cannot_be_moved_its_entry_stays_whole(cache, monkey
     for key in (A, B, C):
         cache.store(key, "1", engine(), "Block")
     assert [plans(cache, key) for key in (A, B, C)] == [[b"plan"], [], [b"plan"]]
-    assert main(["cache", str(cache.directory), "--clear"]) == 1
-    assert f"{in_use.name} (Access is denied). Close any program" in capsys.readouterr().err
+    assert cache.clear() == [f"{cache.directory / in_use.name} (Access is denied)"]
     assert (plans(cache, A), names(cache)) == ([b"plan"], [in_use.name])
 
 
@@ -379,46 +357,3 @@ for count in range(1000):
 """
     process = start(lines)
     assert int(process.stdout.read()) > 20
-
-
-def test_the_command_lists_and_clears(tmp_path, monkeypatch, capsys):
-    def run(*words):
-        assert main(["cache", *map(str, words)]) == 0
-        return capsys.readouterr().out
-
-    monkeypatch.setattr(child, "run", lambda _: pytest.fail("a child process started"))
-    monkeypatch.setenv("TRTQUANT_CACHE", str(tmp_path / "own"))
-    assert ("holds 0 plans" in run(), "Removed 0 plans" in run("--clear")) == (True, True)
-    own, named = PlanCache(), PlanCache(tmp_path / "named")
-    old = own.directory / own.store(A, "1", engine(bytes(2 * 10**6)), "OldBlock").name
-    os.utime(old, (1e9, 1e9))
-    (own.directory / own.store(B, "1", engine(), "Block").name / "entry.json").unlink()
-    named.store(A, "1", engine(), "Block")
-    (kernels := kernel_cache.default_directory()).mkdir()
-    (kernels / "a.kernels").write_bytes(bytes(7))
-    (kernels / "notes.txt").touch()
-
-    _, damaged, listed, _, total = run().splitlines()
-    assert listed.split()[:6] == ["OldBlock", SAVED.report.target, TRT.__version__, "(rtx)", "2.0", "MB"]
-    assert ("(damaged)" in damaged, "2 plans, 2.0 MB in all. The limit is 4.0 GB" in total) == (True, True)
-    data = json.loads(run("--json"))
-    assert data["bytes"] == sum(file.stat().st_size for file in own.directory.glob("*.trtquant/*"))
-    assert [(plan["label"], plan["last_used"][:7] == "2001-09") for plan in data["plans"]] == [
-        (None, False),
-        ("OldBlock", True),
-    ]
-    assert "Removed 1 plan (" in run(named.directory, "--clear")
-    assert (names(named), len(own.listing()), len(list(kernels.iterdir()))) == ([], 2, 2)
-    data = json.loads(run("--clear", "--json"))
-    assert (data["removed_plans"], data["removed_kernel_bytes"]) == (2, 7)
-    assert sorted(path.name for path in own.directory.rglob("*")) == ["kernels", "notes.txt"]
-    assert main(["cache", str(tmp_path / "missing")]) == 2
-
-
-@pytest.mark.slow
-def test_the_command_imports_neither_torch_nor_tensorrt(cache, start):
-    cache.store(A, "1", engine(), "Block")
-    lines = "from trtquant.cli.main import main; main(['cache', sys.argv[1]])\n"
-    process = start(lines + "print([name for name in sys.modules if name.startswith(('torch', 'tensorrt'))])")
-    *_, total, imported = process.stdout.read().splitlines()
-    assert ("holds 1 plan," in total, imported) == (True, "[]")
