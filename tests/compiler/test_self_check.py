@@ -119,6 +119,19 @@ def test_what_is_over_the_budget_is_named():
     )
 
 
+def test_an_input_that_only_gives_a_size_takes_no_memory():
+    model = Function(
+        lambda self, x, y: (self.mlp(x), y.reshape(x.shape[0], 4, 4)), mlp=quantize(mlp(), "nf4")
+    )
+    batch, inputs = Dim("batch", min=2, max=4), (torch.randn(3, 6, 64).half(), torch.randn(3, 16))
+    shapes = (({0: batch, 1: Dim("length", min=2, max=1 << 17)}, {0: batch}),)
+    lowered = trtquant.lower(model, inputs, dynamic_shapes=shapes, target="sm120")
+    with torch.profiler.profile(profile_memory=True) as profile:
+        result = run_self_check(lowered._subject, lowered._layers, Budget(seconds=1, memory=10**7))
+    assert result.verified == result.distinct
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 10**7
+
+
 def test_it_leaves_the_callers_random_numbers_alone():
     lowered, before = lower(torch.relu), torch.get_rng_state()
     lowered._self_check()

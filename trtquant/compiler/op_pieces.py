@@ -185,12 +185,21 @@ class Pieces:
         network = Network((*fed, *others), (result,), in_order(layers, [result]), self._network.owner)
         return network, [self._nodes[value] for value in others]
 
+    def is_only_measured(self, node: Node, network: Network) -> bool:
+        """Whether these layers read nothing of this tensor but its shape."""
+        value = self.values.get(node)
+        readers = {layer.kind for layer in network.layers if value in layer.inputs}
+        return value is not None and not operand_of(node) and readers == {"SHAPE"}
+
     def simulated(self, network: Network, tensors: Mapping[Node, Tensor]) -> Tensor:
         """Runs a piece's layers on the simulator. Inputs go by position, since names need not be unique."""
         given = {self.values.get(node): x for node, x in tensors.items()}
+        measured = {self.values[node] for node in tensors if self.is_only_measured(node, network)}
         fed = [
             from_memory(tensors[self._operands[value]], value, value.shape)
             if value in self._operands
+            else torch.zeros((), dtype=TORCH_TYPES[value.dtype]).expand(given[value].shape)
+            if value in measured
             else given[value].to(TORCH_TYPES[value.dtype], copy=True)
             for value in network.inputs
         ]

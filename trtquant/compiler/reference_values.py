@@ -72,6 +72,11 @@ class Evaluation:
                 self._integers[node] = x
         return x
 
+    def outline(self, node: Node) -> Tensor:
+        """A tensor of the node's shape and dtype that takes no memory."""
+        like = node.meta["val"]
+        return torch.empty(shape_at(like, self._point), dtype=like.dtype, device="meta")
+
     def _computed(self, node: Node, depth: int, memory: int) -> Tensor | None:
         if node.op == "placeholder":
             return None
@@ -90,10 +95,7 @@ class Evaluation:
             getattr(node.target, "namespace", "aten") != "aten" for node in piece.nodes
         ):
             return
-        inputs = {
-            x: torch.empty(shape_at(x.meta["val"], self._point), dtype=x.meta["val"].dtype, device="meta")
-            for x in piece.inputs
-        }
+        inputs = {x: self.outline(x) for x in piece.inputs}
         try:
             shape = list(self._run(piece, inputs, torch.device("meta")).shape)
         except (RuntimeError, IndexError, ValueError) as error:

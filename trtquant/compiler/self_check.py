@@ -213,7 +213,11 @@ def _compare(piece: Piece, pieces: Pieces, evaluation: Evaluation) -> str:
         inputs = {node: made[pieces.values[node]].to(node.meta["val"].dtype) for node in piece.inputs}
         expected = evaluation.result(piece, inputs)
         part, others = pieces.network_of(piece)
-        fed: Mapping[Node, Tensor] = inputs | {node: evaluation.value(node) for node in others}
+        # A small op may take a size from a huge input, which its cost does not count.
+        fed: Mapping[Node, Tensor] = inputs | {
+            node: evaluation.outline(node) if pieces.is_only_measured(node, part) else evaluation.value(node)
+            for node in others
+        }
     except (RuntimeError, IndexError, ValueError):
         return _NO_INPUTS
     try:
