@@ -30,6 +30,7 @@ from trtquant.core.options import SIZES, Options
 from trtquant.families import example_inputs
 from trtquant.families.family import unwrapped
 from trtquant.families.origin import origin_of
+from trtquant.families.vae import Vae, decodes
 from trtquant.manifest.report import Report
 
 Model = nn.Module | ExportedProgram
@@ -123,7 +124,7 @@ def inspect(model: Model, options: Options, example: Example | None = None) -> R
     if example is None and options.given(*SIZES, "kv_cache"):
         example = Example.of(model, (), None, None, options)
     # Of Whisper, only the encoder is built, and so only its layers take adapters.
-    is_partial = family and (example.inferred if example else options.lora_rank)
+    is_partial = family and (example.inferred if example else options.lora_rank or isinstance(family, Vae))
     prepared = prepared_copy(family.part(model) if family and is_partial else model, options)
     notes = (*prepared.notes, *_input_notes(prepared.module, example, options))
     if (example or family) and any(row.lowering == Int4Planes.name for row in prepared.layers):
@@ -176,13 +177,13 @@ def _keywords(kwargs: object) -> dict[str, Any]:
 
 @one_at_a_time()
 def prepared_copy(model: nn.Module, options: Options, *, will_export: bool = False) -> prepare.Prepared:
-    """Prepares the model, and refuses one in which nothing is quantized."""
+    """Prepares the model, and refuses one in which nothing is quantized, unless it is a VAE's decoder."""
     if not isinstance(model, nn.Module):
         raise InputError(f"the model is a {type(model).__name__}. Pass a torch.nn.Module.")
     progress.info("Reading the quantized layers")
     prepared = prepare.prepare(model := copying.uncompiled(model), options)
     graphs = (module for module in model.modules() if isinstance(module, GraphModule))
-    if prepared.layers or any(map(is_quantized, graphs)):
+    if prepared.layers or decodes(model) or any(map(is_quantized, graphs)):
         return prepared
     # The model's own code may call bitsandbytes' ops, which only its exported graph shows.
     if "bitsandbytes" in sys.modules and (will_export or prepare.holds_bytes(model)):
@@ -196,7 +197,7 @@ def exported(call: export.Call, prepared: prepare.Prepared) -> ExportedProgram:
     progress.info("Exporting the model")
     module, shapes = prepared.module, call.shapes_for(prepared.module)
     program = checked(tracing.traced(module, lambda: call.export(module, shapes), shapes))
-    if not prepared.layers and not is_quantized(program.graph_module):
+    if not (prepared.layers or decodes(module) or is_quantized(program.graph_module)):
         raise _nothing_quantized(prepared.module)
     return program
 

@@ -47,7 +47,12 @@ class Extras:
     tokenizer: bytes | None = None
     least_rows: int | None = None
     is_block: bool = False
-    """Whether the weights are inputs of the graph. Such a graph need not hold anything quantized."""
+    """Whether the weights are inputs of the graph."""
+
+    @property
+    def may_be_dense(self) -> bool:
+        """Whether the graph need not hold anything quantized."""
+        return self.is_block or bool(self.origin and self.origin.decodes)
 
 
 def lower_program(
@@ -74,10 +79,10 @@ def lower_program(
         boundary.check_boundary(module)
         builder.check_types(module, target)
         types = boundary_types.rewrite(module)
-        if extras.is_block or is_quantized(module):
+        if extras.may_be_dense or is_quantized(module):
             record.pack(module, settings)
         module = definition.run_passes(module, settings)
-        if not (record.layers or packed_layers(module) or extras.is_block):
+        if not (record.layers or packed_layers(module) or extras.may_be_dense):
             raise InputError(
                 "nothing quantized takes part in this call, so the engine would be an ordinary dense one. "
                 "Quantize the model first, or use torch_tensorrt.compile."

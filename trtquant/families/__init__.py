@@ -8,13 +8,14 @@ from collections.abc import Collection
 
 from torch import nn
 
-from trtquant.families import bert, causal, flux, resnet, unet, vit, wan, whisper
+from trtquant.families import bert, causal, flux, resnet, unet, vae, vit, wan, whisper
 from trtquant.families.diffusion import Denoiser
 from trtquant.families.family import Family, unwrapped
 
 DENOISERS: tuple[Denoiser, ...] = (flux.Flux(), wan.Wan(), unet.UNet())
 FAMILIES: tuple[Family, ...] = (
     *DENOISERS,
+    vae.Vae(),
     whisper.Whisper(),
     causal.Causal(),
     bert.Bert(),

@@ -15,6 +15,8 @@ class Origin:
     config: dict[str, Any]
     generation: dict[str, Any] | None = None
     """A language model's ``generation_config``."""
+    decodes: bool = False
+    """Whether the engine is a VAE's ``decode``, and not the model's ``forward``."""
 
 
 def model_class(name: str) -> Any:

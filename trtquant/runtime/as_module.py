@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from trtquant.core.errors import blaming_input, refusing, require
+from trtquant.core.errors import InputError, blaming_input, refusing, require
 from trtquant.manifest.provenance import Origin, model_class
 from trtquant.manifest.signature import Binding, Signature, parameter_of
+from trtquant.runtime import vae_module
 from trtquant.runtime.lora.packing import refuse_scale
 
 Run = Callable[..., Any]
@@ -25,8 +26,14 @@ _REFUSED = {
 }
 
 
-def module_for(run: Run, signature: Signature, device: torch.device) -> nn.Module:
+def module_for(run: Run, signature: Signature, device: torch.device, vae: nn.Module | None) -> nn.Module:
     origin = signature.origin
+    if origin is not None and origin.decodes:
+        model = _without_tensors(origin, device) if vae is None else vae_module.copy_of(vae, origin)
+        call = _LenientCall(run, signature, device, {})
+        return vae_module.decoding(model, call, signature, can_encode=vae is not None)
+    if vae is not None:
+        raise InputError("this engine is not the decoder of a VAE. Call as_module() with no argument.")
     if origin is not None and origin.library == "diffusers":
         return _diffusers_model(run, signature, origin, device)
     config = None if origin is None else _transformers_config(origin)
@@ -133,14 +140,17 @@ def _transformers_config(origin: Origin) -> Any:
         return cls.from_dict(dict(origin.config))
 
 
-def _diffusers_model(run: Run, signature: Signature, origin: Origin, device: torch.device) -> nn.Module:
+def _without_tensors(origin: Origin, device: torch.device) -> nn.Module:
     """An instance of the model's real class, with its submodules but without their tensors.
 
     Pipelines call the model's methods and read the sizes of its layers, so a plain wrapper is not enough.
+    Methods are replaced on the instance, because diffusers' from_pipe does not accept a subclass.
     """
     base = model_class(origin.name)
     with blaming_input("diffusers cannot read the engine's configuration", _REBUILD), torch.device("meta"):
         model: nn.Module = base.from_config(dict(origin.config))
+    if origin.decodes:
+        vae_module.refuse_other_tensors(model)
     for module in model.modules():
         for table in (module._parameters, module._buffers):
             vars(module).update(dict.fromkeys(table))
@@ -148,6 +158,15 @@ def _diffusers_model(run: Run, signature: Signature, origin: Origin, device: tor
     # diffusers and accelerate take a model's device and dtype from its first parameter.
     nothing = torch.zeros(1, dtype=getattr(torch, origin.dtype), device=device)
     model.register_parameter("nothing", nn.Parameter(nothing, requires_grad=False))
+    vars(model).update(
+        **dict.fromkeys(("fuse_qkv_projections", "unfuse_qkv_projections"), lambda: None),
+        **{name: refusing(name, advice) for advice, names in _REFUSED.items() for name in names},
+    )
+    return model.eval()
+
+
+def _diffusers_model(run: Run, signature: Signature, origin: Origin, device: torch.device) -> nn.Module:
+    model = _without_tensors(origin, device)
     original = inspect.signature(model.forward)
     call = _LenientCall(run, signature, device, {name: p.default for name, p in original.parameters.items()})
 
@@ -155,10 +174,5 @@ def _diffusers_model(run: Run, signature: Signature, origin: Origin, device: tor
         return call(args, kwargs)
 
     vars(forward)["__signature__"] = original
-    # These are set on the instance, because diffusers' from_pipe does not accept a subclass.
-    vars(model).update(
-        forward=forward,
-        **dict.fromkeys(("fuse_qkv_projections", "unfuse_qkv_projections"), lambda: None),
-        **{name: refusing(name, advice) for advice, names in _REFUSED.items() for name in names},
-    )
-    return model.eval()
+    vars(model)["forward"] = forward
+    return model

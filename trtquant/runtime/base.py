@@ -59,18 +59,21 @@ class Runnable(ABC):
 
         self._adapters, self._are_on_device = packed(self._signature, adapter, strength, alpha), False
 
-    def as_module(self) -> "torch.nn.Module":
+    def as_module(self, vae: "torch.nn.Module | None" = None) -> "torch.nn.Module":
         """Returns an ``nn.Module`` that runs this engine, to replace the original model in a pipeline.
 
         It takes the model's arguments and returns the model's result. If the model came from transformers or
         diffusers, the module also has its ``config``. With a KV cache it is a transformers model with
         ``generate``. Later calls of ``set_lora`` apply to the module too.
 
+        The engine of a VAE's decoder gives a VAE whose ``decode`` runs it. With ``vae``, the VAE that it was
+        built from, the result can also encode, in PyTorch.
+
         For an ``Engine``, this loads the plan onto the GPU. For a ``Lowered``, the module runs the simulator.
         """
         from trtquant.runtime.as_module import module_for
 
-        return module_for(self._run, self._signature, self._executor.device)
+        return module_for(self._run, self._signature, self._executor.device, vae)
 
     def generate(
         self,
