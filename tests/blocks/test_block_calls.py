@@ -134,7 +134,8 @@ def test_sizes_that_grow_together():
     fast = simulated(model := with_forward(forward, 1))
     for height, width in ((3, 4), (5, 2)):
         assert_same(fast, model, tokens(height * width), height, width)
-    assert len(plans(fast)) == 1
+    (plan,) = plans(fast)
+    assert 2**29 < int(plan.shapes[0].split("..")[1].split("x")[0]) * 64 < 2**31
 
 
 def in_a_closure(module):

@@ -92,6 +92,14 @@ class BlockGraph:
         known |= {expression: size.of(args) for expression, size in self.sizes.items()}
         return {symbol: value for symbol, value in known.items() if symbol.is_Symbol}
 
+    def guards(self) -> list[Any]:
+        """Dynamo's conditions on the sizes, as sympy expressions."""
+        numbers = (n for x in self.values.values() for n in (x.shape if isinstance(x, Tensor) else [x]))
+        size = next((n for n in numbers if isinstance(n, torch.SymInt)), None)
+        return (
+            [] if size is None else [guard for guard, _ in exported_guards(size.node.shape_env, self.sizes)]
+        )
+
     def shapes(self) -> set[tuple[Any, ...]]:
         """The shapes of all the graph's tensors, as integers and sympy expressions."""
         values = pytree.tree_leaves(list(map(value_of, self.module.graph.nodes)))

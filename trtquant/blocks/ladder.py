@@ -23,13 +23,14 @@ _LEAST = 2
 
 def ranges(graph: BlockGraph, args: Sequence[Any]) -> Ranges:
     """The least and the greatest value of each of ``graph.sizes``."""
-    point, sizes = graph.point(args), graph.sizes
-    symbols = [expression for expression in sizes if expression.is_Symbol]
+    point, sizes, products = graph.point(args), graph.sizes, _products(graph)
+    symbols = [expression for expression in sizes if expression.is_Symbol and expression not in products]
     batches = _batch_sizes(graph)
     tops = {s: _rung(point[s], FIRST_BATCH_RUNG if s in batches else FIRST_RUNG) for s in symbols}
     ranks = (graph.values[place].shape for place in graph.adapters)
     tops |= {expression_of(steps): RANK_LIMIT // int(step) for steps, step, *_ in ranks}
-    shapes = [shape for shape in graph.shapes() if _symbols_of(shape) <= point.keys()]
+    shapes = [sympy.Tuple(*shape).xreplace(products) for shape in graph.shapes()]
+    shapes = [shape for shape in shapes if _symbols_of(shape) <= point.keys()]
 
     def greatest(expression: Any) -> int:
         bounds = {
@@ -44,10 +45,22 @@ def ranges(graph: BlockGraph, args: Sequence[Any]) -> Ranges:
             break
         widest = max(loose, key=tops.__getitem__)
         tops[widest] = max(point[widest], tops[widest] * 3 // 4)
-    return {
-        e: (_LEAST, greatest(e) if e.free_symbols <= tops.keys() else _rung(size.of(args), FIRST_RUNG))
-        for e, size in sizes.items()
-    }
+
+    def top(expression: Any, size: int) -> int:
+        return greatest(expression) if expression.free_symbols <= tops.keys() else _rung(size, FIRST_RUNG)
+
+    return {e: (_LEAST, top(e.xreplace(products), size.of(args))) for e, size in sizes.items()}
+
+
+def _products(graph: BlockGraph) -> dict[Any, Any]:
+    """The sizes that a guard makes products of others, as tokens that are reshaped to a height and a width.
+
+    Export replaces such a size with the product, so its range follows from the factors' ranges.
+    """
+    equalities = (guard for guard in graph.guards() if isinstance(guard, sympy.Eq) and guard.rhs != 0)
+    sides = (sympy.fraction(guard.lhs / guard.rhs) for guard in equalities)
+    pairs = ((a, b) for pair in sides for a, b in (pair, pair[::-1]) if a.is_Symbol and b.is_Mul)
+    return {size: product for size, product in pairs if size not in product.free_symbols}
 
 
 def _rung(size: int, top: int) -> int:
