@@ -266,6 +266,14 @@ def test_a_first_call_that_builds_shows_its_progress(tmp_path, capsys):
     assert "trtquant" not in capsys.readouterr().err
 
 
+@slow
+def test_a_plan_that_had_no_self_check_does_not_serve_those_who_want_it(tmp_path):
+    def is_built(self_check):
+        return plans(simulated(stack(), tokens(), cache=tmp_path, self_check=self_check))[0].built
+
+    assert [is_built(self_check) for self_check in (False, False, True, True)] == [True, False, True, False]
+
+
 def test_a_cached_plan_is_read_once_and_with_no_lock(tmp_path, monkeypatch):
     simulated(stack(), cache=tmp_path)(tokens())
     keys, find = [], PlanCache.find

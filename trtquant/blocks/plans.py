@@ -103,7 +103,9 @@ class Plans:
             return key.plan_key(exported, self.target, graph.autocast, is_exported=True)
 
     def _cached(self, digest: str, inputs: Sequence[Tensor]) -> Plan | None:
-        plan = _narrowest((Plan(entry, None, built=False) for entry in self.cache.find(digest)), inputs)
+        """A plan that was built without the self-check serves only those who leave it out too."""
+        entries = (e for e in self.cache.find(digest) if e.engine.report.self_check or not self.self_check)
+        plan = _narrowest((Plan(entry, None, built=False) for entry in entries), inputs)
         if plan is not None and plan.entry is not None:
             self.cache.touch(plan.entry)
         return plan
@@ -129,7 +131,8 @@ class Plans:
                     f"another. With dynamic sizes: {failure}",
                     stacklevel=1,
                 )
-            variant = hashlib.sha256(repr((engine._signature.inputs, engine._signature.guards)).encode())
+            signature = engine._signature
+            variant = hashlib.sha256(repr((signature.inputs, signature.guards, self.self_check)).encode())
             entry = self.cache.store(digest, variant.hexdigest(), engine, label)
         progress.info(f"Done in {time.monotonic() - start:.0f} s")
         return Plan(entry, lowered if self.simulate else None, built=True)
