@@ -69,7 +69,9 @@ def test_the_written_out_flux_names_are_diffusers_own():
 def test_a_model_whose_shapes_do_not_give_its_configuration(tmp_path):
     changes = {"attention_head_dim": 64, "axes_dims_rope": (16, 24, 24)}
     model, expected = write("flux", "nf4", tmp_path, **changes)
-    with pytest.raises(trtquant.TrtQuantError, match=r"head size is 64.*--weights"):
+    with pytest.raises(
+        trtquant.TrtQuantError, match=r"axes_dims_rope, since its head size is 64.*--model-config"
+    ):
         trtquant.load(tmp_path / WEIGHTS)
     loaded = trtquant.load(tmp_path / WEIGHTS, into=model.to("meta"))
     torch.testing.assert_close(denoisers.flux_in_original_names(values(loaded)), expected)

@@ -51,7 +51,11 @@ def test_gpt2_streams_what_eager_generates(capsys):
 
 
 def test_each_family_has_one():
-    assert {type(family).__module__.rpartition(".")[2] for family in families.FAMILIES} <= {*CASES, "causal"}
+    assert {type(family).__module__.rpartition(".")[2] for family in families.FAMILIES} <= {
+        *CASES,
+        "causal",
+        "diffusion",
+    }
 
 
 def test_the_accuracy_gate_passes_and_can_fail(monkeypatch):

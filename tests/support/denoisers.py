@@ -92,25 +92,27 @@ def flux_in_original_names(state):
     return original
 
 
+WAN_NAMES = {
+    "condition_embedder.time_embedder.linear_1": "time_embedding.0",
+    "condition_embedder.time_embedder.linear_2": "time_embedding.2",
+    "condition_embedder.text_embedder.linear_1": "text_embedding.0",
+    "condition_embedder.text_embedder.linear_2": "text_embedding.2",
+    "condition_embedder.time_proj": "time_projection.1",
+    "^scale_shift_table": "head.modulation",
+    "scale_shift_table": "modulation",
+    "proj_out": "head.head",
+    "attn1": "self_attn",
+    "attn2": "cross_attn",
+    "to_out.0": "o",
+    "to_": "",
+    "net.0.proj": "0",
+    "net.2": "2",
+    "norm2": "norm3",
+}
+
+
 def wan_in_original_names(state):
-    steps = {
-        "condition_embedder.time_embedder.linear_1": "time_embedding.0",
-        "condition_embedder.time_embedder.linear_2": "time_embedding.2",
-        "condition_embedder.text_embedder.linear_1": "text_embedding.0",
-        "condition_embedder.text_embedder.linear_2": "text_embedding.2",
-        "condition_embedder.time_proj": "time_projection.1",
-        "^scale_shift_table": "head.modulation",
-        "scale_shift_table": "modulation",
-        "proj_out": "head.head",
-        "attn1": "self_attn",
-        "attn2": "cross_attn",
-        "to_out.0": "o",
-        "to_": "",
-        "net.0.proj": "0",
-        "net.2": "2",
-        "norm2": "norm3",
-    }
-    return _renamed(state, steps)
+    return _renamed(state, WAN_NAMES)
 
 
 def unet_in_original_names(state):

@@ -17,6 +17,7 @@ from trtquant import families
 from trtquant.checkpoints import diffusers, extra_tensors, huggingface, key_names, meta_tensors
 from trtquant.checkpoints.contents import Contents
 from trtquant.checkpoints.destination_module import Destination
+from trtquant.checkpoints.diffusers import ModelConfig
 from trtquant.checkpoints.key_names import KeyMapping, Split
 from trtquant.checkpoints.kv_cache_scales import CacheScales
 from trtquant.checkpoints.layer_matching import LayerMatcher
@@ -29,8 +30,8 @@ from trtquant.core.locking import one_at_a_time
 from trtquant.core.logs import progress
 from trtquant.core.paths import expanded, is_hub_id
 from trtquant.core.tensor_files import SKIMMED, Checkpoint, open_checkpoint, skimmed
-from trtquant.core.wording import printable, some
-from trtquant.families.diffusion import Denoiser
+from trtquant.core.wording import printable, some, spelled
+from trtquant.families.denoisers import DENOISERS
 from trtquant.ops import modules
 
 
@@ -42,6 +43,7 @@ def load(
     *,
     prefix: str | None = None,
     config: ConfigArgument = None,
+    model_config: ModelConfig = None,
     split: Split | None = None,
     dtype: torch.dtype | None = None,
     ignore: str | Sequence[str] = (),
@@ -58,10 +60,12 @@ def load(
         source: A ``.safetensors`` file, an index of shards, a directory or a Hugging Face id.
         into: An unquantized module to load into, which may be on the meta device. It is changed in place
             and returned. Without it, the model is created from the checkpoint's ``config.json``, or from
-            the tensors' shapes for a single FLUX, Wan or UNet file with the original key names.
+            the tensors' shapes for a single file of a known diffusion model, in its original key names.
         prefix: What the module's keys start with in the file. By default it is detected.
         config: A ``quantization_config`` or a quanto map, as a dict or the path of a JSON file, for a
             checkpoint that was saved without one.
+        model_config: diffusers' ``config.json`` for a single file, a directory with one, or a dict. Its
+            values replace those that the tensors' shapes suggest.
         split: The layers that the file stores as one and the module as several, with the parts in row
             order, such as ``{"linear1": ["q", "k", "v", "mlp"]}``.
         dtype: The float type to load as. By default it is the module's, or the one in ``config.json``.
@@ -72,7 +76,7 @@ def load(
         TrtQuantError: The checkpoint is damaged, unsupported or for another model. ``into`` is unchanged.
     """
     ignore = [ignore] if isinstance(ignore, str) else ignore
-    _check_arguments(source, into, prefix, config, split, dtype, ignore)
+    _check_arguments(source, into, prefix, config, model_config, split, dtype, ignore)
     path = expanded(source)
     # The caller may be making modules on the meta device. Setting the device slows every op down.
     with blaming_paths(), nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
@@ -83,14 +87,8 @@ def load(
         checkpoint = skimmed(open_checkpoint(path)) if _skim else open_checkpoint(path)
         if into is not None:
             return _load_into(into, checkpoint, prefix, config, split or {}, dtype, ignore)
-        if not (checkpoint.path / "config.json").is_file():
-            if (original := OriginalFile.of(checkpoint, prefix)) is None:
-                raise InputError(
-                    f"{source} has weights but no model: there is no config.json, and its keys are not the "
-                    "original keys of FLUX, Wan or a UNet. Pass into=module, or on the command line "
-                    "give the model as SOURCE and this file with --weights."
-                )
-            model = original.empty_model(config, dtype)
+        if model_config is not None or not (checkpoint.path / "config.json").is_file():
+            model = _model_for_file(checkpoint, prefix, config, model_config, dtype)
             return _load_into(model, checkpoint, prefix, config, split or {}, None, ignore)
         contents = Contents.of(checkpoint, config, key_names.dotted(prefix or ""))
         with about(source):
@@ -112,6 +110,28 @@ def empty_model(
     return huggingface.empty_model(directory, checkpoint, location, dtype, trust=trust)
 
 
+def _model_for_file(
+    checkpoint: Checkpoint,
+    prefix: str | None,
+    config: ConfigArgument,
+    model_config: ModelConfig,
+    dtype: torch.dtype | None,
+) -> nn.Module:
+    """Creates the model, with no weights, for a checkpoint that does not come with its ``config.json``."""
+    given, directory = diffusers.given_config(model_config)
+    name = given.get("_class_name")
+    if (original := OriginalFile.of(checkpoint, prefix, name)) is not None:
+        return diffusers.in_pipeline(original.empty_model(config, given, dtype), directory)
+    if name is not None:
+        return diffusers.in_pipeline(diffusers.of_config(str(name), given, checkpoint, dtype), directory)
+    raise InputError(
+        f"{checkpoint.path} has weights but no model: there is no config.json, and its keys are not the "
+        f"original keys of {', '.join(row.name for row in DENOISERS)}. If they are diffusers' keys, "
+        f"give its config.json as {spelled('model_config')}. Otherwise pass into=module, or on the command "
+        "line give the model as SOURCE and this file with --weights."
+    )
+
+
 def _load_into(
     model: nn.Module,
     checkpoint: Checkpoint,
@@ -123,8 +143,7 @@ def _load_into(
 ) -> nn.Module:
     """Works out how the file's keys map to those of an existing module, and loads the weights."""
     destination = Destination(model, dtype)
-    original = OriginalFile.of(checkpoint, prefix) if isinstance(families.of(model), Denoiser) else None
-    if original is not None and original.family.matches(model) and not split:
+    if not split and (original := OriginalFile.of(checkpoint, prefix, model)) is not None:
         chosen, names = original.prefix, original.names(model)
     else:
         with about(checkpoint.path):
@@ -143,7 +162,7 @@ def _install(
     for key in empty:  # If transformers cannot compute a non-persistent buffer, use the file's copy.
         if key not in computed and contents.prefix + key in contents.checkpoint.tensors:
             destination.state[key] = model.get_buffer(key)
-    cache, matcher = CacheScales(contents), LayerMatcher(contents, destination, names)
+    cache, matcher = CacheScales(contents), LayerMatcher(contents.without(names.dropped), destination, names)
     edits = matcher.edits(ignore)
     if empty := [key for key in empty if key not in computed and key not in destination.state]:
         warnings.warn(
@@ -157,6 +176,8 @@ def _install(
         destination.owner(key)._buffers[key.rpartition(".")[2]] = buffer
     meta_tensors.mark(model)
     left_out = [*matcher.left_out, *cache.apply(model, names.rename)]
+    if dropped := sorted(key for key in names.dropped if key in contents.checkpoint.tensors):
+        left_out.append(extra_tensors.note(dropped, "a part that diffusers' class does not have"))
     if contents.outside:
         reason = f"outside the prefix {contents.prefix[:-1]}" if contents.prefix else "another model's"
         left_out.append(extra_tensors.note(contents.outside, reason))
@@ -177,7 +198,14 @@ def leave_notes(model: nn.Module, left_out: Sequence[str], others: Iterable[str]
 
 
 def _check_arguments(
-    source: object, into: object, prefix: object, config: object, split: object, dtype: object, ignore: object
+    source: object,
+    into: object,
+    prefix: object,
+    config: object,
+    model_config: object,
+    split: object,
+    dtype: object,
+    ignore: object,
 ) -> None:
     is_split = isinstance(split, Mapping) and all(
         isinstance(parts, list | tuple) and parts and all(isinstance(name, str) for name in (fused, *parts))
@@ -190,6 +218,11 @@ def _check_arguments(
         (isinstance(into, nn.Module | None), "into must be a torch.nn.Module"),
         (isinstance(prefix, str | None), "prefix must be a string"),
         (isinstance(config, str | Path | Mapping | None), "config must be a dict or a JSON file's path"),
+        (
+            isinstance(model_config, str | os.PathLike | Mapping | None),
+            "model_config must be a path or a dict",
+        ),
+        (into is None or model_config is None, "into and model_config both give the model, so pass only one"),
         (split is None or is_split, 'split must be like {"qkv": ["q", "k", "v"]}'),
         (is_patterns, 'ignore must be patterns of keys, like ["value_head"]'),
         (dtype in (None, *huggingface.FLOAT_TYPES), "dtype must be torch.float16, bfloat16 or float32"),

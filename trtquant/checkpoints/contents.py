@@ -57,6 +57,12 @@ class Contents:
         readers = methods.readers_for(saved_layers, description)
         return cls(checkpoint, description, saved_layers, readers, prefix, outside)
 
+    def without(self, keys: Collection[str]) -> "Contents":
+        """Leaves out each layer that has only these keys."""
+        layers = self.saved_layers.items()
+        kept = {name: saved for name, saved in layers if any(saved.key(s) not in keys for s in saved.tensors)}
+        return dataclasses.replace(self, saved_layers=kept)
+
     def read(self, saved: SavedLayer) -> Loaded:
         """Reads one quantized layer and checks its scales. The tensors used are removed from ``saved``."""
         sources = list(saved.tensors.values())

@@ -11,9 +11,13 @@ from torch import nn
 from trtquant.checkpoints import config_claims, huggingface
 from trtquant.core import json_metadata
 from trtquant.core.errors import InputError, blaming_input, require
+from trtquant.core.paths import expanded
 from trtquant.core.tensor_files import Checkpoint
+from trtquant.core.wording import spelled
 from trtquant.families.diffusion import PIXELS
 from trtquant.manifest.provenance import model_class
+
+ModelConfig = str | os.PathLike[str] | Mapping[str, Any] | None
 
 _FIX = "Check config.json, and the version of diffusers."
 
@@ -37,11 +41,28 @@ def is_model_directory(directory: Path) -> bool:
 
 def empty_model(directory: Path, checkpoint: Checkpoint, dtype: torch.dtype | None) -> nn.Module:
     config = json_metadata.read(directory / "config.json")
-    model = of_config(str(config["_class_name"]), config, checkpoint, dtype)
-    vae = directory.absolute().parent / "vae" / "config.json"
-    if vae.is_file() and directory.name in huggingface.DENOISER_FOLDERS:
-        vars(model).update(_vae_scale_factor(json_metadata.read(vae)))
+    return in_pipeline(of_config(str(config["_class_name"]), config, checkpoint, dtype), directory)
+
+
+def in_pipeline(model: nn.Module, directory: Path | None) -> nn.Module:
+    """Records the VAE's factor on the model, if its configuration is from a pipeline's denoiser folder."""
+    if directory is not None and directory.name in huggingface.DENOISER_FOLDERS:
+        vae = directory.absolute().parent / "vae" / "config.json"
+        vars(model).update(_vae_scale_factor(json_metadata.read(vae)) if vae.is_file() else {})
     return model
+
+
+def given_config(argument: ModelConfig) -> tuple[dict[str, Any], Path | None]:
+    """Reads ``model_config=``, and also returns the directory that it is from."""
+    if argument is None or isinstance(argument, Mapping):
+        return dict(argument or {}), None
+    path = model_directory(expanded(argument))
+    file = path / "config.json" if path.is_dir() else path
+    if not file.is_file():
+        raise InputError(
+            f"{file} does not exist. Give {spelled('model_config')} a config.json, or a directory with one."
+        )
+    return json_metadata.read(file), file.parent
 
 
 def of_config(

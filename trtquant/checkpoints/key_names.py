@@ -41,6 +41,10 @@ class KeyMapping:
     split: Split
     orders: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """For each key of the module whose rows are in another order in the file, a ``Route.order``."""
+    unflattened: Collection[str] = ()
+    """The module's tables that the file stores as vectors."""
+    dropped: Collection[str] = ()
+    """The file's keys, with their prefix, that are known to be no part of the module."""
 
 
 def is_other_model(key: str) -> bool:
@@ -99,7 +103,7 @@ def fused_keys(keys: Iterable[str], split: Split) -> set[str]:
 
 def parts_of(name: str, layers: Collection[str], split: Split) -> list[str]:
     """The module's layers that make up the file's layer ``name``, in row order. Empty if it has none."""
-    for fused, parts in split.items():
+    for fused, parts in ({name: split[name]} if name in split else split).items():
         if name == fused or name.endswith(f".{fused}"):
             found = [name.removesuffix(fused) + part for part in parts]
             if missing := [part for part in found if part not in layers]:

@@ -25,7 +25,7 @@ class LayerMatcher:
     def __init__(self, contents: Contents, destination: Destination, names: key_names.KeyMapping) -> None:
         self.contents, self.destination = contents, destination
         self.rename: Callable[[str], str] = lambda key: destination.norm_key(names.rename(key))
-        self.split, self.orders = names.split, names.orders
+        self.split, self.orders, self.unflattened = names.split, names.orders, names.unflattened
         self.state = destination.state
         self.is_awq = (config := contents.description.config) is not None and config.method == "awq"
         self.dense: dict[str, Tensor] = {}
@@ -133,7 +133,8 @@ class LayerMatcher:
     def _place_dense(self, suffix: str, tensor: Tensor, keys: list[str]) -> None:
         targets = [self.state[key] for key in keys]
         shape = tuple(targets[0].shape) if len(keys) == 1 else (sum(map(len, targets)), *targets[0].shape[1:])
-        if tensor.shape != shape and not tensor.numel() == torch.Size(shape).numel() == 1:
+        may_reshape = tensor.numel() == 1 or (tensor.ndim == 1 and keys[0] in self.unflattened)
+        if tensor.shape != shape and not (may_reshape and tensor.numel() == torch.Size(shape).numel()):
             raise InputError(
                 f"{suffix} has the shape {dims(tensor.shape)} in the file, and {dims(shape)} in the module. "
                 + FOR_THIS_MODEL

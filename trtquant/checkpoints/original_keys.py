@@ -19,51 +19,94 @@ from trtquant.checkpoints.contents import Contents, naming_file_and_layer
 from trtquant.checkpoints.key_names import KeyMapping
 from trtquant.checkpoints.layer_tensors import keys_in, split_key
 from trtquant.checkpoints.quantization_config import ConfigArgument
-from trtquant.core.errors import InputError, about
+from trtquant.core.errors import InputError, about, blaming_input
 from trtquant.core.tensor_files import Checkpoint, skimmed
-from trtquant.families.diffusion import Denoiser, by_layer
+from trtquant.core.wording import spelled
+from trtquant.families.denoisers import LAYOUTS
+from trtquant.families.key_routes import by_layer
+from trtquant.families.layout import Layout, Shapes, Unknown
+
+_ASK = f"Give {spelled('model_config')} diffusers' config.json, or a directory with one."
+
+
+class _NoShapeError(InputError):
+    """A packed weight's shape is not in the file."""
 
 
 @dataclass(frozen=True)
 class OriginalFile:
-    family: Denoiser
+    layout: Layout
     checkpoint: Checkpoint
     prefix: str
     keys: frozenset[str]
     """The keys under the prefix, with the prefix removed."""
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, prefix: str | None) -> "OriginalFile | None":
-        """Returns None unless the checkpoint has the original keys of a known family."""
-        keys = {key for key in keys_in(checkpoint) if key.startswith(prefix or "")}
-        if (found := families.of_original_keys(keys)) is None:
-            return None
-        family, prefix = found
-        inside = frozenset(key.removeprefix(prefix) for key in keys if key.startswith(prefix))
-        return cls(family, checkpoint, prefix, inside)
+    def of(cls, checkpoint: Checkpoint, prefix: str | None, wanted: object = None) -> "OriginalFile | None":
+        """Returns None unless the checkpoint has a known layout.
 
-    def empty_model(self, config: ConfigArgument, dtype: torch.dtype | None) -> nn.Module:
-        contents = Contents.of(skimmed(self.checkpoint), config, self.prefix)
+        ``wanted`` is the model that it must be for, or the name of that model's class.
+        """
+        layouts = [row for row in LAYOUTS if wanted in (None, row.class_name) or row.matches(wanted)]
+        keys = {key for key in keys_in(checkpoint) if key.startswith(prefix or "")} if layouts else set()
+        if (found := families.of_original_keys(keys, layouts)) is None:
+            return None
+        layout, prefix = found
+        if layout.shards_differ and len(set(checkpoint.homes.values())) > 1:
+            raise InputError(
+                f"{checkpoint.path}: its authors' shards of {layout.name} {layout.shards_differ}, and no key "
+                "shows whether these do. Use a single file, or the model in diffusers' format."
+            )
+        inside = frozenset(key.removeprefix(prefix) for key in keys if key.startswith(prefix))
+        return cls(layout, checkpoint, prefix, inside)
+
+    def empty_model(
+        self, config: ConfigArgument, given: Mapping[str, Any], dtype: torch.dtype | None
+    ) -> nn.Module:
+        """``given`` is the user's configuration of the model, whose values replace the inferred ones."""
+        layout, contents = self.layout, Contents.of(skimmed(self.checkpoint), config, self.prefix)
         own = {k: t for k, t in self.checkpoint.tensors.items() if k.startswith(self.prefix)}
+        spellings = {layout.mended(key): key for key in self.keys}
+        shape = functools.cache(lambda key: self._shape(contents, spellings.get(key, key)))
+        file = Shapes(spellings, shape, self.checkpoint.header)
         with about(self.checkpoint.path):
-            found = self.family.config_of(self.keys, functools.cache(lambda key: self._shape(contents, key)))
+            found = self._config(file, given)
             checkpoint = dataclasses.replace(self.checkpoint, tensors=own)
-            return diffusers.of_config(self.family.class_name, found, checkpoint, dtype or self._type(own))
+            model = diffusers.of_config(layout.class_name, found, checkpoint, dtype or self._type(own))
+            if layout.adapt is not None:
+                layout.adapt(model, file)
+        return model
 
     def names(self, model: Any) -> KeyMapping:
         with about(self.checkpoint.path):
-            routes = self.family.routes(sorted(self.keys), model.config)
+            conversion = self.layout.conversion(sorted(self.keys), model.config)
+        routes = conversion.routes
         renamed = {key: route.parts[0] for key, route in routes.items() if len(route.parts) == 1}
         split = {name: route.parts for name, route in by_layer(routes).items() if len(route.parts) > 1}
         orders = {route.parts[0]: route.order for route in routes.values() if route.order}
-        return KeyMapping(lambda key: renamed.get(key, key), split, orders)
+        dropped = {self.prefix + key for key in conversion.dropped}
+        return KeyMapping(lambda key: renamed.get(key, key), split, orders, conversion.unflattened, dropped)
+
+    def _config(self, file: Shapes, given: Mapping[str, Any]) -> dict[str, Any]:
+        name = self.layout.name
+        try:
+            with blaming_input(f"its shapes are not those of {name}", "Use an undamaged checkpoint."):
+                found = {**self.layout.config_of(file), **given}
+        except _NoShapeError:
+            if "_class_name" not in given:  # It is no whole config.json.
+                raise
+            return dict(given)
+        for key, value in found.items():
+            if isinstance(value, Unknown):
+                raise InputError(f"the file does not show this {name}'s {key}, since {value.reason}. {_ASK}")
+        return found
 
     def _type(self, tensors: Mapping[str, Tensor]) -> torch.dtype:
         """The commonest 16-bit type. Such files may keep some layers in float32, or hold only FP8."""
-        types = Counter(x.dtype for key, x in tensors.items() if key.endswith((".weight", ".bias")))
+        types = Counter(x.dtype for key, x in tensors.items() if key.endswith((".weight", ".bias", ".scale")))
         if found := [dtype for dtype, _ in types.most_common() if dtype in (torch.float16, torch.bfloat16)]:
             return found[0]
-        return torch.float32 if torch.float32 in types else self.family.dtype
+        return torch.float32 if torch.float32 in types else self.layout.dtype
 
     def _shape(self, contents: Contents, key: str) -> tuple[int, ...]:
         """The shape of a tensor, or for a packed weight the shape that it has when dequantized."""
@@ -72,6 +115,8 @@ class OriginalFile:
         name, suffix = split_key(self.prefix + key)
         if suffix == "weight" and name in contents.readers:
             saved = contents.saved_layers[name]
+            if saved.has("weight._data._data") and not saved.has("bias"):
+                raise _NoShapeError(f"{name}: quanto saves no shape for a weight of 2 or 4 bits. {_ASK}")
             with naming_file_and_layer(saved):
                 layer = contents.read(dataclasses.replace(saved, tensors=dict(saved.tensors))).layer
             if layer is not None:

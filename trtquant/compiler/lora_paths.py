@@ -13,8 +13,9 @@ from trtquant import families
 from trtquant.core.errors import InputError
 from trtquant.core.options import Options, matches
 from trtquant.core.wording import spelled
-from trtquant.families.diffusion import Denoiser, by_layer
+from trtquant.families.diffusion import Denoiser
 from trtquant.families.family import unwrapped
+from trtquant.families.key_routes import by_layer
 from trtquant.manifest.lora_inputs import LoraInputs, LoraPair, Route
 from trtquant.manifest.signature import Signature
 from trtquant.ops.modules import float_type, subclass

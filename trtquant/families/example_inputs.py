@@ -1,5 +1,6 @@
 """Creates example inputs and dynamic shapes for a model of a known family, if the user has given none."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
@@ -30,6 +31,8 @@ class Inferred:
     """The keyword arguments of a call, with an ``Input`` in place of each tensor."""
     sizes: dict[str, SizeRange]
     notes: tuple[str, ...]
+    constants: dict[str, Any]
+    """The call's other keyword arguments, which hold no tensor."""
 
     def values(self, *, to_export: bool = False) -> dict[str, Any]:
         """Input tensors of the usual sizes, or with ``to_export`` of the nearest that export can trace."""
@@ -40,10 +43,10 @@ class Inferred:
             return spec.fill(shape, generator).to(spec.dtype)
 
         values: dict[str, Any] = pytree.tree_map(made, self.inputs)
-        return values
+        return values | copy.deepcopy(self.constants)
 
     def dynamic_shapes(self, values: Mapping[str, Any]) -> ShapesCollection:
-        shapes = ShapesCollection()
+        shapes, values = ShapesCollection(), {name: values[name] for name in self.inputs}
         for spec, tensor in zip(pytree.tree_leaves(self.inputs), pytree.tree_leaves(values), strict=True):
             shapes[tensor] = dimensions([axis.sizes for axis in spec.axes])
         return shapes
@@ -102,6 +105,7 @@ def infer(model: nn.Module, options: Options) -> Inferred:
         f"sets no size of this model. It takes {', '.join(f'--{n}' for n in SIZES if n in asked.used)}.",
     )
     inputs: dict[str, Any] = {}
+    constants = {name: flat.pop(name) for name in list(flat) if not isinstance(flat[name], Input)}
     for name, spec in flat.items():
         if math.prod(axis.sizes.high for axis in spec.axes) > ELEMENT_LIMIT:
             raise InputError(f"{name} would be over TensorRT's {ELEMENT_LIMIT} elements. Narrow the ranges.")
@@ -110,7 +114,7 @@ def infer(model: nn.Module, options: Options) -> Inferred:
             inputs.setdefault(parameter, []).append(spec)
         else:
             inputs[parameter] = {**inputs.get(parameter, {}), item: spec} if item else spec
-    return Inferred(family, module, inputs, asked.used, tuple(family.notes(module, options)))
+    return Inferred(family, module, inputs, asked.used, tuple(family.notes(module, options)), constants)
 
 
 def dimensions(ranges: Sequence[SizeRange]) -> dict[int, Any]:

@@ -96,8 +96,11 @@ class Family(ABC):
     def matches(self, model: Any) -> bool: ...
 
     @abstractmethod
-    def inputs(self, model: Any, asked: SizeOptions) -> dict[str, Input]:
-        """The inputs by parameter name. ``a.b`` is item ``b`` of the dict ``a``, and ``a.0`` of a list."""
+    def inputs(self, model: Any, asked: SizeOptions) -> dict[str, Any]:
+        """The inputs by parameter name. ``a.b`` is item ``b`` of the dict ``a``, and ``a.0`` of a list.
+
+        A tensor is described by an ``Input``. Any other value is passed as it is.
+        """
 
     def part(self, model: nn.Module) -> nn.Module:
         """The module to build an engine of: the whole model, unless a family builds only a part."""

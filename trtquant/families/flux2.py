@@ -1,0 +1,64 @@
+"""FLUX.2's transformer, with klein."""
+
+from typing import Any
+
+import torch
+
+from trtquant.core.sizes import SizeRange
+from trtquant.families.diffusion import PICTURE, Denoiser, latent_sides
+from trtquant.families.family import Input, SizeOptions, constant, uniform
+from trtquant.families.flux import NORM_SCALES
+from trtquant.families.layout import Shapes, rotary_axes
+from trtquant.ops.modules import float_type
+
+
+def _config(file: Shapes) -> dict[str, Any]:
+    width, channels = file.shape("img_in.weight")
+    (head,) = file.shape("double_blocks.0.img_attn.norm.query_norm.scale")
+    return {
+        "in_channels": channels,
+        "out_channels": file.rows("final_layer.linear"),
+        "num_layers": file.count("double_blocks."),
+        "num_single_layers": file.count("single_blocks."),
+        "num_attention_heads": width // head,
+        "attention_head_dim": head,
+        "joint_attention_dim": file.columns("txt_in"),
+        "timestep_guidance_channels": file.columns("time_in.in_layer"),
+        "mlp_ratio": file.columns("double_blocks.0.img_mlp.2") / width,
+        "guidance_embeds": "guidance_in.in_layer.weight" in file,
+        **rotary_axes(head),
+    }
+
+
+def _call(model: Any, asked: SizeOptions) -> dict[str, Input]:
+    config, dtype, batch = model.config, float_type(model), asked.batch(1)
+    height, width = latent_sides(model, asked, PICTURE, pixels=8, patch=2)
+    patches, tokens = height.times(width), asked.axis("tokens", SizeRange(1, 512, 512))
+    axes = len(config.axes_dims_rope)
+    inputs = {
+        "hidden_states": Input((batch, patches, config.in_channels), dtype),
+        "encoder_hidden_states": Input((batch, tokens, config.joint_attention_dim), dtype),
+        "timestep": Input((batch,), dtype, uniform(1)),
+        "img_ids": Input((batch, patches, axes), torch.int64, uniform(height.sizes.usual)),
+        "txt_ids": Input((batch, tokens, axes), torch.int64, uniform(tokens.sizes.usual)),
+    }
+    if config.guidance_embeds:
+        inputs["guidance"] = Input((batch,), torch.float32, constant(4))
+    return inputs
+
+
+FLUX2 = Denoiser(
+    name="FLUX.2",
+    class_name="Flux2Transformer2DModel",
+    marker_keys=("img_in.weight", "double_stream_modulation_img.lin.weight", "txt_in.weight"),
+    config_of=_config,
+    call=_call,
+    mends=NORM_SCALES,
+    renames=(
+        ("_norm.scale", "_norm.weight"),
+        ("double_blocks.", "transformer_blocks."),
+        ("single_blocks.", "single_transformer_blocks."),
+        ("img_attn.qkv", "attn.to_q"),
+        ("txt_attn.qkv", "attn.add_q_proj"),
+    ),
+)

@@ -1,0 +1,163 @@
+"""How a model's authors lay it out in a single file, and how that maps to a class of diffusers."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trtquant.core.errors import InputError, require
+from trtquant.core.libraries import is_from
+from trtquant.families import key_routes
+from trtquant.families.key_routes import Conversion
+from trtquant.manifest.lora_inputs import Route
+from trtquant.ops import modules
+
+HEAD = 128
+"""The head size of the published transformers, for which diffusers' default rotary axes are meant."""
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """Stands for a value of a configuration that the file does not show."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """What a file shows of its model. Its keys have lost their prefix, and are mended."""
+
+    keys: Collection[str]
+    shape: Callable[[str], tuple[int, ...]]
+    """The shape that a tensor has when it is dequantized. A missing key is an error."""
+    header: Mapping[str, str]
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.keys
+
+    def rows(self, layer: str) -> int:
+        return self.shape(f"{layer}.weight")[0]
+
+    def columns(self, layer: str) -> int:
+        return self.shape(f"{layer}.weight")[1]
+
+    def count(self, prefix: str) -> int:
+        """Counts the numbered blocks under a prefix."""
+        return len(
+            {key.removeprefix(prefix).partition(".")[0] for key in self.keys if key.startswith(prefix)}
+        )
+
+
+def rotary_axes(head: int, name: str = "axes_dims_rope") -> dict[str, Unknown]:
+    """No tensor shows how a head is divided among the rotary axes."""
+    return {} if head == HEAD else {name: Unknown(f"its head size is {head}, not {HEAD}")}
+
+
+def heads_in(width: int, head: int = HEAD) -> int | Unknown:
+    """The number of heads, for a model whose tensors do not show their size."""
+    return Unknown(f"its width of {width} is no multiple of {head}") if width % head else width // head
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Layout:
+    name: str
+    class_name: str
+    marker_keys: tuple[str, ...]
+    """A file that has all these keys, under any one prefix, has this layout."""
+    config_of: Callable[[Shapes], dict[str, Any]]
+    """Infers diffusers' configuration. What it leaves out has the class's default."""
+    dtype: torch.dtype = torch.bfloat16
+    """The type that the model usually runs in, for a file that does not show one."""
+
+    mends: Mapping[str, str] = field(default_factory=dict)
+    """Parts of keys that diffusers' mapping does not know, each with what to hand it in their place."""
+    fused: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The same for fused layers that it does not know, each with its equal parts."""
+    only: tuple[str, ...] = ("",)
+    """What the model's own keys start with, once mended. The file's others are left out."""
+    renames: Sequence[tuple[str, str]] = ()
+    """The renames that diffusers' mapping computes, so that ``key_routes.renames_in`` cannot find them."""
+    listed_keys: Callable[[Any], Iterable[str]] | None = None
+    """Lists a model's original keys, if diffusers' mapping takes only all of them at once."""
+    converter_prefix: str = ""
+    """The prefix that diffusers' mapping insists on."""
+    rows: Mapping[str, int] = field(default_factory=dict)
+    """By the end of a key, the number of rows that diffusers' mapping insists on."""
+    adapt: Callable[[Any, Shapes], None] | None = None
+    """Changes the empty model, for a variant that diffusers' class lacks."""
+    shards_differ: str = ""
+    """How the authors' shards differ from a single file, if they have the same keys and other contents."""
+
+    def matches(self, model: Any) -> bool:
+        return is_from(model, "diffusers", self.class_name)
+
+    def prefix_in(self, keys: Collection[str]) -> str | None:
+        """The prefix under which a file has this layout, if it has it. EMA weights come last."""
+        prefixes = [
+            {key.removesuffix(marker) for key in keys if key == marker or key.endswith(f".{marker}")}
+            for marker in self.marker_keys
+        ]
+        return min(set.intersection(*prefixes), key=lambda prefix: ("ema" in prefix, prefix), default=None)
+
+    def mended(self, key: str) -> str:
+        for old, new in self.mends.items():
+            key = key.replace(old, new)
+        return key
+
+    def conversion(self, keys: Iterable[str], config: Any) -> Conversion:
+        """Finds what diffusers' mapping does to each of these original keys."""
+        convert = self._converter(config)
+        if self.listed_keys is None:
+            return Conversion.key_by_key(keys, convert)
+        try:
+            return Conversion.at_once(keys, convert, self.rows)
+        except key_routes.REFUSALS as error:
+            raise InputError(
+                f"diffusers cannot map the {self.name} keys ({error!r}). Use a complete checkpoint."
+            ) from error
+
+    def routes(self, keys: Iterable[str], config: Any) -> dict[str, Route]:
+        """The keys of diffusers that each original key becomes, and how its rows are reordered."""
+        return self.conversion(keys, config).routes
+
+    def original_keys(self, model: Any) -> Iterable[str]:
+        """The original keys of the model's tensors, in each of their spellings. The model may lack some."""
+        if self.listed_keys is not None:
+            return self.listed_keys(model)
+        renames = [*self.renames, *key_routes.renames_in(self._mapping())]
+        found = key_routes.sources_of(_own_keys(model), renames, self._converter(model.config))
+        others = [*self.mends.items(), *((name, parts[0]) for name, parts in self.fused.items())]
+        return dict.fromkeys(
+            [*found, *(key.replace(new, old) for old, new in others if new for key in found)]
+        )
+
+    def _mapping(self) -> Callable[..., dict[str, Tensor]] | None:
+        loader = require("diffusers.loaders.single_file_model", "A file in these key names", "diffusers")
+        row = loader.SINGLE_FILE_LOADABLE_CLASSES.get(self.class_name)
+        return row["checkpoint_mapping_fn"] if row else None
+
+    def _converter(self, config: Any) -> key_routes.Converter:
+        mapping = self._mapping()
+
+        def convert(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            named = {}
+            for original, rows in tensors.items():
+                if (key := self.mended(original)).startswith(self.only):
+                    fused = next((name for name in self.fused if name in key), None)
+                    parts = [key.replace(fused, part) for part in self.fused[fused]] if fused else [key]
+                    named |= dict(zip(parts, rows.chunk(len(parts)), strict=True))
+            named = {self.converter_prefix + key: rows for key, rows in named.items()}
+            return mapping(checkpoint=named, config=config) if mapping else named
+
+        return convert
+
+
+def _own_keys(model: nn.Module) -> Iterator[str]:
+    """The keys of the model's parameters, packed or not, as they are without PEFT's wrappers."""
+    packed = ((path, x) for path, x in model.named_modules() if isinstance(x, modules.PackedWeight))
+    weights = (f"{modules.layer_name(path, holder)}.weight" for path, holder in packed)
+    for key in (*weights, *dict(model.named_parameters())):
+        if ".lora_" not in key:
+            yield key.replace(".base_layer.", ".")
