@@ -37,7 +37,7 @@ def assert_same(module, other):
 
 @pytest.mark.parametrize("offload", [True, None, -1, "8GB", float("nan"), [1]], ids=repr)
 def test_a_bad_value_is_refused(offload):
-    with pytest.raises(InputError, match='Give "auto", False, or the bytes'):
+    with pytest.raises(InputError, match='Give "auto", "host", False, or the bytes'):
         Placement({}, offload)
 
 

@@ -18,9 +18,11 @@ from modelopt.torch.kernels.quantization.conv import implicit_gemm_cuda
 from modelopt.torch.quantization import extensions, tensor_quant
 from modelopt.torch.quantization.nn.modules import tensor_quantizer
 from models import LIMITS, Function, eager, error, exported, mlp, quantize, tiny_llama
+from offloading_hooks import HOOKS, hosted
 from optimum import quanto
 from optimum.quanto.library.extensions import extension as quanto_extension
 from optimum.quanto.tensor.weights import awq, marlin
+from small_blocks import simulated, tokens
 from torch import nn
 from torch.export import Dim, ShapesCollection
 from zoo import ZOO
@@ -303,3 +305,33 @@ def test_an_engine_generates_with_an_adapter_and_unloads_it(engines, tmp_path):
         engine(ids, torch.ones_like(ids), torch.zeros_like(ids), caches, caches)
     engine.unload()
     assert {x.device for x in engine._adapters.values()} == {CPU}
+
+
+@pytest.mark.parametrize("hooks", ["mmgp", "cpu_offload", "cpu_offload_with_hook", "groups of layers"])
+@torch.no_grad()
+def test_another_library_brings_the_weights_of_blocks(hooks, tmp_path, monkeypatch):
+    """Its hooks come after a call that has placed the weights. mmgp also changes the default device."""
+    for module in (torch.accelerator, torch.get_device_module(DEVICE)):
+        monkeypatch.setattr(module, "empty_cache", lambda: None, raising=False)
+    model, x = hosted(), tokens()
+    expected, x = model(x), x.to(DEVICE)
+    with DEVICE if hooks == "mmgp" else nullcontext():
+        fast = simulated(model, offload=False).to(DEVICE)
+        results = [fast(x).cpu()]
+        HOOKS[hooks](fast.cpu() if hooks == "mmgp" else fast, DEVICE, tmp_path)
+        results += [fast(x).cpu(), fast(x).cpu()]
+    torch.testing.assert_close(results, [expected] * 3, rtol=1e-4, atol=1e-5)
+    assert (DEVICE in devices(fast.layers[1].up)) == (hooks == "cpu_offload_with_hook")
+    assert devices(model) == {CPU}
+
+
+@torch.no_grad()
+def test_what_no_hook_brings_comes_to_the_device_and_stays():
+    model, x = hosted(), tokens()
+    fast = simulated(model, offload="host")
+    for module in (fast.first, fast.head, fast.layers[0]):
+        module.to(DEVICE)
+    assert [devices(block) for block in fast.layers] == [{DEVICE}, {CPU}, {CPU}]
+    fast.gain.data = fast.gain.to(DEVICE)
+    torch.testing.assert_close(fast(x.to(DEVICE)).cpu(), model(x), rtol=1e-4, atol=1e-5)
+    assert (devices(fast), devices(model)) == ({DEVICE}, {CPU})

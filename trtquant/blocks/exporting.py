@@ -19,6 +19,7 @@ from trtquant.blocks.graph import BlockGraph, expression_of
 from trtquant.blocks.ladder import Ranges
 from trtquant.compiler.lowered import Lowered
 from trtquant.compiler.to_network import Extras, lower_program
+from trtquant.core.devices import cpu_by_default
 from trtquant.core.errors import BuildError
 from trtquant.core.target import Target
 from trtquant.manifest.result_structure import restore
@@ -76,11 +77,12 @@ class _Flat(nn.Module):
 
 @contextmanager
 def plain_state(graph: BlockGraph) -> Iterator[None]:
-    """Leaves the caller's inference mode and autocast, which would change how export and lowering trace."""
+    """Leaves the caller's inference mode, autocast and default device, which would change a build."""
     with (
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast(graph.device.type, enabled=False),
+        cpu_by_default(),
     ):
         yield
 

@@ -16,7 +16,7 @@ from trtquant.blocks.placement import Placement
 from trtquant.blocks.plans import Plans
 from trtquant.blocks.routing import Router
 from trtquant.blocks.runner import Backend
-from trtquant.compiler import copying, prepare
+from trtquant.compiler import copying, offloaders, prepare
 from trtquant.compiler.pipeline import Example
 from trtquant.core.collector import only_new_garbage
 from trtquant.core.errors import InputError
@@ -95,7 +95,7 @@ def compile_blocks(
     builder.check_can_define()
     if not settings.simulate:
         builder.check_can_build(options.gpu)
-    source = copying.uncompiled(model)
+    source, offload_alike = offloaders.taken_off(copying.uncompiled(model))
     plans = Plans(options.gpu, PlanCache(settings.cache), settings.simulate, settings.self_check)
     names = finding.find(source, settings.blocks)
     has_example = not (isinstance(inputs, tuple | list) and not inputs) or kwargs or options.given(*SIZES)
@@ -123,4 +123,5 @@ def compile_blocks(
     vars(fast)[copying.BLOCKS] = BlockModel(
         source, options, blocks, prepared.layers, prepared.notes, router, placement, lora
     )
+    offload_alike(fast)
     return fast

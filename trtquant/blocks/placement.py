@@ -7,6 +7,7 @@ import numbers
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any, Literal, cast
@@ -18,13 +19,15 @@ from trtquant.blocks import offload_weights as weights
 from trtquant.blocks.neighbours import Neighbours
 from trtquant.blocks.offload_block import PlacedBlock
 from trtquant.blocks.offload_copies import Conveyor
+from trtquant.blocks.offload_host import Host
 from trtquant.blocks.offload_weights import CPU, Weight
 from trtquant.blocks.schedule import SLOTS, Schedule, least_budget, schedule
 from trtquant.core.errors import InputError, RunError
 from trtquant.core.logs import progress
 from trtquant.core.wording import size
 
-Offload = Literal["auto", False] | int
+Offload = Literal["auto", "host", False] | int
+_AS_IT_IS = nullcontext()
 _LEAST_RESERVE = 2 << 30
 
 
@@ -88,6 +91,8 @@ class Placement:
 
     A thread holds the placement from ``enter`` to ``leave``, so other threads wait to run a block, to reset
     or to move the model. The blocks refer to it only weakly, and its thread ends with it.
+
+    While ``host`` moves the weights, the placement does nothing.
     """
 
     def __init__(
@@ -95,9 +100,13 @@ class Placement:
     ) -> None:
         self._offload, self._blocks = self.check(offload), dict(blocks)
         self._modules = list(dict.fromkeys(blocks.values()))
+        self.host = Host(self._blocks, is_declared=self._offload == "host")
         self._neighbours = neighbours or Neighbours()
         self._lock, self._order = self._neighbours.lock, _Order(self._modules)
         self._device: torch.device | None = None
+        self._host_of: dict[str, str | None] = {}
+        """For each block, what moved its weights when they were last placed."""
+        self._is_hosted = False
         self._placed: dict[nn.Module, PlacedBlock] = {}
         self._conveyor: Conveyor | None = None
         self._plan: _Plan | None = None
@@ -114,14 +123,14 @@ class Placement:
         """Refuses a bad value of ``offload=``. A number of bytes may be a float, such as 8e9."""
         if offload is False:
             return False
-        if isinstance(offload, str) and offload == "auto":
-            return "auto"
+        if isinstance(offload, str) and offload in ("auto", "host"):
+            return cast(Offload, offload)
         is_number = isinstance(offload, numbers.Real) and not isinstance(offload, bool)
         if is_number and 0 <= (nbytes := float(cast(float, offload))) < 2**63:
             return int(nbytes)
         raise InputError(
-            f'offload is {offload!r:.40}. Give "auto", False, or the bytes of GPU memory that the blocks\' '
-            "weights may take."
+            f'offload is {offload!r:.40}. Give "auto", "host", False, or the bytes of GPU memory that the '
+            "blocks' weights may take."
         )
 
     def enter(self, name: str, device: torch.device) -> None:
@@ -131,7 +140,7 @@ class Placement:
         """
         self._lock.acquire()
         try:
-            if device != self._device:
+            if device != self._device or self._host_of[name] != self.host.name(name):
                 self._start(device)
             if (block := self._placed.get(module := self._blocks[name])) is None:
                 return
@@ -157,6 +166,10 @@ class Placement:
         finally:
             self._lock.release()
 
+    def lent(self, name: str, device: torch.device | None) -> AbstractContextManager[None]:
+        """Surrounds the block's engine, between ``enter`` and ``leave``. See ``Host.lending``."""
+        return self.host.lending(name, device) if self._is_hosted else _AS_IT_IS
+
     def new_pass(self, device: torch.device = CPU) -> None:
         """Says that the user's code may have run, so that no copy that was made before is used.
 
@@ -176,7 +189,7 @@ class Placement:
             if device is not None and (self._placed or self._conveyor):
                 api = torch.get_device_module(device)
                 api.synchronize(device)  # Any stream may still be reading the weights.
-                self._restore()
+                self._restore(is_given_up=self.host.name() is not None)
                 if device != CPU:
                     api.empty_cache()  # TensorRT and other processes cannot use what PyTorch has cached.
             self._device, self.held_bytes = None, 0
@@ -200,6 +213,8 @@ class Placement:
 
     def notes(self) -> list[str]:
         """Where the latest schedule put the weights."""
+        if host := self.host.name():
+            return [f"The blocks' weights are left to {host}."]
         return [] if self._plan is None else [self._plan.note()]
 
     @property
@@ -226,7 +241,14 @@ class Placement:
     def _start(self, device: torch.device) -> None:
         self.reset()
         self._plan = None
-        is_idle = device.type == "cpu" and (self._offload is False or self._offload == "auto")
+        hosts = {name: self.host.name(name) for name in self._blocks}
+        host, has_budget = next(filter(None, hosts.values()), None), type(self._offload) is int
+        if host and has_budget:
+            raise InputError(
+                f"{host} and offload= would both manage the blocks' weights. Leave out one of them."
+            )
+        self._host_of, self._is_hosted = hosts, host is not None
+        is_idle = self._is_hosted or (device.type == "cpu" and not has_budget)
         while not is_idle and self._device is None:
             self._device = device
             try:
@@ -264,7 +286,7 @@ class Placement:
                 f"the blocks' weights are on {' and '.join(sorted(gpus))}, but blocks run on one GPU. Load "
                 "the model on the CPU, without a device_map."
             )
-        is_chosen = self._offload is not False and self._offload != "auto"
+        is_chosen = type(self._offload) is int
         there = {weight for weight in holders if weights.is_on_gpu(weight.host, device)}
         for own in found:
             # If only part of a block is on the GPU, then a module outside it may hold that part too.
@@ -281,7 +303,7 @@ class Placement:
                 free, total = api.mem_get_info(device)
                 available = free + sum(weight.nbytes for weight in there)
                 budget = available - max(reserve_for(total), self._reserve)
-            elif self._offload is not False:
+            elif type(self._offload) is int:
                 budget = self._offload - self._neighbours.held_beside(self)
             if budget >= fixed + sum(sizes) or not self._neighbours.make_room(self):
                 break
@@ -290,7 +312,8 @@ class Placement:
         self._budget, self.held_bytes = math.inf if self._offload is False else budget, chosen.gpu_bytes
         return _Plan(sizes, fixed, chosen, available)
 
-    def _restore(self) -> None:
+    def _restore(self, *, is_given_up: bool) -> None:
+        """A host that has come since has listed the tensors that the blocks show now, so those must stay."""
         for block in self._placed.values():
             if block.lane is not None:
                 block.depart()
@@ -298,7 +321,7 @@ class Placement:
             self._conveyor.forget()
             self._conveyor.close()
         with weights.plain_mode():
-            for block in self._placed.values():
+            for block in () if is_given_up else self._placed.values():
                 for weight in block.weights:
                     weight.restore()
         self._placed, self._conveyor = {}, None
@@ -325,7 +348,8 @@ class Placement:
         with self._lock:
             if module in self._placed and changes(self._placed[module]):
                 self.reset()
-            return type(module)._apply(module, converted, recurse)
+            is_hosted = any(self.host.name(name) for name, block in self._blocks.items() if block is module)
+            return type(module)._apply(module, fn if is_hosted else converted, recurse)
 
 
 def _apply_for(reference: "weakref.ref[Placement]") -> Callable[..., Any]:

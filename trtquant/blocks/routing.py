@@ -18,6 +18,7 @@ from trtquant.backend import dynamo
 from trtquant.blocks import arguments
 from trtquant.blocks.placement import Placement
 from trtquant.blocks.runner import Backend, NeedsOriginals
+from trtquant.compiler import offloaders
 from trtquant.core.errors import BuildError, InputError
 
 Forward = Callable[..., Any]
@@ -59,6 +60,7 @@ class Router:
                 )
 
         self.engine_calls = 0
+        placement.host.watch(model)
         for key in vars(model).get(_WATCHING, ()):  # A copy of a model has that model's hooks.
             model._forward_pre_hooks.pop(key, None)
             model._forward_hooks.pop(key, None)
@@ -100,9 +102,12 @@ class Route:
     def call_module(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes the place of the block's ``__call__``, to notice a ``forward`` that replaced the route."""
         if not isinstance(forward := vars(self._block).get("forward"), Route):
-            vars(self._block)["forward"] = Route(
+            is_hooked = any(isinstance(hook.inner, Route) for hook in offloaders.wrappers_of(self._block))
+            route = vars(self._block)["forward"] = Route(
                 self._router, self._placement, self._names[0], self._block, forward, may_wrap=bool(forward)
             )
+            if is_hooked:  # There is no need to learn from a failed trace that it is only a wrapper.
+                route._run = route._in_python
         return self._block._call_impl(*args, **kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -140,9 +145,12 @@ class Route:
             (args, kwargs), router.backend.has_copies = arguments.in_standard_layout(args, kwargs)
         if self._reads_flags:
             args, kwargs = arguments.with_known_flags(args, kwargs)
+        # A wrapper may be the hook that loads the block, so the weights need not be there yet.
+        device = None if self._may_wrap else arguments.device_of(args, kwargs)
         args = args if self._forward else (self._block, *args)
         try:
-            result = router.traced(self._forward or type(self._block).forward, args, kwargs)
+            with self._placement.lent(self._names[0], device):
+                result = router.traced(self._forward or type(self._block).forward, args, kwargs)
         except NeedsOriginals:
             self._may_copy = False
             return self._on_engine(*given)

@@ -12,7 +12,8 @@ from trtquant.blocks.placement import Placement
 from trtquant.blocks.plans import Plans
 from trtquant.blocks.routing import Route, Router
 from trtquant.blocks.runner import Backend
-from trtquant.compiler import copying
+from trtquant.compiler import copying, offloaders
+from trtquant.core.errors import InputError
 
 
 def simulating(router: Router, *, builds: bool = True) -> Router:
@@ -29,6 +30,11 @@ def twin(fast: nn.Module, state: BlockModel, copies: dict[int, Any]) -> Iterator
     It places its weights by itself, so ``state.placement`` must have been reset. Its plans' first calls are
     not compared with PyTorch, since a mismatch would end the trial.
     """
+    if host := next(filter(None, map(offloaders.offloader_of, fast.modules())), None):
+        raise InputError(
+            f"the hooks of {host} serve only this model, so it cannot be checked. Check the result of "
+            "compile_blocks for a model without them."
+        )
     new: nn.Module = copying.copied(fast, copies, {})
     blocks = {name: new.get_submodule(name) for name in state.blocks}
     placement, backend = Placement(blocks, state.placement._offload), state.router.backend

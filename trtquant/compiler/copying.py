@@ -45,6 +45,14 @@ def copy_hooks(old: nn.Module, new: nn.Module) -> None:
         getattr(new, table).update(getattr(old, table))
 
 
+def detach_buffers(model: nn.Module) -> None:
+    """Gives a copy its own buffer objects, on the same storage. An offloader assigns to their ``data``."""
+    tables = [module._buffers for module in model.modules()]
+    own = {x: x.detach() for table in tables for x in table.values() if type(x) is Tensor}
+    for table in tables:
+        table.update({key: own[x] for key, x in table.items() if type(x) is Tensor})
+
+
 def uncompiled(model: nn.Module) -> nn.Module:
     """The model itself, or a copy without the wrappers that ``torch.compile`` has put in it."""
     if any(BLOCKS in vars(module) for module in model.modules()):

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from trtquant import readers
-from trtquant.compiler import comfy_inputs, copying, modelopt_wrappers, redirecting
+from trtquant.compiler import comfy_inputs, copying, modelopt_wrappers, offloaders, redirecting
 from trtquant.compiler.requantize import SOURCE, Requantizer
 from trtquant.compiler.resources import Needs
 from trtquant.converters.lowerings import BY_NAME, LOWERINGS
+from trtquant.core.devices import cpu_by_default
 from trtquant.core.errors import InputError
 from trtquant.core.options import Options
 from trtquant.core.target import Target
@@ -53,11 +54,13 @@ def prepare(
     rows have the lowering ``IN_PYTORCH``, since a block's plan chooses its own. ``blocks`` then has the
     paths of the modules that will get a plan.
     """
+    model = offloaders.taken_off(model)[0]
     model = modelopt_wrappers.unwrapped(model) if for_blocks else model
     survey = _Survey(model, options, for_blocks, blocks)
-    for path, module in model.named_modules():
-        if module not in survey.absorbed:
-            survey.visit(path, module)
+    with cpu_by_default():
+        for path, module in model.named_modules():
+            if module not in survey.absorbed:
+                survey.visit(path, module)
     if survey.uncalibrated and all(row.name.endswith("weight_quantizer") for row in survey.rows):
         raise next(iter(survey.uncalibrated.values()))
     names = [name for module, name in survey.dense.items() if survey.quantizers.isdisjoint(module.children())]
@@ -74,6 +77,8 @@ def prepare(
         redirecting.redirect(prepared, copies)
     for module, edit in survey.edits:
         edit(copies[id(module)])
+    if for_blocks:
+        copying.detach_buffers(prepared)
     needs = Needs(survey.packed_bytes + _dense_bytes(prepared), survey.copied_bytes, len(survey.rows))
     return Prepared(prepared, tuple(survey.rows), tuple(dict.fromkeys(notes)), needs)
 

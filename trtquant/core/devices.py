@@ -4,6 +4,7 @@ import itertools
 import math
 import mmap
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -28,6 +29,11 @@ def beside(model: nn.Module, inputs: Any) -> Any:
         return x if x.is_meta or not devices or x.device in devices else x.to(devices[0])
 
     return pytree.tree_map_only(Tensor, moved, inputs)
+
+
+def cpu_by_default() -> AbstractContextManager[Any]:
+    """Undoes a host's ``set_default_device``. Otherwise it does nothing, since a mode slows every op."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 def untouched_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

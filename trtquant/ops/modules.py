@@ -71,9 +71,16 @@ class PackedWeight(nn.Module):
             key = list(self._buffers)[-1 - (layer.rounding_scale is not None)]
             self._buffers[key] = scales.setdefault(int(own := self.get_buffer(key)), own)
 
-    def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """The matmul as the weight's own layer computes it."""
-        return _linear(x, self._tensors(), bias, self._spec)
+    def forward(self, x: Tensor | None, bias: Tensor | None, is_outside: bool = False) -> Tensor:
+        """The matmul, by default as the weight's own layer computes it. With no ``x``, the dense weight.
+
+        Every op is called from here, since an offloader may load the buffers only around this method.
+        """
+        if x is None:
+            weight: Tensor = ops.DEQUANTIZE(self._outside_tensors(), self._dtype, self._dense_spec)
+            return weight.t() if self._transposed else weight
+        tensors = self._outside_tensors() if is_outside else self._tensors()
+        return _linear(x, tensors, bias, self._outside_spec if is_outside else self._spec)
 
     def tensor(self) -> Tensor:
         """The tensor that the model's code receives when it reads the weight attribute."""
@@ -82,14 +89,13 @@ class PackedWeight(nn.Module):
         return packed_tensor(self, self.original.tensor, self._shape, self._dtype, self._tensors()[0].device)
 
     def dense(self) -> Tensor:
-        weight: Tensor = ops.DEQUANTIZE(self._outside_tensors(), self._dtype, self._dense_spec)
-        return weight.t() if self._transposed else weight
+        return self.forward(None, None)
 
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """Computes ``linear(x, weight, bias)`` for code outside the weight's own layer."""
         if self._transposed or len(self._shape) != 2 or not self._dtype.is_floating_point:
             return nn.functional.linear(x, self.dense(), bias)
-        return _linear(_under_autocast(x), self._outside_tensors(), bias, self._outside_spec)
+        return self.forward(_under_autocast(x), bias, True)
 
     def extra_repr(self) -> str:
         return f"{dims(self._shape)}, format={read_spec(self._spec).weight.format}"
@@ -217,9 +223,6 @@ def install(module: nn.Module, weights: dict[str, PackedWeight], base: type[nn.M
     for name, weight in weights.items():
         state.pop(name, None)
         state["_modules"][HOLDER + name] = weight
-    if base is not None and "_hf_hook" in state:  # accelerate's hook would call the old class's forward.
-        for name in ("forward", "_old_forward", "_hf_hook"):
-            state.pop(name, None)
     cls: Any = base or type(module)
     is_linear = cls is nn.Linear and list(weights) == ["weight"] and not weights["weight"]._transposed
     if is_linear:

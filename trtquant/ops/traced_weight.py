@@ -61,7 +61,8 @@ class _Traced(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        # While a mode is on, as after set_default_device, Dynamo would come back here for ``weight.dtype``.
+        with torch._C.DisableTorchFunction():
             if func is torch.nn.functional.linear:
                 x, weight, bias = linear_operands(args, kwargs)
                 if isinstance(weight, TracedWeight):

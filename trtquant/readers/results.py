@@ -97,12 +97,10 @@ Found = Linear | Tensors | InGraph | Bypassed
 
 def forward_comes_from(module: nn.Module, classes: Collection[type]) -> bool:
     """Whether only these classes define the module's forward, so that replacing the module loses nothing."""
-    # accelerate patches forward to move tensors between devices, which changes no value.
-    # ModelOpt's AWQ search patches it too, and then sets it to the class's own method.
+    # ModelOpt's AWQ search patches forward, and then sets it to the class's own method.
     is_own = getattr(module.forward, "__func__", None) is type(module).forward
-    patched = not is_own and not hasattr(module, "_hf_hook")
     definers = [cls for cls in type(module).__mro__ if "forward" in vars(cls)]
-    return not patched and all(cls in (*classes, nn.Linear, nn.Embedding, nn.Module) for cls in definers)
+    return is_own and all(cls in (*classes, nn.Linear, nn.Embedding, nn.Module) for cls in definers)
 
 
 def is_conv1d(module: nn.Module) -> bool:
