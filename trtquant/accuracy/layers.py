@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 
 from trtquant.accuracy import libraries, limits
 from trtquant.accuracy.error_sums import ErrorSums
+from trtquant.accuracy.input_costs import InputCosts
 from trtquant.accuracy.reference import Reference
 from trtquant.accuracy.result_rows import Figures, LayerCheck, OutputCheck
 from trtquant.accuracy.samples import Sample
@@ -57,6 +58,7 @@ class LayerChecks(ABC):
                 if path in self.modules:
                     self.owners.setdefault(row.name, path)
                     self.rows_in[path].append(row)
+        self.input_costs = InputCosts(rows, self.modules)
         self.compared_in: dict[str, str] = {}
         """For each row, the path of the module in which it was compared."""
         self.sums: dict[str, dict[object, ErrorSums]] = defaultdict(lambda: defaultdict(ErrorSums))
@@ -89,6 +91,7 @@ class LayerChecks(ABC):
 
         def after(path: str, module: nn.Module, args: Any, result: Any) -> None:
             if not self.is_muted:
+                self.input_costs.measure(path, module, *calls[path][-1])
                 with self.reference.suspended(), _quietly():
                     self._visit(path, counts[path], calls[path].pop(), result)
                 counts[path] += 1
@@ -125,10 +128,13 @@ class LayerChecks(ABC):
             worst: Figures
             if path in found:
                 dtype, worst = self.dtypes[path], max(found[path], key=lambda part: part.badness)
+                costs, inside = self.input_costs, self.rows_in[path]
+                allowed = limits.for_cost(costs.of(inside))
                 if dtype is not None and not self.is_float32:
-                    allowed = limits.for_one_layer(rows, dtype, has_same_codes=self.has_same_codes)
+                    own = costs.unmeasured(rows)
+                    allowed += limits.for_one_layer(own, dtype, has_same_codes=self.has_same_codes)
                 else:
-                    allowed = limits.for_module(self.rows_in[path])
+                    allowed += limits.for_module(costs.unmeasured(inside))
                 passed = not limits.breaches(worst, {"relative_l2": allowed})
             else:
                 worst = max(whole, key=lambda output: (not output.passed, output.badness))

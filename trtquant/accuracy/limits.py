@@ -34,7 +34,7 @@ _QUANTIZING_IN_KERNELS = [lib.name for lib in LIBRARIES.values() if lib.quantize
 _MOST_GROWTH = 4.0
 # The relative error of rounding normally distributed values to each format, and the factor by which the
 # error of a layer's output may exceed that of its operands.
-_INPUT_LOSS, _MARGIN = {"fp8": 0.027, "int8": 0.027, "nvfp4": 0.095}, 1.25
+_INPUT_LOSS, _MARGIN = {"fp8": 0.027, "nvfp4": 0.095}, 1.25
 _LOSS_BY_BITS = {16: 0.0, 8: _INPUT_LOSS["fp8"], 4: _INPUT_LOSS["nvfp4"]}
 
 
@@ -90,6 +90,11 @@ def for_one_layer(rows: Sequence[LayerReport], dtype: str, *, has_same_codes: bo
     return by_bits[_activation_bits(coarse)] + _MARGIN * extra_loss(rows)
 
 
+def for_cost(cost: float) -> float:
+    """What a limit grows by for an error that was measured in the reference."""
+    return _MARGIN * cost
+
+
 def breaches(figures: Figures, limits: Mapping[str, float]) -> list[str]:
     """The reasons why these figures fail, which is the ``problem`` if nothing could be measured."""
     return [figures.problem] if figures.problem else exceeded(vars(figures), limits)
@@ -111,15 +116,15 @@ def code_gap(row: LayerReport) -> float:
 def extra_loss(rows: Sequence[LayerReport], *, is_dequantized: bool = False) -> float:
     """The largest relative error that any of these layers gets from a quantization that the reference lacks.
 
-    That is a new format from ``requantize`` or ``quantize_embeddings``. Against the dequantized reference, it
-    is also an input quantizer that was inside a library's kernel.
+    That is a new format from ``requantize``, ``quantize_inputs`` or ``quantize_embeddings``. Against the
+    dequantized reference, it is also an input quantizer that was inside a library's kernel.
     """
     losses = [
         math.hypot(row.weight_error or 0, _INPUT_LOSS.get(row.input_format or "", 0))
         for row in rows
-        if row.requantized_from or row.input_added
+        if row.requantized_from
     ]
-    lacking = [row for row in rows if is_dequantized and row.source in _QUANTIZING_IN_KERNELS]
+    lacking = [r for r in rows if r.input_added or (is_dequantized and r.source in _QUANTIZING_IN_KERNELS)]
     return max([*losses, _LOSS_BY_BITS[_activation_bits(lacking)]])
 
 

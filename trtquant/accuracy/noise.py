@@ -60,8 +60,11 @@ class Noise:
             for path, module in part.named_modules(prefix=name):
                 if "weight_quantizer" in path.split("."):
                     continue
-                loss = limits.extra_loss(compared.get(path, ()), is_dequantized=self.layers.is_float32)
+                rows = self.layers.input_costs.unmeasured(compared.get(path, ()))
+                loss = limits.extra_loss(rows, is_dequantized=self.layers.is_float32)
                 if (gap := gaps.get(path, 0.0)) or loss:
+                    rounding = functools.partial(self._round_input, path)
+                    hooks.enter_context(module.register_forward_pre_hook(rounding))
                     before = functools.partial(draw.before, gap, loss)
                     hooks.enter_context(module.register_forward_pre_hook(before, prepend=True))
                 is_exact = bool(name and module._modules) and path not in gaps
@@ -70,6 +73,9 @@ class Noise:
                 )
                 hooks.enter_context(module.register_forward_hook(after, prepend=True))
             yield draw
+
+    def _round_input(self, path: str, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return self.layers.input_costs.as_in_the_engine(path, args)
 
 
 class Draw:

@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from trtquant.core.errors import about
 from trtquant.core.target import Target
 from trtquant.ops import library as ops
+from trtquant.ops import quantized_input
 from trtquant.ops.modules import subclass
 from trtquant.ops.planning import PlannedActivation
 from trtquant.readers import comfy_kitchen
@@ -93,12 +94,7 @@ def _quantized(place: Place, x: Tensor, layout: str, options: dict[str, Any]) ->
     elif scale.ndim > x.ndim or (is_scalar and scale.numel() != 1):
         with about(place[0]):
             raise comfy_kitchen.unfit_scale(scale, x, layout)
-    result: Tensor = ops.QUANTIZE(x, scale, spec)
-    if torch.compiler.is_dynamo_compiling():
-        return result.as_subclass(_TracedInput)
-    # Tensor's own dequantize() would make it float32.
-    vars(result)["dequantize"] = functools.partial(Tensor.detach, result.detach())
-    return result
+    return quantized_input.marked(ops.QUANTIZE(x, scale, spec))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -109,12 +105,3 @@ def _planned(place: Place, layout: str, options: dict[str, Any]) -> tuple[str, b
         activation = comfy_kitchen.activation(layout, options)
     spec = PlannedActivation(f"{name}.input".removeprefix("."), source, activation, Target(sm)).spec()
     return spec, activation.format != "mxfp8" and activation.span == "tensor", activation.block is not None
-
-
-class _TracedInput(Tensor):
-    """A quantized input under Dynamo, which does not call a method that is set on a tensor."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def dequantize(self) -> Tensor:
-        return self.detach()

@@ -13,7 +13,7 @@ from trtquant.core.errors import InputError, about
 from trtquant.core.libraries import is_from
 from trtquant.core.options import NEW_FORMATS, Options, matches
 from trtquant.core.target import Target
-from trtquant.core.wording import some, spelled
+from trtquant.core.wording import some
 from trtquant.formats import QuantizedLayer
 from trtquant.formats.activation import UNCALIBRATED
 from trtquant.formats.rounding import INT4_BLOCK, Matrix, requantized
@@ -166,12 +166,7 @@ class Requantizer:
                 "weight needs all its names, such as embed_tokens and lm_head. Widen them, or leave it out."
             )
         if self._input_refusals and all(self._input_refusals.values()):
-            reasons = {reason: name for name, reason in reversed(self._input_refusals.items())}
-            why = "; ".join(f"{name}: {reason}" for reason, name in list(reversed(reasons.items()))[:3])
-            raise InputError(
-                f"{spelled('quantize_inputs')} helps no layer of this model ({why}). It needs weights in the "
-                "same format whose inputs are not quantized. Name that format, or leave it out."
-            )
+            raise added_inputs.idle_error(self._input_refusals)
         loss = "quantizing would lose more than max_weight_error."
         return [f"{some(self._left_dense)}: {loss}"] if self._left_dense else []
 

@@ -2,8 +2,9 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from trtquant.core.errors import InputError
 from trtquant.core.wording import spelled
 from trtquant.formats import Element, QuantizedLayer
 from trtquant.formats.activation import UNCALIBRATED
@@ -14,7 +15,7 @@ MATMULS = {"fp8": "fp8_matmul", "int8": "int8_matmul", "nvfp4": "fp4_matmul"}
 _ELEMENTS = {"fp8": Element.FP8, "int8": Element.INT8, "nvfp4": Element.FP4}
 _ADDED = "Its input is quantized at run time, which the source does not do."
 LEFT_ALONE = "quantize_inputs leaves it alone, since {}."
-_NOT_TAKEN = LEFT_ALONE.format("the model's own code quantizes its input, or does not call F.linear with it")
+_NOT_TAKEN = "the model's own code quantizes its input, or does not call F.linear with it"
 _ADVICE = (
     f"To fuse it with the same weight, set {spelled('quantize_inputs')} to {{}}, which rounds its input."
 )
@@ -44,7 +45,7 @@ def marked(row: LayerReport) -> LayerReport:
 def unmarked(row: LayerReport) -> LayerReport:
     """Corrects a marked row, once a block's plan shows that the layer's op has no added quantizer."""
     note = row.note.replace(_ADDED, "").strip()
-    return _noted(dataclasses.replace(row, note=note, exact=not note, input_added=False), _NOT_TAKEN)
+    return _not_taken(dataclasses.replace(row, note=note, exact=not note, input_added=False))
 
 
 def as_called(rows: Sequence[LayerReport], forecast: Sequence[LayerReport]) -> tuple[LayerReport, ...]:
@@ -54,9 +55,23 @@ def as_called(rows: Sequence[LayerReport], forecast: Sequence[LayerReport]) -> t
     def corrected(row: LayerReport) -> LayerReport:
         expected = before.get(row.name)
         row = row if expected and _ANY_ADVICE.search(expected.note) else without_advice(row)
-        return _noted(row, _NOT_TAKEN) if expected and expected.input_added and not row.input_added else row
+        return _not_taken(row) if expected and expected.input_added and not row.input_added else row
 
+    if any(row.input_added for row in forecast) and not any(row.input_added for row in rows):
+        raise idle_error({next(row.name for row in forecast if row.input_added): _NOT_TAKEN})
     return tuple(map(corrected, rows))
+
+
+def idle_error(reasons: Mapping[str, str | None]) -> InputError:
+    """For a model in which every layer has a reason to be left alone. It shows the first few that differ."""
+    first: dict[str | None, str] = {}
+    for name, reason in reasons.items():
+        first.setdefault(reason, name)
+    why = "; ".join(f"{name}: {reason}" for reason, name in list(first.items())[:3])
+    return InputError(
+        f"{spelled('quantize_inputs')} helps no layer of this model ({why}). It needs weights in the same "
+        "format whose inputs are not quantized. Name that format, or leave it out."
+    )
 
 
 def advised(row: LayerReport, format: str) -> LayerReport:
@@ -65,6 +80,10 @@ def advised(row: LayerReport, format: str) -> LayerReport:
 
 def without_advice(row: LayerReport) -> LayerReport:
     return dataclasses.replace(row, note=_ANY_ADVICE.sub("", row.note).strip())
+
+
+def _not_taken(row: LayerReport) -> LayerReport:
+    return _noted(row, LEFT_ALONE.format(_NOT_TAKEN))
 
 
 def _noted(row: LayerReport, note: str) -> LayerReport:

@@ -19,6 +19,7 @@ from trtquant.formats import ActivationQuant, QuantizedLayer
 from trtquant.formats.activation import LEAST_SCALE
 from trtquant.formats.layer import VECTORS
 from trtquant.ops import library as ops
+from trtquant.ops import quantized_input
 from trtquant.ops.packed_tensor import packed_tensor
 from trtquant.ops.planning import PlannedActivation, PlannedLayer
 from trtquant.ops.spec import read_spec
@@ -77,10 +78,11 @@ class PackedWeight(nn.Module):
         Every op is called from here, since an offloader may load the buffers only around this method.
         """
         if x is None:
-            weight: Tensor = ops.DEQUANTIZE(self._outside_tensors(), self._dtype, self._dense_spec)
+            weight: Tensor = ops.DEQUANTIZE(self._outside_tensors(), self._dtype, self._own_specs[1])
             return weight.t() if self._transposed else weight
         tensors = self._outside_tensors() if is_outside else self._tensors()
-        return _linear(x, tensors, bias, self._outside_spec if is_outside else self._spec)
+        spec, own = self._outside_spec if is_outside else self._spec, self._own_specs[is_outside]
+        return _linear(x, tensors, bias, own if own != spec and quantized_input.is_marked(x) else spec)
 
     def tensor(self) -> Tensor:
         """The tensor that the model's code receives when it reads the weight attribute."""
@@ -106,11 +108,11 @@ class PackedWeight(nn.Module):
             self.register_buffer(f"part{i}", tensor)
         self._spec = self._spec_of(layer)
         self._outside_spec = self._spec_of(outside) if outside else self._spec
-        # Otherwise an engine would round the input of ``x @ weight.t()``, and PyTorch would not.
-        dense = outside or layer
-        self._dense_spec = (
-            self._spec_of(dense.without_added_inputs()) if dense.has_added_inputs else self._outside_spec
-        )
+        # Without what quantize_inputs added. Only a linear op applies that, in PyTorch as in an engine.
+        self._own_specs = self._spec, self._outside_spec
+        if layer.has_added_inputs:
+            own, other = layer.without_added_inputs(), (outside or layer).without_added_inputs()
+            self._own_specs = self._spec_of(own), self._spec_of(other)
         vectors = [name for name in VECTORS if getattr(layer, name) is not None]
         is_shared = [getattr(outside or layer, name) is not None for name in vectors]
         is_shared = [True] * (len(self._buffers) - len(vectors)) + is_shared
