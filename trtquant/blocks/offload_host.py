@@ -87,6 +87,14 @@ class Host:
             warnings.warn(_NOT_OFFLOADED, stacklevel=1)
 
 
+def refuse_adapters(model: nn.Module, *, replaces_parameters: bool) -> None:
+    """An offloader would put its own copies back, and layerwise casting would round an adapter's matrices."""
+    for host in dict.fromkeys(filter(None, map(offloaders.offloader_of, model.modules()))):
+        if replaces_parameters or host in (offloaders.MMGP, offloaders.CASTING):
+            what = "An adapter's changes to biases or norms" if replaces_parameters else "Adapters"
+            raise InputError(f"{what} cannot be set or removed under {host}. Call set_lora before you add it.")
+
+
 def _bring_the_rest(name: str, block: nn.Module, device: torch.device) -> None:
     """Such as the matrices of an adapter that was set after the host had listed the block's tensors."""
     if missing := [key for key, x in (*block.named_parameters(), *block.named_buffers()) if x.is_meta]:
