@@ -123,7 +123,7 @@ def compile_blocks(
         blocks: The blocks' classes, or patterns of their names. By default they are found in the model.
         cache: The directory of the plans. The default is in the user's cache directory.
         offload: How many bytes of the blocks' weights may be on the GPU. The rest is copied there as it is
-            needed. "auto" is as many as fit, and False is all of them.
+            needed. "auto" is as many as fit, and False is all of them. "host" leaves them to your own code.
         simulate: Whether to run the blocks on the CPU simulator. The plans are built all the same.
         fallback: Whether a block that cannot be built is left to PyTorch, instead of being an error.
         self_check: Whether to compare a network with PyTorch, op by op, before it is built.

@@ -50,6 +50,12 @@ def test_gpt2_streams_what_eager_generates(capsys):
     assert found["PROMPT"] + found["eager"] in capsys.readouterr().out
 
 
+def test_a_host_runs_its_own_classes_as_blocks():
+    results = ran("host")["results"]
+    assert len(results) == 2
+    assert all(error(ours, eager) < WEIGHTS_ONLY for ours, eager in results.values())
+
+
 def test_each_family_has_one():
     assert {type(family).__module__.rpartition(".")[2] for family in families.FAMILIES} <= {
         *CASES,

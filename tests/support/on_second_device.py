@@ -14,6 +14,7 @@ import stock_compile
 import torch
 from adapters import adapted
 from all_formats import FORMATS, made
+from diffusers import DiffusionPipeline
 from modelopt.torch.kernels.quantization.conv import implicit_gemm_cuda
 from modelopt.torch.quantization import extensions, tensor_quant
 from modelopt.torch.quantization.nn.modules import tensor_quantizer
@@ -307,12 +308,42 @@ def test_an_engine_generates_with_an_adapter_and_unloads_it(engines, tmp_path):
     assert {x.device for x in engine._adapters.values()} == {CPU}
 
 
-@pytest.mark.parametrize("hooks", ["mmgp", "cpu_offload", "cpu_offload_with_hook", "groups of layers"])
-@torch.no_grad()
-def test_another_library_brings_the_weights_of_blocks(hooks, tmp_path, monkeypatch):
-    """Its hooks come after a call that has placed the weights. mmgp also changes the default device."""
+@pytest.fixture
+def no_allocator(monkeypatch):
     for module in (torch.accelerator, torch.get_device_module(DEVICE)):
         monkeypatch.setattr(module, "empty_cache", lambda: None, raising=False)
+
+
+class Pipeline(DiffusionPipeline):
+    model_cpu_offload_seq = "transformer"
+
+    def __init__(self, transformer):
+        super().__init__()
+        self.register_modules(transformer=transformer)
+
+
+@pytest.mark.usefixtures("no_allocator")
+@torch.no_grad()
+def test_a_pipeline_offloads_blocks_in_each_of_its_ways():
+    model, x = hosted(), tokens()
+    pipe = Pipeline(fast := simulated(model, offload=False))
+    fast.device, fast.dtype = CPU, torch.float32  # diffusers' models have these.
+    for enable, options, at_rest in (
+        (pipe.enable_sequential_cpu_offload, {"device": DEVICE}, set()),
+        (pipe.enable_model_cpu_offload, {"device": DEVICE}, {DEVICE}),
+        (pipe.enable_group_offload, {"onload_device": DEVICE, "num_blocks_per_group": 1}, {CPU}),
+    ):
+        enable(**options)
+        torch.testing.assert_close(fast(x.to(DEVICE)).cpu(), model(x), rtol=1e-4, atol=1e-5)
+        assert devices(fast.layers) - {torch.device("meta")} == at_rest
+        pipe.remove_all_hooks()
+
+
+@pytest.mark.usefixtures("no_allocator")
+@pytest.mark.parametrize("hooks", ["mmgp", "cpu_offload", "cpu_offload_with_hook", "groups of layers"])
+@torch.no_grad()
+def test_another_library_brings_the_weights_of_blocks(hooks, tmp_path):
+    """Its hooks come after a call that has placed the weights. mmgp also changes the default device."""
     model, x = hosted(), tokens()
     expected, x = model(x), x.to(DEVICE)
     with DEVICE if hooks == "mmgp" else nullcontext():

@@ -92,7 +92,9 @@ def refuse_adapters(model: nn.Module, *, replaces_parameters: bool) -> None:
     for host in dict.fromkeys(filter(None, map(offloaders.offloader_of, model.modules()))):
         if replaces_parameters or host in (offloaders.MMGP, offloaders.CASTING):
             what = "An adapter's changes to biases or norms" if replaces_parameters else "Adapters"
-            raise InputError(f"{what} cannot be set or removed under {host}. Call set_lora before you add it.")
+            raise InputError(
+                f"{what} cannot be set or removed under {host}. Call set_lora before you add it."
+            )
 
 
 def _bring_the_rest(name: str, block: nn.Module, device: torch.device) -> None:
