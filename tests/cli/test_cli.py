@@ -201,7 +201,7 @@ def configured(**changes):
         (lambda: os.truncate("llama/config.json", 10), "llama/config.json is not valid JSON"),
         (lambda: configured(num_hidden_layers=3), "its files lack model.layers.2"),
         (lambda: configured(quantization_config={"quant_method": "hqq"}), "it is quantized already"),
-        (lambda: configured(architectures=["LlamaModel"]), "each with --input"),
+        (lambda: configured(architectures=["LlamaForSequenceClassification"]), "lack score.weight"),
     ],
 )
 def test_a_bad_checkpoint(run, llama, damage, message):

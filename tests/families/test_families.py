@@ -214,7 +214,10 @@ def test_int8_convolutions_calibrate_on_a_file_or_say_that_they_did_not(workplac
 @pytest.mark.parametrize(
     ("action", "message"),
     [
-        (lambda: trtquant.lower(mlp(), target="sm120"), "infer the inputs of Sequential.* FLUX, .*ResNet"),
+        (
+            lambda: trtquant.lower(mlp(), target="sm120"),
+            "infer the inputs of Sequential.* --input input=SHAPE.*encoders",
+        ),
         (
             lambda: trtquant.lower(mlp(), torch.ones(1, 64), height=64, target="sm120"),
             "either it or the example",

@@ -60,6 +60,7 @@ def test_each_family_has_one():
     assert {type(family).__module__.rpartition(".")[2] for family in families.FAMILIES} <= {
         *CASES,
         "causal",
+        "encoder",
         "diffusion",
     }
 

@@ -94,7 +94,7 @@ def test_a_recipe_that_needs_data_asks_for_it(run, recipe):
 
 
 @pytest.mark.slow
-def test_a_model_of_no_known_family_needs_no_data(run):
+def test_described_inputs_need_no_data(run):
     transformers.Dinov2Model(transformers.Dinov2Config(image_size=28, **SIZES)).save_pretrained("dino")
     status, out, err = run("check dino --quantize fp8 --input 1x3x28x28 --target sm120 --json")
     assert status == 0, err
@@ -121,7 +121,9 @@ def test_an_encoder_with_a_decoder_gets_the_text_on_both_sides(llama):
     config = transformers.T5Config(vocab_size=300, d_model=64, d_kv=32, d_ff=64, num_layers=1, num_heads=2)
     transformers.T5ForConditionalGeneration(config).save_pretrained("llama")
     Path("text.txt").write_text("A few words.")
-    source, result = done("llama --quantize fp8 --calibration text.txt")
+    source, result = done(
+        "llama --quantize fp8 --calibration text.txt --input 1x8 --input decoder_input_ids=1x8"
+    )
     assert any(key.startswith("decoder") for key in stored(source.model))
     assert "logits" in [output.name for output in result.comparison.outputs]
 

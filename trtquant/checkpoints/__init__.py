@@ -102,7 +102,7 @@ def load(
 
 
 def empty_model(
-    directory: Path, checkpoint: Checkpoint, location: str, dtype: torch.dtype | None, *, trust: bool
+    directory: Path, checkpoint: Checkpoint | None, location: str, dtype: torch.dtype | None, *, trust: bool
 ) -> nn.Module:
     """Creates the diffusers or transformers model that ``config.json`` describes, with no weights."""
     if diffusers.is_model_directory(directory):

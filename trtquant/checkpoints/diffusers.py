@@ -39,7 +39,7 @@ def is_model_directory(directory: Path) -> bool:
     return path.is_file() and "_class_name" in (data := json_metadata.read(path)) and "model_type" not in data
 
 
-def empty_model(directory: Path, checkpoint: Checkpoint, dtype: torch.dtype | None) -> nn.Module:
+def empty_model(directory: Path, checkpoint: Checkpoint | None, dtype: torch.dtype | None) -> nn.Module:
     config = json_metadata.read(directory / "config.json")
     return in_pipeline(of_config(str(config["_class_name"]), config, checkpoint, dtype), directory)
 
@@ -66,7 +66,7 @@ def given_config(argument: ModelConfig) -> tuple[dict[str, Any], Path | None]:
 
 
 def of_config(
-    name: str, config: Mapping[str, Any], checkpoint: Checkpoint, dtype: torch.dtype | None
+    name: str, config: Mapping[str, Any], checkpoint: Checkpoint | None, dtype: torch.dtype | None
 ) -> nn.Module:
     """Creates a model whose parameters are on the meta device, and whose buffers have real values."""
     cls, accelerate = model_class(name), require("accelerate", "A diffusion model", "diffusers")

@@ -99,7 +99,7 @@ def maker(config: Any, *, trust: bool) -> Callable[..., Any]:
 
 
 def empty_model(
-    directory: Path, checkpoint: Checkpoint, location: str, dtype: torch.dtype | None, *, trust: bool
+    directory: Path, checkpoint: Checkpoint | None, location: str, dtype: torch.dtype | None, *, trust: bool
 ) -> nn.Module:
     """Creates a model whose parameters are on the meta device, and whose buffers have real values."""
     config = configuration(directory, location, checkpoint, trust=trust)
@@ -169,8 +169,9 @@ def renaming(model: Any) -> Callable[[str], str]:
     return rename
 
 
-def stored_type(checkpoint: Checkpoint) -> torch.dtype:
+def stored_type(checkpoint: Checkpoint | None) -> torch.dtype:
     """The type of the largest float weight or bias. Scales come last, since they are often float32."""
-    floats = {key: x for key, x in checkpoint.tensors.items() if x.dtype in FLOAT_TYPES}
+    tensors = checkpoint.tensors if checkpoint else {}
+    floats = {key: x for key, x in tensors.items() if x.dtype in FLOAT_TYPES}
     dense = [x for key, x in floats.items() if key.endswith((".weight", ".bias"))]
     return max(dense or floats.values(), key=torch.numel).dtype if floats else torch.float32

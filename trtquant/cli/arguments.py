@@ -22,7 +22,7 @@ DTYPES = ("float16", "bfloat16", "float32")
 _SOURCE = (
     "the model: a transformers or diffusers directory or id, a diffusion model's .safetensors file, "
     "file.py:function, module:function, or an exported .pt2 file; "
-    "inspect and generate also take a saved engine"
+    "inspect, check and generate also take a saved engine"
 )
 
 
@@ -87,7 +87,7 @@ def parser() -> argparse.ArgumentParser:
 
 def model_parser() -> _Parser:
     """SOURCE and the options that say what to build, which every command that takes a model shares."""
-    shared = _Parser(add_help=False)
+    shared = _Parser(prog="trtquant build", add_help=False, allow_abbrev=False)
     add = shared.add_argument
     add("source", metavar="SOURCE", help=_SOURCE)
     add("--target", help="the GPU to build for, such as sm120, rtx5090 or h100 (default: this machine's)")
@@ -118,7 +118,12 @@ def _loading_options(command: argparse.ArgumentParser) -> None:
     add("--weights", metavar="FILE", help="a safetensors checkpoint to load into the model of SOURCE")
     add("--prefix", help="the prefix of the model's keys in the checkpoint (default: detected)")
     patterns("--ignore", help="skip matching tensors of the checkpoint that the model has no place for")
-    add("--calibration", type=Path, metavar="FILE", help="data for --quantize: text, .safetensors or .npz")
+    add(
+        "--calibration",
+        type=Path,
+        metavar="FILE",
+        help="data for --quantize: text, .safetensors, .npz, or a folder of pictures or sound files",
+    )
     add("--dtype", choices=DTYPES, help="the model's floating-point type (default: the type that it has)")
     add("--trust", action="store_true", help="allow .pt2 files, pickled weights and a model's remote code")
 
@@ -191,7 +196,7 @@ def _size_options(shared: argparse.ArgumentParser) -> None:
     size("--tokens", help="the length of the text or prompt; with --kv-cache, the length of the context")
     size("--height", help="the height of the image or video, in pixels")
     size("--width", help="the width of the image or video, in pixels")
-    size("--frames", help="the number of frames in the video")
+    size("--frames", help="the number of frames in the video, or the length of a sound model's input")
     group.add_argument("--kv-cache", action="store_true", help="add a KV cache, to generate text")
     add = shared.add_argument_group("LoRA").add_argument
     add("--lora-rank", type=int, metavar="RANK", help="accept adapters up to this rank, with no rebuild")
@@ -259,7 +264,12 @@ def _comparison_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group(
         "real samples, and the loss from --quantize against the float model"
     ).add_argument
-    add("--inputs", dest="samples", metavar="FILE", help="real samples to compare on, as safetensors or npz")
+    add(
+        "--inputs",
+        dest="samples",
+        metavar="FILE",
+        help="real samples to compare on: .safetensors, .npz, or a folder of pictures or sound files",
+    )
     add("--logits", action="store_true", help="treat the first output as logits, whatever its name")
     add(
         "--max-loss",

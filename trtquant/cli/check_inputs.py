@@ -1,6 +1,7 @@
 """Makes the inputs for ``trtquant check``, which needs realistic values where a build needs only shapes."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -10,26 +11,50 @@ from trtquant.accuracy import sample_files
 from trtquant.accuracy.samples import is_mask, resized
 from trtquant.backend.export import positional_names
 from trtquant.cli import huggingface
-from trtquant.cli.example_call import ExampleCall, Filler
+from trtquant.cli.example_call import ExampleCall, Filler, call_for
 from trtquant.cli.input_spec import InputSpec
 from trtquant.cli.job import Job
-from trtquant.cli.sources import Source
+from trtquant.cli.sources import Samples, Source
 from trtquant.core.errors import InputError
 from trtquant.core.logs import progress
 from trtquant.core.options import SIZES
+from trtquant.core.paths import expanded
 from trtquant.core.sizes import SizeRange
 from trtquant.families.causal import Causal
 from trtquant.families.diffusion import Denoiser
+from trtquant.families.encoder import data_inputs
+from trtquant.families.family import unwrapped
 from trtquant.manifest.signature import dtype_name, flatten_arguments
+from trtquant.recipes import calibration_media
 from trtquant.runtime.engine import Engine
 
 _BATCH = 8
 _RANKS = {"input_ids": 2, "attention_mask": 2, "token_type_ids": 2, "position_ids": 2, "pixel_values": 4}
-Samples = Sequence[Mapping[str, Tensor]]
 
 
-def read(job: Job) -> Samples | None:
-    return None if job.samples is None else sample_files.read(job.samples)
+def read(job: Job, source: Source) -> Samples | None:
+    return None if job.samples is None else samples_in(job.samples, source, job)
+
+
+def samples_in(name: str, source: Source, job: Job) -> Samples:
+    """The samples in a file of tensors, or in a folder of pictures or sound files."""
+    if name not in source.samples:
+        path = expanded(name)
+        source.samples[name] = _from_folder(path, source, job) if path.is_dir() else sample_files.read(name)
+    return source.samples[name]
+
+
+def _from_folder(path: Path, source: Source, job: Job) -> Samples:
+    model = unwrapped(source.model)
+    samples = calibration_media.read(path, model, trust=job.trust)
+    if "input_ids" in data_inputs(model):  # A model such as CLIP needs some text beside each picture.
+        rows = huggingface.token_windows(job, model)
+        for sample, ids in zip(samples, itertools.cycle(rows)):
+            sample |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if not job.inputs:
+        return samples
+    described = call_for(source, job.specs).specs
+    return [{name: x for name, x in sample.items() if name in described} for sample in samples]
 
 
 def implied_specs(job: Job, source: Source, engine: Engine | None, given: Samples | None) -> list[InputSpec]:

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from trtquant.accuracy import baseline
 from trtquant.accuracy.result import CheckResult
 from trtquant.blocks.cache import is_entry
-from trtquant.cli import cache, child, output, streams, trial_table
+from trtquant.cli import cache, child, output, recorded_source, streams, trial_table
 from trtquant.cli.job import Job
 from trtquant.cli.parse_job import job_of
 from trtquant.core import atomic_write
@@ -122,6 +122,8 @@ def _report(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> int:
+    if recorded_source.is_asked_for(args):
+        args = recorded_source.filled_in(args)
     job = job_of(args)
     _refuse_overwrites(args, (args.save_baseline, None), (args.html, args.baseline))
     saved = None if args.baseline is None else baseline.read(args.baseline)

@@ -3,7 +3,7 @@
 import copy
 import functools
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -23,14 +23,18 @@ from trtquant.core.errors import InputError, about, blaming_input
 from trtquant.core.paths import expanded, weight_files
 from trtquant.core.tensor_files import Checkpoint, open_checkpoint
 from trtquant.core.wording import dims, some
-from trtquant.families.causal import position_limit
+from trtquant.families.encoder import token_limit
+from trtquant.families.media_inputs import parameters
+from trtquant.families.processors import location_of
 from trtquant.runtime.generation import tokenizers
 
 _WINDOW = 512
 _INDEX = "model.safetensors.index.json"
+Preview = Callable[[nn.Module, bool], None]
+"""Gets the model on the meta device before its weights are fetched, and whether they are surely all float."""
 
 
-def load_model(job: Job, dtype: torch.dtype | None) -> nn.Module:
+def load_model(job: Job, dtype: torch.dtype | None, preview: Preview | None = None) -> nn.Module:
     """Loads a float model with transformers, and a quantized or diffusers model with trtquant's own loader.
 
     A quantized checkpoint never goes to transformers, which may drop its scales without an error.
@@ -38,28 +42,43 @@ def load_model(job: Job, dtype: torch.dtype | None) -> nn.Module:
     directory = job.path if job.path.is_dir() else huggingface.download(job.source, weights=False)
     directory = diffusers.model_directory(directory)
     load = functools.partial(checkpoints.load, ignore=job.ignore or (), _skim=job.needs_no_codes)
+
+    def show(checkpoint: Checkpoint | None, *, is_float: bool = False) -> None:
+        if preview is not None:
+            with about(job.source):
+                outline = empty_model(directory, checkpoint, _location(job), dtype, trust=job.trust)
+            preview(outline.to("meta"), is_float)
+
     if job.weights is not None:
-        checkpoint = open_checkpoint(expanded(job.weights))
+        show(checkpoint := open_checkpoint(expanded(job.weights)))
         with about(job.source):
             model = empty_model(directory, checkpoint, _location(job), dtype, trust=job.trust)
         return load(job.weights, into=model, prefix=job.prefix)
+    files = open_checkpoint(directory) if job.path.is_dir() and weight_files(directory) else None
     if diffusers.is_model_directory(directory):
+        show(files)
         return load(_location(job), dtype=dtype, _skim=job.needs_no_codes and job.quantize is None)
     if config_in(directory) or any((directory / name).is_file() for name in MAP_FILES):
         if job.quantize is not None:
             raise InputError(f"{job.source}: it is quantized already. Leave out --quantize.")
+        show(files)
         return load(_location(job), dtype=dtype, trust=job.trust)
-    files = open_checkpoint(directory) if job.path.is_dir() and weight_files(directory) else None
     if files is not None and Contents.of(files, None).readers:  # Only the files show that it is quantized.
+        show(files)
         return load(directory, dtype=dtype, trust=job.trust)
     with about(job.source):
-        return _float_model(job, directory, files, dtype)
+        files, config = _checked_config(job, directory, files)
+    # Scales with no quantization_config get an error of their own, and remote code may quantize by itself.
+    has_scales = files is not None and any(key.endswith(SCALE_KEYS) for key in files.tensors)
+    show(files, is_float=not (has_scales or (job.trust and hasattr(config, "auto_map"))))
+    with about(job.source):
+        return _float_model(job, directory, files, config, dtype)
 
 
-def _float_model(
-    job: Job, directory: Path, checkpoint: Checkpoint | None, dtype: torch.dtype | None
-) -> nn.Module:
-    """Loads with ``from_pretrained``, and refuses weights that are missing, extra or of the wrong shape.
+def _checked_config(
+    job: Job, directory: Path, checkpoint: Checkpoint | None
+) -> tuple[Checkpoint | None, Any]:
+    """The float model's checkpoint and configuration, once they are known to be of about the same size.
 
     ``checkpoint`` is None for a hub id, whose files transformers downloads, and for pickled weights.
     """
@@ -76,6 +95,13 @@ def _float_model(
     with huggingface.blaming_configuration(huggingface.CANNOT_MAKE, data, trust=job.trust):
         make = huggingface.maker(copy.deepcopy(config), trust=job.trust)
         config_claims.trial_model(make, data, checkpoint, weights_per_byte=1)
+    return checkpoint, config
+
+
+def _float_model(
+    job: Job, directory: Path, checkpoint: Checkpoint | None, config: Any, dtype: torch.dtype | None
+) -> nn.Module:
+    """Loads with ``from_pretrained``, and refuses weights that are missing, extra or of the wrong shape."""
     is_known = job.trust or job.path.is_dir()
     advice = "Check the files." if is_known else "If it has only pickled weights, they need --trust."
     with (
@@ -157,19 +183,21 @@ def _extra_tensors(
 
 
 def takes_text(model: Any) -> bool:
-    return getattr(model, "main_input_name", None) == "input_ids"
+    return getattr(model, "main_input_name", None) == "input_ids" and "input_ids" in parameters(model)
 
 
 def token_windows(job: Job, model: Any) -> list[Tensor]:
     """The calibration text as rows of tokens, each short enough for the model."""
-    tokenizer = tokenizers.load(_location(job), trust=job.trust, advice="Add the tokenizer's files to it.")
+    tokenizer = tokenizers.load(
+        location_of(model), trust=job.trust, advice="Add the tokenizer's files to it."
+    )
     with blaming_input("the tokenizer fails on the calibration text", "Check its files."):
         tokens = tokenizer(job.text_to_calibrate, add_special_tokens=False)["input_ids"]
     if not set(tokens) - set(tokenizer.all_special_ids):
         raise InputError(f"{job.source}: the calibration text gives no tokens. Add the tokenizer's files.")
     # A model's largest activations are often at its first token, so one extra row starts with BOS.
     start = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
-    length = min(_WINDOW, position_limit(model.config) or _WINDOW) - 2
+    length = min(_WINDOW, token_limit(model) or _WINDOW) - 2
     rows = [tokens[i : i + length] for i in range(0, len(tokens), length)]
     return [torch.tensor([row]) for row in (*rows, start + rows[0])]
 

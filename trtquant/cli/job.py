@@ -17,9 +17,11 @@ from trtquant.core.paths import expanded
 from trtquant.manifest import storage
 from trtquant.manifest.ownership import MANIFEST, PLAN, SAMPLE, TOKENIZER
 from trtquant.recipes import calibration_text
+from trtquant.recipes.calibration_folder import Folder
 
 COMPARING = ("build", "check", "onnx")
 """The commands that compare the result of ``--quantize`` with the float model."""
+_SAMPLES = "a safetensors or npz file, or a folder of pictures or sound files"
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Job:
     trust: bool = False
     verbose: bool = False
     engine: str | None = None
+    built: str | None = None
+    """The DIR of ``check DIR``. It becomes ``engine`` if this machine has its GPU."""
     samples: str | None = None
     limits: dict[str, float] = field(default_factory=dict)
     reference: Literal["auto", "eager", "dequantized", "reader"] = "auto"
@@ -118,8 +122,7 @@ class Job:
                 "an exported program cannot be timed as an eager model. Give --source the model."
             )
         if kind == "engine" and not self._takes_engine:
-            rest = ", and this directory with --engine" if self.command == "check" and not self.blocks else ""
-            rest = ", since only a GPU can run a plan" if self.simulate else rest
+            rest = ", since only a GPU can run a plan" if self.simulate else ""
             raise InputError(f"{self.path} is a built engine. Give the model that it came from{rest}.")
         if self.generation.get("lora") and kind != "engine" and options.lora_rank is None:
             raise InputError("--lora needs an engine that takes adapters. Add --lora-rank with their rank.")
@@ -215,7 +218,10 @@ class Job:
             raise InputError("--ignore is only for --weights, or a checkpoint as SOURCE. Leave it out.")
         self._check_calibration()
         for flag, name in (("--inputs", self.samples), ("--calibration", self.calibration_samples)):
-            _require(name, Path.is_file, f"is not a file. Give {flag} a safetensors or npz file.")
+            if name and expanded(name).is_dir():
+                Folder.of(expanded(name))
+            else:
+                _require(name, Path.is_file, f"is not a file or a folder. Give {flag} {_SAMPLES}.")
         for name in self.generation.get("lora", ()):
             _require(name, Path.exists, "does not exist. Give --lora a file or a directory.")
         if self.engine is not None:

@@ -13,7 +13,7 @@ from trtquant.accuracy.check import check
 from trtquant.accuracy.whole_subject import target_of
 from trtquant.backend.builder import check_can_build
 from trtquant.blocks import suggestion
-from trtquant.cli import block_tasks, check_inputs, example_call, quantizing, sources
+from trtquant.cli import block_tasks, check_inputs, example_call, preflight, quantizing, sources
 from trtquant.cli.generate import generate
 from trtquant.cli.job import Job
 from trtquant.compiler import checkpoint_report, pipeline, resources
@@ -36,6 +36,7 @@ _NO_TARGET = f"No target was given and this machine has no GPU, so {_ASSUMED} is
 
 def do(job: Job, send_text: Callable[[str], object]) -> dict[str, Any]:
     """Returns the job's result as JSON data. ``send_text`` receives generated text as it is produced."""
+    job, remarks = _with_built_engine(job)
     engine = None if job.engine is None else Engine.load(job.engine)
     assumed = [_NO_TARGET] if job.options.target is None and Target.present() is None else []
     job = dataclasses.replace(job, options=_with_target(job, engine))
@@ -43,7 +44,7 @@ def do(job: Job, send_text: Callable[[str], object]) -> dict[str, Any]:
         library_of(job.quantize)
     with block_tasks.in_the_commands_words() if job.blocks else nullcontext():
         if job.command == "check":
-            return _check(job, engine)
+            return _check(job, engine, remarks)
         if job.command == "bench":
             return block_tasks.bench(_loaded(job), job)
         if job.blocks or job.command == "inspect":
@@ -69,13 +70,28 @@ def do(job: Job, send_text: Callable[[str], object]) -> dict[str, Any]:
 def to_time(job: Job, engine: Engine) -> Any:
     """The PyTorch model that ``bench --source`` times."""
     # Here --input gives shapes for the engine, so it must not affect how the model is loaded.
-    origin, is_inferred = engine._signature.origin, bool(engine._signature.sizes)
+    origin = engine._signature.origin
     plain = dataclasses.replace(job, inputs=(), dtype=job.dtype or (origin.dtype if origin else None))
-    source = _loaded(plain)
+    progress.info("Loading the model")
+    source = sources.load(plain)
     quantizing.quantize(source, plain)
-    model: Any = source.model
-    family = families.of(model) if is_inferred else None
-    return model if family is None else family.part(model)
+    return source.model
+
+
+def _with_built_engine(job: Job) -> tuple[Job, list[str]]:
+    """For ``check DIR``: the job with the saved engine if that can run here, or else a note on why not."""
+    if job.built is None or job.engine is not None:
+        return job, []
+    manifest = storage.load(expanded(job.built))[0]  # This verifies the checksums.
+    if manifest.signature.caches:
+        cause = "it has a KV cache, and a check compares single passes without one"
+    elif not job.options.gpu.is_present:
+        cause = f"this machine has no {manifest.target} GPU"
+    else:
+        return dataclasses.replace(job, engine=job.built), []
+    note = f"The saved plan is not run, since {cause}. Its model is lowered again, with the same options."
+    progress.warning(note)
+    return job, [note]
 
 
 def _builds(job: Job) -> bool:
@@ -108,8 +124,9 @@ def _inspect(job: Job) -> Report:
     return pipeline.inspect(source.model, options, example)
 
 
-def _check(job: Job, engine: Engine | None) -> dict[str, Any]:
-    given, source = check_inputs.read(job), _loaded(job)
+def _check(job: Job, engine: Engine | None, remarks: list[str]) -> dict[str, Any]:
+    source = _loaded(job, engine)
+    given = check_inputs.read(job, source)
     specs = job.specs or check_inputs.implied_specs(job, source, engine, given)
     call = example_call.call_for(source, specs, check_inputs.filler(job, source) if given is None else None)
     options: dict[str, Any] = {"kwargs": call.kwargs, "dynamic_shapes": call.dynamic_shapes}
@@ -125,7 +142,11 @@ def _check(job: Job, engine: Engine | None) -> dict[str, Any]:
     result = check(model, call.args, samples=given, engine=engine, _text=text, **options)
     failures = (*quantized.failures, *result.failures)
     result = dataclasses.replace(
-        result, model=job.source, against_float=quantized.comparison, failures=failures
+        result,
+        model=job.source,
+        against_float=quantized.comparison,
+        failures=failures,
+        notes=(*remarks, *result.notes),
     )
     return result.to_dict()
 
@@ -151,6 +172,10 @@ def _example(source: sources.Source, call: example_call.ExampleCall, options: Op
     return pipeline.Example.of(source.model, call.args, call.kwargs, call.dynamic_shapes, options)
 
 
-def _loaded(job: Job) -> sources.Source:
+def _loaded(job: Job, engine: Engine | None = None) -> sources.Source:
+    def preview(outline: sources.Source) -> None:
+        preflight.refuse(job, engine, outline)
+        progress.info("Loading the weights")
+
     progress.info("Loading the model")
-    return sources.load(job)
+    return sources.load(job, preview)

@@ -21,7 +21,7 @@ _RUN_LIMIT = 1_000_000
 
 def job_of(args: argparse.Namespace) -> Job:
     file = args.calibration and expanded(args.calibration)
-    has_samples = file and file.suffix.lower() in (".safetensors", ".sft", ".npz")
+    has_samples = file and (file.suffix.lower() in (".safetensors", ".sft", ".npz") or file.is_dir())
     # With --quantize, the patterns choose the layers to quantize. Without it, they are build options.
     patterns = {name: getattr(args, name) if args.quantize else None for name in ("include", "exclude")}
     keywords = (name for name in Options.model_fields if name in args and not patterns.get(name))

@@ -3,14 +3,12 @@
 import glob
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from trtquant import families
-from trtquant.accuracy import sample_files
 from trtquant.cli import check_inputs, example_call, huggingface
 from trtquant.cli.job import COMPARING, Job
 from trtquant.cli.sources import Source
@@ -20,8 +18,11 @@ from trtquant.core.errors import InputError, about, blaming_input
 from trtquant.core.libraries import RECIPES
 from trtquant.core.logs import progress
 from trtquant.core.options import Options
+from trtquant.core.paths import expanded
+from trtquant.families.causal import Causal
 from trtquant.families.example_inputs import infer
 from trtquant.families.family import unwrapped
+from trtquant.families.media_inputs import parameters
 from trtquant.manifest.float_comparison import FloatComparison
 from trtquant.recipes import loss_check
 from trtquant.recipes.calibration_data import NO_DATA, Data, looks_made_up
@@ -30,7 +31,7 @@ from trtquant.recipes.quantize import Quantization
 from trtquant.recipes.sample_calls import Call, CallTemplate
 
 _SKIPPED = "the comparison with the float model was left out"
-_GIVE_DATA = "Give real inputs with --inputs, as safetensors or npz"
+_GIVE_DATA = "Give real inputs with --inputs, as safetensors, npz, or a folder of pictures or sound"
 
 
 @dataclass(frozen=True)
@@ -41,20 +42,17 @@ class Quantized:
     failures: Sequence[str] = ()
 
 
-def quantize(source: Source, job: Job) -> Quantized:
-    """Replaces ``source.model`` with the quantized model, if the job has ``--quantize``."""
-    if job.quantize is None:
-        return Quantized(job.options)
+def planned(source: Source, job: Job) -> tuple[Quantization, Data, Data]:
+    """The recipe, the data to calibrate on, and the data to compare on. It needs none of the weights."""
+    assert job.quantize is not None
     assert isinstance(source.model, nn.Module)
-    if not (source.brings_inputs or job.inputs) and (family := families.of(source.model)) is not None:
-        source.model = family.part(source.model)
     model, embeddings = source.model, bool(job.options.quantize_embeddings)
     quantization = Quantization(
         job.quantize, job.include or (), job.exclude or (), job.kind == "huggingface", embeddings
     )
     with about(job.source):
         quantization.check_model(model)
-    compares = job.command in COMPARING and job.float_comparison
+    compares = _compares(job)
     needs_data = RECIPES[job.quantize].calibrates or (compares and job.samples is None)
     found = _real_data(source, job) if needs_data else NO_DATA
     with about(job.source):
@@ -62,12 +60,21 @@ def quantize(source: Source, job: Job) -> Quantized:
     data = _from_file(job.samples, source, job) if compares and job.samples else found
     if job.max_loss is not None and not data.calls:
         raise InputError(f"--max-loss needs real data, and {data.name}. {_GIVE_DATA}.")
+    return quantization, calibration, data
+
+
+def quantize(source: Source, job: Job) -> Quantized:
+    """Replaces ``source.model`` with the quantized model, if the job has ``--quantize``."""
+    if job.quantize is None:
+        return Quantized(job.options)
+    assert isinstance(source.model, nn.Module)
+    model, (quantization, calibration, data) = source.model, planned(source, job)
     # requantize only changes quantized layers, so it needs no patterns. quantize_embeddings changes float
     # layers, so it must still be told which embeddings the patterns exclude.
-    dense = embeddings_and_heads(model) if embeddings else set()
+    dense = embeddings_and_heads(model) if quantization.includes_embeddings else set()
     kept = [name for name, m in model.named_modules() if m in dense and not quantization.selects(name)]
     options, before = job.options.but(exclude=tuple(map(glob.escape, kept))), None
-    if compares and data.calls:
+    if _compares(job) and data.calls:
         progress.info("Running the float model")
         with about(data.name):
             before = FloatOutputs(model, data.calls, options.gpu, logits=job.logits)
@@ -75,7 +82,7 @@ def quantize(source: Source, job: Job) -> Quantized:
     with about(job.source):
         source.model = model = quantization.apply(model, calibration)
     if before is None:
-        cause = f"there is no real data: {data.name}. {_GIVE_DATA}" if compares else _SKIPPED
+        cause = f"there is no real data: {data.name}. {_GIVE_DATA}" if _compares(job) else _SKIPPED
         return Quantized(options, FloatComparison(recipe=job.quantize, not_compared=cause))
 
     # Compare the prepared model, which like the engine has requantized weights and only the target's types.
@@ -86,6 +93,10 @@ def quantize(source: Source, job: Job) -> Quantized:
             raise InputError("the float model has no finite output for it. Check the inputs and --dtype.")
     verdict = loss_check.judged(job.quantize, data, calibration, len(before), losses, job.max_loss)
     return Quantized(options, *verdict)
+
+
+def _compares(job: Job) -> bool:
+    return job.command in COMPARING and job.float_comparison
 
 
 def _real_data(source: Source, job: Job) -> Data:
@@ -100,7 +111,8 @@ def _real_data(source: Source, job: Job) -> Data:
     if job.calibration is not None:
         if not takes_text:
             raise InputError(
-                f"{job.source} takes no text. Give --calibration a safetensors or npz file of inputs."
+                f"{job.source} takes no text. Give --calibration a folder of pictures or sound files, or a "
+                "safetensors or npz file of inputs."
             )
         return Data("the text of --calibration", _text_calls(model, job))
     if not takes_text:
@@ -112,10 +124,11 @@ def _real_data(source: Source, job: Job) -> Data:
 
 
 def _from_file(name: str, source: Source, job: Job) -> Data:
-    samples, model = sample_files.read(name), source.model
+    samples, model = check_inputs.samples_in(name, source, job), source.model
     assert isinstance(model, nn.Module)
+    family = families.of(model)
     with about(name):
-        if source.brings_inputs or job.inputs or families.of(model) is None:
+        if source.brings_inputs or job.inputs or family is None or family.part(model) is not model:
             specs = job.specs or check_inputs.implied_specs(job, source, None, samples)
             call = example_call.call_for(source, specs)
             batches = {name: spec.axes[0] for name, spec in call.specs.items()}
@@ -123,15 +136,16 @@ def _from_file(name: str, source: Source, job: Job) -> Data:
         else:
             inferred = infer(model, job.options.but(kv_cache=False))
             template = CallTemplate(unwrapped(inferred.module), (), inferred.values(), {}, inferred.family)
-        return Data(Path(name).name, template.calls_in(samples))
+        return Data(expanded(name).absolute().name, template.calls_in(samples))
 
 
 def _text_calls(model: Any, job: Job) -> list[Call]:
     calls: list[Call] = [
-        ((window,), {"decoder_input_ids": window} if model.config.is_encoder_decoder else {})
+        ((window,), {"decoder_input_ids": window} if "decoder_input_ids" in parameters(model) else {})
         for window in huggingface.token_windows(job, model)
     ]
-    if families.of(model) is None:  # An unknown model may also need another input, such as an image.
-        with blaming_input("the model does not run on text alone", "Give a file of inputs."), torch.no_grad():
+    # The model may also need another input, such as an image. Without its weights, it cannot be tried.
+    if not isinstance(families.of(model), Causal) and model.device.type != "meta":
+        with blaming_input("the model does not run on text alone", "Give real inputs."), torch.no_grad():
             model(*calls[0][0], **calls[0][1])
     return calls

@@ -3,7 +3,8 @@
 import functools
 import importlib.util
 import sys
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -15,12 +16,22 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from trtquant import checkpoints, families
+from trtquant.accuracy import sample_files
+from trtquant.backend.export import positional_names
 from trtquant.cli import huggingface
 from trtquant.cli.job import Job
 from trtquant.cli.source_kind import is_script
 from trtquant.compiler import copying
 from trtquant.core.errors import InputError, about, blaming_input, require
 from trtquant.core.paths import expanded
+from trtquant.families.encoder import ONLY_THE_ENCODER
+from trtquant.families.family import unwrapped
+from trtquant.families.media_inputs import parameters
+from trtquant.families.processors import WHOLE
+from trtquant.manifest import storage
+from trtquant.ops.modules import NOTES
+
+Samples = Sequence[Mapping[str, Tensor]]
 
 
 @dataclass
@@ -28,6 +39,10 @@ class Source:
     model: nn.Module | ExportedProgram
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
+    samples: dict[str, Samples] = field(default_factory=dict)
+    """The files and folders of samples that have been read, by name. Decoding a folder takes seconds."""
+    is_float: bool = False
+    """For a model without its weights: whether none of them can be quantized."""
 
     @property
     def brings_inputs(self) -> bool:
@@ -38,12 +53,50 @@ def dtype_of(job: Job) -> torch.dtype | None:
     return getattr(torch, job.dtype) if job.dtype else None
 
 
-def load(job: Job) -> Source:
+def load(job: Job, preview: Callable[[Source], None] | None = None) -> Source:
+    """``preview`` first gets the model on the meta device, if SOURCE has a configuration to make it from."""
+    samples: dict[str, Samples] = {}
+
+    def show(outline: nn.Module, is_float: bool) -> None:
+        assert preview is not None
+        preview(_to_build(Source(outline, samples=samples, is_float=is_float), job))
+
+    return _to_build(replace(_whole(job, show if preview else None), samples=samples), job)
+
+
+def _to_build(source: Source, job: Job) -> Source:
+    """Keeps only the part that the model's family builds, unless the job names an input of the rest."""
+    model = source.model
+    if source.brings_inputs or not isinstance(model, nn.Module) or (family := families.of(model)) is None:
+        return source
+    if (part := family.part(model)) is model:
+        return source
+    if _needs_whole(unwrapped(model), part, source, job):
+        return source
+    if job.inputs and WHOLE in vars(part):  # For inferred inputs, the family adds this note.
+        vars(part)[NOTES] = (*vars(part).get(NOTES, ()), ONLY_THE_ENCODER)
+    return replace(source, model=part)
+
+
+def _needs_whole(model: nn.Module, part: nn.Module, source: Source, job: Job) -> bool:
+    """Whether the saved engine is of the whole model, or ``--input`` or the samples go beyond the part."""
+    named = set[str]()
+    if saved := job.engine or job.built:
+        signature = storage.read_manifest(expanded(saved)).signature
+        return not signature.sizes and list(signature.parameters) != positional_names(part, 0)
+    if job.inputs:
+        names = positional_names(model, len(job.inputs))
+        named = {spec.name or name for spec, name in zip(job.specs, names, strict=False)}
+    elif job.command == "check" and job.samples and not expanded(job.samples).is_dir():
+        source.samples[job.samples] = source.samples.get(job.samples) or sample_files.read(job.samples)
+        named = set(source.samples[job.samples][0])
+    return bool(named & (parameters(model).keys() - parameters(part).keys()))
+
+
+def _whole(job: Job, preview: huggingface.Preview | None) -> Source:
     dtype, load_checkpoint = dtype_of(job), functools.partial(checkpoints.load, ignore=job.ignore or ())
     if job.kind == "huggingface":
-        model = huggingface.load_model(job, dtype)
-        family = None if job.inputs else families.of(model)
-        return Source(model if family is None else family.part(model))
+        return Source(huggingface.load_model(job, dtype, preview))
     if job.kind == "weights":
         skim = job.needs_no_codes and job.quantize is None
         return Source(load_checkpoint(job.path, prefix=job.prefix, dtype=dtype, _skim=skim))

@@ -189,7 +189,7 @@ def prepared_copy(model: nn.Module, options: Options, *, will_export: bool = Fal
     if "bitsandbytes" in sys.modules and (will_export or prepare.holds_bytes(model)):
         note = "No layer is quantized. If the model calls bitsandbytes' ops itself, lower will show them."
         return dataclasses.replace(prepared, notes=prepared.notes if will_export else (note,))
-    raise _nothing_quantized(model)
+    raise nothing_quantized(model)
 
 
 def exported(call: export.Call, prepared: prepare.Prepared) -> ExportedProgram:
@@ -198,7 +198,7 @@ def exported(call: export.Call, prepared: prepare.Prepared) -> ExportedProgram:
     module, shapes = prepared.module, call.shapes_for(prepared.module)
     program = checked(tracing.traced(module, lambda: call.export(module, shapes), shapes))
     if not (prepared.layers or decodes(module) or is_quantized(program.graph_module)):
-        raise _nothing_quantized(prepared.module)
+        raise nothing_quantized(prepared.module)
     return program
 
 
@@ -209,7 +209,7 @@ def checked(program: ExportedProgram) -> ExportedProgram:
     return export.without_weight_swaps(program)
 
 
-def _nothing_quantized(model: nn.Module) -> InputError:
+def nothing_quantized(model: nn.Module) -> InputError:
     return InputError(
         f"the model ({type(model).__name__}) has no quantized layer that trtquant reads. Quantize it first. "
         "On the command line, add --quantize with a recipe such as nvfp4, fp8 or nf4."

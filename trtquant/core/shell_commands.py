@@ -116,6 +116,11 @@ def _from_here(path: str) -> str:
     return path
 
 
+def from_here(arguments: Sequence[str]) -> list[str]:
+    """SOURCE and its options, with each path below the current directory relative to it."""
+    return with_paths(arguments, absolute_places(arguments), _from_here)
+
+
 def install(extras: Sequence[str], pip: str = "pip") -> str:
     """The pip command for extras. It names where this copy came from, since trtquant is not on PyPI."""
     return command([pip, "install", f"trtquant[{','.join(extras)}] @ {_location()}"])
@@ -123,7 +128,7 @@ def install(extras: Sequence[str], pip: str = "pip") -> str:
 
 def build(arguments: Sequence[str] | None, target: str | None, program: str = "trtquant") -> str:
     """The command that builds again. ``arguments`` are SOURCE and its options, if they are known."""
-    words = ["SOURCE"] if arguments is None else with_paths(arguments, absolute_places(arguments), _from_here)
+    words = ["SOURCE"] if arguments is None else from_here(arguments)
     words += ("--target", target) if target else ()
     return command([program, "build", *words, "-o", f"engine-{target}" if target else NEW_ENGINE])
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 
 from torch import nn
 
-from trtquant.families import bert, causal, resnet, vae, vit, whisper
+from trtquant.families import causal, encoder, vae
 from trtquant.families.denoisers import DENOISERS, LAYOUTS
 from trtquant.families.family import Family, unwrapped
 from trtquant.families.layout import Layout
@@ -16,11 +16,8 @@ from trtquant.families.layout import Layout
 FAMILIES: tuple[Family, ...] = (
     *DENOISERS,
     vae.Vae(),
-    whisper.Whisper(),
     causal.Causal(),
-    bert.Bert(),
-    vit.ViT(),
-    resnet.ResNet(),
+    encoder.Encoder(),
 )
 
 

@@ -41,6 +41,13 @@ def position_limit(config: Any) -> int | None:
     return limit
 
 
+def fix_rotary_embeddings(prepared: nn.Module) -> None:
+    """Makes dynamic rotary embeddings static. Below the position limit, they never change."""
+    for module in prepared.modules():
+        if vars(module).get("rope_type") in ("dynamic", "longrope"):
+            module._buffers["inv_freq"], vars(module)["rope_type"] = module.original_inv_freq, "default"  # type: ignore[assignment]
+
+
 class Causal(Family):
     name = "causal language models"
 
@@ -48,10 +55,7 @@ class Causal(Family):
         return model_type(model) is not None and is_causal([cls.__name__ for cls in type(model).__mro__])
 
     def adjust(self, prepared: nn.Module) -> None:
-        """Makes dynamic rotary embeddings static. Below the position limit, they never change."""
-        for module in prepared.modules():
-            if vars(module).get("rope_type") in ("dynamic", "longrope"):
-                module._buffers["inv_freq"], vars(module)["rope_type"] = module.original_inv_freq, "default"  # type: ignore[assignment]
+        fix_rotary_embeddings(prepared)
 
     def notes(self, model: Any, options: Options) -> list[str]:
         return [] if options.kv_cache else [f"To generate text, build it with {spelled('kv_cache')}."]

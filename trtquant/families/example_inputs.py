@@ -16,7 +16,9 @@ from trtquant import families
 from trtquant.core.errors import InputError
 from trtquant.core.options import SIZES, Options
 from trtquant.core.sizes import ELEMENT_LIMIT, SizeRange
+from trtquant.families.encoder import required_inputs
 from trtquant.families.family import Axis, Family, Input, SizeOptions, unwrapped
+from trtquant.families.media_inputs import parameters
 from trtquant.manifest.shape_guards import sizes_in
 from trtquant.manifest.signature import Binding, Rule, Signature, flatten_arguments
 
@@ -92,7 +94,7 @@ def infer(model: nn.Module, options: Options) -> Inferred:
     if (family := families.of(model)) is None:
         raise InputError(
             f"trtquant cannot infer the inputs of {type(model).__name__}. Pass example inputs, or on the "
-            "command line describe each with --input, such as --input pixel_values=1x3x224x224. Inputs are "
+            f"command line describe each with --input, such as {_input_flags(unwrapped(model))}. Inputs are "
             f"inferred only for these models: {', '.join(known.name for known in families.FAMILIES)}."
         )
     if not isinstance(family, families.causal.Causal):
@@ -124,6 +126,13 @@ def dimensions(ranges: Sequence[SizeRange]) -> dict[int, Any]:
     the maximum is raised to 3.
     """
     return {i: Dim.DYNAMIC(min=s.low, max=max(s.high, 3)) for i, s in enumerate(ranges) if s.is_dynamic}
+
+
+def _input_flags(model: nn.Module) -> str:
+    """``--input`` for the inputs that this model needs, or else for its first."""
+    taken, main = parameters(model), getattr(model, "main_input_name", None)
+    names = required_inputs(model) or [name for name in taken if name == main] or list(taken)[:1] or ["NAME"]
+    return " ".join(f"--input {name}=SHAPE" for name in names) + ", where a SHAPE is like 1..4x128"
 
 
 def _rule(axis: Axis) -> Rule:

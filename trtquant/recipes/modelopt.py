@@ -2,10 +2,11 @@
 
 import copy
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, cast
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+from torch.nn.utils import parametrize
 
 from trtquant.accuracy.modelopt_in_pytorch import QuantizersInPyTorch
 from trtquant.core.libraries import RECIPES, is_from
@@ -19,6 +20,7 @@ _Layers = dict[str, nn.Module]
 
 def converted(mtq: Any, model: nn.Module, setting: str, keep: Collection[nn.Module]) -> list[nn.Module]:
     """Inserts the recipe's quantizers, uncalibrated, and returns the layers that will be quantized."""
+    _fix_computed_weights(model)
     mtq.quantize(model, copy.deepcopy(getattr(mtq, setting)) | {"algorithm": None})
     is_diffusion, layers = is_from(model, "diffusers", "ModelMixin"), []
     for layer in model.modules():
@@ -62,6 +64,16 @@ def calibrate(mtq: Any, model: nn.Module, recipe: str, data: Data) -> list[str]:
                 quantizer.disable()
                 unquantized[name or "model"] = layer
     return list(_notes(recipe, data, dynamic, unquantized))
+
+
+def _fix_computed_weights(model: nn.Module) -> None:
+    """Stores each weight that is computed when read, as in wav2vec 2.0, since ModelOpt cannot wrap it."""
+    for layer in list(model.modules()):
+        if parametrize.is_parametrized(layer, "weight"):
+            weight = nn.Parameter(cast(Tensor, layer.weight).detach(), requires_grad=False)
+            parametrize.remove_parametrizations(layer, "weight")
+            del layer.weight
+            layer.weight = weight
 
 
 def _notes(recipe: str, data: Data, dynamic: _Layers, unquantized: _Layers) -> Iterator[str]:

@@ -77,7 +77,8 @@ class Quantization:
         if (plain := RECIPES[self.recipe].without_data) and not data.calls:
             raise InputError(
                 f"--quantize {self.recipe} needs real inputs, and {data.name}. Give --calibration "
-                f"a safetensors or npz file of them, or use --quantize {plain}, which needs none."
+                "a safetensors or npz file of them, or a folder of pictures or sound files. Or use "
+                f"--quantize {plain}, which needs none."
             )
 
     def _refuse_unused_patterns(self, model: nn.Module, layers: Collection[nn.Module]) -> None:

@@ -1,0 +1,158 @@
+"""Encoders on the command line: what is refused before the weights load, and ``trtquant check DIR``."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import transformers as hf
+from commands import SOURCES
+from PIL import Image
+from quantize_command import SIZES
+
+from trtquant import checkpoints
+from trtquant.cli import arguments, parse_job, recorded_source, sources
+from trtquant.cli.model_tasks import _with_built_engine
+from trtquant.core.target import Target
+
+pytestmark = pytest.mark.usefixtures("workplace")
+
+SAMPLE = Path(__file__).parents[1] / "samples"
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    t5 = hf.T5Config(vocab_size=50, d_model=64, d_kv=32, d_ff=64, num_layers=1, num_heads=2)
+    hf.T5ForConditionalGeneration(t5).save_pretrained(root / "t5")
+    hf.BertForMultipleChoice(hf.BertConfig(vocab_size=50, **SIZES)).save_pretrained(root / "choice")
+    hf.ViTModel(hf.ViTConfig(image_size=32, **SIZES)).save_pretrained(root / "vit")
+    hf.ViTImageProcessorPil(size=32).save_pretrained(root / "vit")
+    for name in ("photos", "broken"):
+        (root / name).mkdir()
+        Image.effect_mandelbrot((40, 30), (-2, -1, 1, 1), 50).save(root / name / "a.png")
+    (root / "broken/b.png").touch()
+    return root
+
+
+@pytest.fixture(autouse=True)
+def here(workplace, models):
+    shutil.copytree(models, ".", dirs_exist_ok=True)
+
+
+def parsed(line):
+    return arguments.parser().parse_args(line.split())
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("vit", "add --quantize"),
+        ("choice --quantize fp8", "such as --input input_ids=SHAPE,"),
+        ("vit --quantize fp8 --tokens 8", "--tokens (tokens=) sets no size of this model"),
+        ("vit --quantize fp8 --input input_ids=1x8", "--input input_ids is not an input"),
+        ("vit --quantize fp8 --input 1x3x48x48", "the model refuses these inputs"),
+        ("vit --quantize fp8 --exclude nothing", "matches none of the layers"),
+        ("vit --quantize int4-awq", "needs real inputs"),
+        ("vit --quantize fp8 --calibration sources.py", "takes no text"),
+        ("vit --quantize fp8 --calibration broken", "b.png: Pillow cannot decode it"),
+        ("vit --weights vit/model.safetensors --kv-cache", "for a causal language model"),
+        ("t5 --quantize fp8 --calibration photos", "takes no picture or sound"),
+        ("t5 --quantize fp8 --input decoder_input_ids=1x8", "the model refuses these inputs"),
+    ],
+)
+def test_a_refusal_comes_before_the_weights(run, monkeypatch, line, message):
+    for owner, name in ((hf.PreTrainedModel, "from_pretrained"), (checkpoints, "load")):
+        monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail("The weights were loaded."))
+    status, _, err = run(f"build {line} --target sm120 -o out")
+    assert (status, message in err) == (2, True), err
+    assert line.startswith("vit") or "pixel_values" not in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "built"),
+    [
+        ("", "T5Stack"),
+        ("--input 1x8 --input attention_mask=1x8", "T5Stack"),
+        ("--input 1x8 --input decoder_input_ids=1x4", "T5ForConditionalGeneration"),
+        ("--inputs both.npz", "T5ForConditionalGeneration"),
+    ],
+)
+def test_the_decoder_is_built_only_if_its_input_is_named(flags, built):
+    np.savez("both.npz", input_ids=[[2, 3]], decoder_input_ids=[[0]])
+    assert type(sources.load(parse_job.job_of(parsed(f"check t5 {flags}"))).model).__name__ == built
+
+
+@pytest.mark.slow
+def test_t5_with_described_inputs_and_no_data(run):
+    status, out, err = run("check t5 --quantize fp8 --input 1x2..16 --target sm120 --json")
+    assert status == 0, err
+    assert [row["name"] for row in json.loads(out)["outputs"]] == ["last_hidden_state"] * 2
+
+
+@pytest.mark.slow
+def test_an_engine_is_checked_as_it_was_built_after_both_have_moved(run, tmp_path, monkeypatch):
+    line = "vit --quantize fp8 --calibration photos --batch 2 --include *.attention.* --target sm89"
+    assert run(f"build {line} -o out --no-self-check --no-sample")[0] == 0
+    Path("moved").mkdir()
+    for name in ("vit", "photos", "out"):
+        Path(name).rename(Path("moved", name))
+    status, out, _ = run("check moved/out --json")
+    result = json.loads(out)
+    assert (status, result["target"], result["against_float"]["data"]) == (0, "sm89", "photos")
+    assert (result["outputs"][0]["shape"][0], len(result["layers"])) == (2, 4)
+    assert ("The saved plan is not run" in result["notes"][0]) == (not Target(89).is_present)
+
+
+def engine_of(*words):
+    shutil.copytree(min(SAMPLE.rglob("engine.json")).parent, "out")
+    path = Path("out/engine.json")
+    data = json.loads(path.read_text()) | {"arguments": list(words) or None, "relative_arguments": []}
+    path.write_text(json.dumps(data))
+
+
+@pytest.mark.parametrize(
+    ("words", "flags", "message"),
+    [
+        (
+            ["marks.py:dense", "--quantize=fp8"],
+            "--trust",
+            "run: trtquant check marks.py:dense --quantize=fp8",
+        ),
+        (["marks:dense"], "--trust", "names Python code"),
+        (["model.pt2"], "", "If you trust the file, add --trust"),
+        (["model.pt2"], "--trust", "torch.export cannot load it"),
+        (["model.pt2", "--trust"], "", "not ones that a build records"),
+        (["model.pt2", "--tru"], "", "not ones that a build records"),
+        (["vit", "--html=page"], "", "not ones that a build records"),
+        (["pickled", "--quantize=fp8"], "", "Pickled weights need --trust"),
+        (["vit", "--quantize=fp8", "--calibration=gone"], "", "calibration data gone is gone"),
+        (["./gone"], "", "the model ./gone is gone"),
+        ([], "", "records no model"),
+        (["vit"], "--quantize fp8", "--quantize cannot change out"),
+        (["vit"], "--target sm75", "Leave out the target"),
+    ],
+)
+def test_what_the_file_says_is_not_trusted(run, words, flags, message):
+    Path("marks.py").write_text(f"open('ran', 'w')\n{SOURCES}")
+    Path("model.pt2").write_text("not an archive")
+    shutil.copytree("vit", "pickled")
+    Path("pickled/model.safetensors").rename("pickled/pytorch_model.bin")
+    engine_of(*words)
+    status, _, err = run(f"check out {flags}")
+    assert (status, message in err, Path("ran").exists()) == (2, True, False), err
+
+
+def test_on_its_gpu_the_saved_plan_is_what_runs(monkeypatch, capsys):
+    engine_of("vit", "--quantize=nf4", "--calibration=photos", "--no-float-comparison", "--weight-streaming")
+    monkeypatch.setattr(Target, "is_present", True)
+    job, notes = _with_built_engine(parse_job.job_of(recorded_source.filled_in(parsed("check out"))))
+    assert "out was built from vit --quantize=nf4" in capsys.readouterr().err
+    assert (job.engine, job.source, job.quantize, job.float_comparison, notes) == (
+        "out",
+        "vit",
+        "nf4",
+        False,
+        [],
+    )

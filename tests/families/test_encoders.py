@@ -1,0 +1,135 @@
+"""The inputs of transformers' encoders follow from what each declares. Processors give the real inputs."""
+
+import denoisers
+import numpy as np
+import pytest
+import transformers as hf
+from models import eager, error
+from PIL import Image
+
+import trtquant
+from trtquant.core.options import Options
+from trtquant.families.example_inputs import infer
+
+SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+TEXT = SIZES | {"vocab_size": 50, "max_position_embeddings": 20, "pad_token_id": 1}
+SEEING = SIZES | {"image_size": 32, "patch_size": 8}
+STACKS = {
+    "d_model": 32,
+    "encoder_layers": 1,
+    "decoder_layers": 1,
+    "encoder_ffn_dim": 32,
+    "decoder_ffn_dim": 32,
+}
+STACKS |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "vocab_size": 50, "pad_token_id": 1}
+WAVES = SIZES | {"conv_dim": (8, 8), "conv_kernel": (80, 40), "conv_stride": (80, 40)}
+WAVES |= {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
+T5 = {"vocab_size": 50, "d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+MASKED = "input_ids 1..4x1..{0}, attention_mask 1..4x1..{0}".format
+
+
+def crop():
+    return hf.BitImageProcessorPil(size={"shortest_edge": 28}, crop_size={"height": 24, "width": 24})
+
+
+# The class, its configuration, its processor, and the engine's inputs.
+CASES = {
+    "bert": ("BertModel", TEXT, None, MASKED(20) + ", token_type_ids 1..4x1..20"),
+    "roberta": ("RobertaForMaskedLM", TEXT | {"type_vocab_size": 1}, None, MASKED(18)),
+    "mpnet": ("MPNetModel", TEXT, None, MASKED(18)),
+    "deberta": ("DebertaV2Model", TEXT, None, MASKED(20)),
+    "modernbert": ("ModernBertModel", TEXT, None, MASKED(20)),
+    "qwen3": ("Qwen3Model", TEXT | {"num_key_value_heads": 2}, None, MASKED(20)),
+    "t5": ("T5ForConditionalGeneration", T5, None, MASKED(512)),
+    "bart": ("BartModel", STACKS | {"max_position_embeddings": 20}, None, MASKED(20)),
+    "clip": (
+        "CLIPModel",
+        {"text_config": TEXT, "vision_config": SEEING},
+        None,
+        "input_ids 1..4x1..20, pixel_values 1..4x3x32x32, attention_mask 1..4x1..20",
+    ),
+    "vit": ("ViTModel", SEEING, crop, "pixel_values 1..8x3x32x32"),
+    "dinov2": ("Dinov2Model", SEEING, crop, "pixel_values 1..8x3x24x24"),
+    "dinov2 alone": ("Dinov2Model", SEEING, None, "pixel_values 1..8x3x32x32"),
+    "siglip": ("SiglipVisionModel", SEEING, None, "pixel_values 1..8x3x32x32"),
+    "convnext": (
+        "ConvNextForImageClassification",
+        {"num_stages": 2, "hidden_sizes": [16, 32], "depths": [1, 1], "num_channels": 1, "image_size": 16},
+        None,
+        "pixel_values 1..8x1x16x16",
+    ),
+    "videomae": ("VideoMAEModel", SEEING | {"num_frames": 4}, None, "pixel_values 1..4x4x3x32x32"),
+    "whisper": (
+        "WhisperForConditionalGeneration",
+        STACKS | {"max_source_positions": 10},
+        None,
+        "input_features 1..4x80x20",
+    ),
+    "ast": ("ASTModel", SIZES | {"max_length": 32, "num_mel_bins": 16}, None, "input_values 1..4x32x16"),
+    "hubert": ("HubertModel", WAVES, None, "input_values 1..4x16000..480000"),
+    "wav2vec2": (
+        "Wav2Vec2ForCTC",
+        WAVES | {"feat_extract_norm": "layer"},
+        lambda: hf.Wav2Vec2FeatureExtractor(sampling_rate=8000, return_attention_mask=True),
+        "input_values 1..4x8000..240000, attention_mask 1..4x8000..240000",
+    ),
+    "wav2vec2-bert": (
+        "Wav2Vec2BertModel",
+        SIZES,
+        lambda: hf.SeamlessM4TFeatureExtractor(),
+        "input_features 1..4x49..1499x160, attention_mask 1..4x49..1499",
+    ),
+}
+
+
+def made(name, directory):
+    cls, settings, processor, _ = CASES[name]
+    model = (cls := getattr(hf, cls))(cls.config_class(**settings)).eval()
+    if processor:
+        processor().save_pretrained(directory)
+        model.config.name_or_path = str(directory)
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_the_model_runs_on_its_inferred_inputs(name, tmp_path):
+    inferred = infer(made(name, tmp_path), Options())
+    shapes = (f"{key} {'x'.join(str(axis.sizes) for axis in x.axes)}" for key, x in inferred.inputs.items())
+    assert ", ".join(shapes) == CASES[name][3]
+    assert eager(inferred.module, **inferred.values())[0].isfinite().all()
+    notes = " ".join(inferred.notes)
+    assert ("decoder stays in PyTorch" in notes) == (name in ("t5", "bart", "whisper"))
+    assert ("are assumed" in notes) == (name in ("dinov2 alone", "convnext", "hubert"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dinov2", "wav2vec2"])
+def test_the_engine_takes_what_the_processor_gives(name, tmp_path):
+    model, noise = made(name, tmp_path), np.random.default_rng(0)
+    if name == "dinov2":
+        inputs = crop()(
+            Image.fromarray(noise.integers(256, size=(40, 60, 3), dtype=np.uint8)), return_tensors="pt"
+        )
+    else:
+        clips = [noise.normal(size=length) for length in (9000, 20000)]
+        inputs = CASES[name][2]()(clips, sampling_rate=8000, padding=True, return_tensors="pt")
+    unquantized = eager(model, **inputs)[0]
+    expected = eager(model := denoisers.quantized(model, "int8-weights"), **inputs)[0]
+    assert error(expected, unquantized) < 0.05
+    assert error(trtquant.lower(model, target="sm120").simulate(**inputs)[0], expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("cls", "settings", "advice"),
+    [
+        ("BertForMultipleChoice", TEXT, "such as --input input_ids=SHAPE,"),
+        ("Siglip2VisionModel", SIZES, "--input pixel_attention_mask=SHAPE --input spatial_shapes=SHAPE"),
+        ("Wav2Vec2BertModel", SIZES, "no preprocessor_config.json.* --input input_features=SHAPE"),
+    ],
+)
+def test_a_model_that_declares_too_little_is_asked_for_its_own_inputs(cls, settings, advice):
+    model = (cls := getattr(hf, cls))(cls.config_class(**settings))
+    with pytest.raises(trtquant.TrtQuantError, match=advice) as caught:
+        infer(model, Options())
+    assert ("pixel_values" in str(caught.value)) == ("pixel" in advice)

@@ -1,0 +1,131 @@
+"""Any transformers model that reads text, pictures, video or sound in one pass, by what it declares.
+
+Of a model that generates with a decoder, as T5 and Whisper do, that is the encoder.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from trtquant.core.options import Options
+from trtquant.core.sizes import SizeRange
+from trtquant.families import media_inputs, processors
+from trtquant.families.causal import fix_rotary_embeddings, position_limit
+from trtquant.families.family import (
+    Axis,
+    Family,
+    Input,
+    SizeOptions,
+    constant,
+    is_transformers_model,
+    uniform,
+    unwrapped,
+)
+from trtquant.families.media_inputs import parameters
+
+MODALITIES = {
+    "input_ids": "text",
+    "pixel_values": "image",
+    "pixel_values_videos": "video",
+    "input_features": "audio",
+    "input_values": "audio",
+}
+"""transformers' names for the input that carries each kind of data."""
+ONLY_THE_ENCODER = "The engine is the model's encoder. Its decoder stays in PyTorch."
+
+
+class Encoder(Family):
+    name = "transformers' encoders of text, pictures, video and sound"
+
+    def matches(self, model: Any) -> bool:
+        # Nothing declares the extra axis of a multiple-choice head.
+        if not is_transformers_model(model) or "MultipleChoice" in type(model).__name__:
+            return False
+        module = _encoder_of(model)
+        if not is_transformers_model(module) or module.can_generate():
+            return False
+        names = data_inputs(module)
+        return bool(names) and {*required_inputs(module)} <= {*names, "attention_mask"}
+
+    def part(self, model: nn.Module) -> nn.Module:
+        whole = unwrapped(model)
+        if (encoder := _encoder_of(whole)) is whole:
+            return model
+        vars(encoder)[processors.WHOLE] = whole.config.name_or_path
+        module: nn.Module = encoder
+        return module
+
+    def adjust(self, prepared: nn.Module) -> None:
+        fix_rotary_embeddings(prepared)
+        prepared.register_forward_pre_hook(_tie_mask_to_sound, with_kwargs=True)
+
+    def notes(self, model: Any, options: Options) -> list[str]:
+        model = unwrapped(model)
+        return [*[ONLY_THE_ENCODER] * (processors.WHOLE in vars(model)), *media_inputs.notes(model)]
+
+    def inputs(self, model: Any, asked: SizeOptions) -> dict[str, Input]:
+        names = data_inputs(model)
+        is_still = names == ["pixel_values"] and not media_inputs.frame_count(model)
+        batch, found = asked.batch(8 if is_still else 4), dict[str, Input]()
+        for name in names:
+            kinds = {"text": _text, "audio": media_inputs.sound}
+            found = kinds.get(MODALITIES[name], media_inputs.pictures)(model, name, batch, asked) | found
+        return {name: found[name] for name in parameters(model) if name in found}
+
+
+def data_inputs(model: Any) -> list[str]:
+    """The forward's parameters for the model's main input, and for the other kinds of data that it declares.
+
+    Pictures or sound that stand for tokens of a prompt are optional, and are left out.
+    """
+    main, declared, taken = model.main_input_name, model.input_modalities, parameters(model)
+    if not isinstance(main, str) or main not in MODALITIES:
+        return []
+
+    def is_needed(kind: str) -> bool:
+        return kind in declared and getattr(model.config, f"{kind}_token_id", None) is None
+
+    return [name for name, kind in MODALITIES.items() if name in taken and (name == main or is_needed(kind))]
+
+
+def required_inputs(model: nn.Module) -> list[str]:
+    return [name for name, parameter in parameters(model).items() if parameter.default is parameter.empty]
+
+
+def token_limit(model: Any) -> int | None:
+    """The longest text that the model takes. RoBERTa and its kin number positions from the padding index."""
+    if (limit := position_limit(model.config)) is None or limit < 1:
+        return None
+    tables = (module for name, module in model.named_modules() if name.endswith("position_embeddings"))
+    paddings = (getattr(table, "padding_idx", None) for table in tables)
+    return limit - max((index + 1 for index in paddings if isinstance(index, int)), default=0)
+
+
+def _encoder_of(model: Any) -> Any:
+    """The model itself, unless it generates with a decoder. A classifier makes its decoder's input itself."""
+    has_decoder = "decoder_input_ids" in parameters(model)
+    return (
+        model.get_encoder() if has_decoder and (model.can_generate() or model.base_model is model) else model
+    )
+
+
+def _tie_mask_to_sound(model: nn.Module, args: object, kwargs: dict[str, Any]) -> None:
+    """Tells export that the batches are equal. wav2vec 2.0 only indexes by its mask, which does not."""
+    sound, mask = kwargs.get("input_values", kwargs.get("input_features")), kwargs.get("attention_mask")
+    if sound is not None and mask is not None and "input_ids" not in kwargs:
+        torch._check(sound.shape[0] == mask.shape[0])
+
+
+def _text(model: Any, name: str, batch: Axis, asked: SizeOptions) -> dict[str, Input]:
+    config, taken = model.config.get_text_config(), parameters(model)
+    axes = batch, asked.axis("tokens", SizeRange(1, 128, 512), limit=token_limit(model))
+    has_types = (getattr(config, "type_vocab_size", None) or 0) > 1
+    # An input that a call leaves out gets the shape of the first.
+    is_first = next(key for key in taken if key in MODALITIES) == name
+    values = {"attention_mask": 1, **({"token_type_ids": 0} if has_types else {})}
+    return {
+        # A model of characters, such as CANINE, has no vocabulary.
+        name: Input(axes, torch.int64, uniform(getattr(config, "vocab_size", 128))),
+        **{key: Input(axes, torch.int64, constant(x), x if is_first else None) for key, x in values.items()},
+    }
