@@ -4,8 +4,10 @@ import json
 import shutil
 from pathlib import Path
 
+import denoisers
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers_zoo import MODELS
 
 import trtquant
@@ -222,3 +224,21 @@ def test_wrong_lines_are_refused_before_the_model_is_loaded(workplace, run, line
 def test_the_usual_sizes_come_first_and_a_size_of_one_meets_the_greatest_of_the_others():
     points = examples.points({"batch": SizeRange(1, 1, 4), "height": SizeRange(256, 1024, 2048)})
     assert [tuple(point.values()) for point in points] == [(1, 1024), (4, 2048), (1, 2048), (1, 256)]
+
+
+@pytest.mark.slow
+def test_a_single_file_takes_its_configuration(workplace, run):
+    model = denoisers.flux(num_layers=1, num_single_layers=0)
+    model.save_config("config")
+    save_file(model.state_dict(), "flux.safetensors")
+    line = "build flux.safetensors --blocks --height 32 --width 32 --tokens 4 --target sm120 --no-self-check"
+    for flags, message in (
+        ("", "give its config.json as --model-config"),
+        ("--model-config gone", "gone does not exist"),
+        ("--model-config config --frames 9", "sets no size of this model"),
+    ):
+        assert message in run(f"{line} {flags}")[2]
+    assert "only for a single file" in run("build sources.py:dense --blocks --model-config config")[2]
+    status, out, err = run(f"{line} --model-config config --json")
+    assert status == 0, err
+    assert [plan["blocks"] for plan in json.loads(out)["plans"]] == [["transformer_blocks.0"]]

@@ -88,7 +88,7 @@ def load(
         if into is not None:
             return _load_into(into, checkpoint, prefix, config, split or {}, dtype, ignore)
         if model_config is not None or not (checkpoint.path / "config.json").is_file():
-            model = _model_for_file(checkpoint, prefix, config, model_config, dtype)
+            model = model_for_file(checkpoint, prefix, config, model_config, dtype)
             return _load_into(model, checkpoint, prefix, config, split or {}, None, ignore)
         contents = Contents.of(checkpoint, config, key_names.dotted(prefix or ""))
         with about(source):
@@ -110,7 +110,7 @@ def empty_model(
     return huggingface.empty_model(directory, checkpoint, location, dtype, trust=trust)
 
 
-def _model_for_file(
+def model_for_file(
     checkpoint: Checkpoint,
     prefix: str | None,
     config: ConfigArgument,

@@ -116,6 +116,11 @@ def _loading_options(command: argparse.ArgumentParser) -> None:
     patterns("--include", help="quantize or requantize only matching layers, such as '*.mlp.*' (repeatable)")
     patterns("--exclude", help="do not quantize or requantize matching layers (repeatable)")
     add("--weights", metavar="FILE", help="a safetensors checkpoint to load into the model of SOURCE")
+    add(
+        "--model-config",
+        metavar="PATH",
+        help="diffusers' config.json, or a directory with one, for a single file whose tensors lack a size",
+    )
     add("--prefix", help="the prefix of the model's keys in the checkpoint (default: detected)")
     patterns("--ignore", help="skip matching tensors of the checkpoint that the model has no place for")
     add(

@@ -149,7 +149,7 @@ def _refuse_overwrites(args: argparse.Namespace, *outputs: tuple[str | None, str
     Each item of ``outputs`` is a file to write and one more file that it must differ from. That is how the
     baseline is protected from ``--html``, while ``--save-baseline`` may replace it.
     """
-    read = [vars(args).get(name) for name in ("samples", "weights", "calibration", "source")]
+    read = [vars(args).get(name) for name in ("samples", "weights", "model_config", "calibration", "source")]
     read += [args.source.rpartition(":")[0]]
     if (source := expanded(args.source)).is_dir():
         read += [source / "config.json", *weight_files(source)]

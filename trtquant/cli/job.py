@@ -41,6 +41,7 @@ class Job:
     max_loss: float | None = None
     float_comparison: bool = True
     weights: str | None = None
+    model_config: str | None = None
     prefix: str | None = None
     ignore: list[str] | None = None
     calibration: str | None = None
@@ -212,6 +213,11 @@ class Job:
         if kind == "program" and not self.trust:
             raise InputError(f"loading {self.path} can run code. If you trust the file, add --trust.")
         _require(self.weights, Path.exists, "does not exist. Give --weights a safetensors file.")
+        if self.model_config is not None and kind != "weights":
+            raise InputError("--model-config is only for a single file as SOURCE. Leave it out.")
+        _require(
+            self.model_config, Path.exists, "does not exist. Give --model-config diffusers' config.json."
+        )
         if self.prefix is not None and self.weights is None and kind != "weights":
             raise InputError("--prefix is only for --weights, or a single-file SOURCE. Leave it out.")
         if self.ignore and self.weights is None and kind not in ("weights", "huggingface"):

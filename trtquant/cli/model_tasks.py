@@ -111,7 +111,7 @@ def _with_target(job: Job, engine: Engine | None) -> Options:
 
 def _inspect(job: Job) -> Report:
     others = job.options.given(*Options.model_fields.keys() - {"target", "prefer"})
-    needs_model = bool(job.quantize or job.prefix or job.inputs or others)
+    needs_model = bool(job.quantize or job.prefix or job.model_config or job.inputs or others)
     if job.kind == "weights" and job.options.prefer == "speed":  # The lowerings then depend on the inputs.
         needs_model |= families.of_original_keys(open_checkpoint(job.path).tensors) is not None
     if job.kind == "weights" and not needs_model:

@@ -100,8 +100,9 @@ def _bench(args: argparse.Namespace, options: Options) -> dict[str, Any]:
         if args.source is not None:
             raise InputError("--source is for a saved engine. With --blocks, name the model only once.")
         return {"bench": bench, "source": args.engine, "engine": None}
-    for name in ("quantize", "weights", "dtype", "calibration", "include", "exclude"):
+    for name in ("quantize", "weights", "model_config", "dtype", "calibration", "include", "exclude"):
         if args.source is None and getattr(args, name) is not None:
-            raise InputError(f"--{name} is for the model to compare with. Add --source, or leave it out.")
+            flag = name.replace("_", "-")
+            raise InputError(f"--{flag} is for the model to compare with. Add --source, or leave it out.")
     options.refuse(list(Options.model_fields), "cannot change a saved engine. It is for bench --blocks.")
     return {"bench": bench, "source": args.engine if args.source is None else args.source}

@@ -24,6 +24,7 @@ from trtquant.cli.source_kind import is_script
 from trtquant.compiler import copying
 from trtquant.core.errors import InputError, about, blaming_input, require
 from trtquant.core.paths import expanded
+from trtquant.core.tensor_files import open_checkpoint
 from trtquant.families.encoder import ONLY_THE_ENCODER
 from trtquant.families.family import unwrapped
 from trtquant.families.media_inputs import parameters
@@ -98,8 +99,13 @@ def _whole(job: Job, preview: huggingface.Preview | None) -> Source:
     if job.kind == "huggingface":
         return Source(huggingface.load_model(job, dtype, preview))
     if job.kind == "weights":
+        checkpoint, config = open_checkpoint(job.path), job.model_config
+        if preview is not None and (config or not (checkpoint.path / "config.json").is_file()):
+            preview(checkpoints.model_for_file(checkpoint, job.prefix, None, config, dtype).to("meta"), False)
         skim = job.needs_no_codes and job.quantize is None
-        return Source(load_checkpoint(job.path, prefix=job.prefix, dtype=dtype, _skim=skim))
+        return Source(
+            load_checkpoint(job.path, prefix=job.prefix, model_config=config, dtype=dtype, _skim=skim)
+        )
     with about(job.source):
         if job.kind == "program":
             return Source(_program(job.path))
