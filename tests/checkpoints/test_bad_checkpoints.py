@@ -63,7 +63,7 @@ def test_the_wrong_layers(tmp_path):
     )
     with pytest.raises(trtquant.TrtQuantError, match="is quantized already"):
         trtquant.load(path, into=trtquant.load(path, into=mlp(WIDTH)))
-    with pytest.raises(trtquant.TrtQuantError, match=r"no config.json, .* Pass into="):
+    with pytest.raises(trtquant.TrtQuantError, match=r"no config.json, .* pass into="):
         trtquant.load(path)
 
 

@@ -24,6 +24,7 @@ from trtquant.checkpoints.layer_matching import LayerMatcher
 from trtquant.checkpoints.layer_tensors import keys_in
 from trtquant.checkpoints.original_keys import OriginalFile
 from trtquant.checkpoints.quantization_config import ConfigArgument
+from trtquant.checkpoints.text_encoders import EncoderFile
 from trtquant.core.collector import only_new_garbage
 from trtquant.core.errors import InputError, about, blaming_paths
 from trtquant.core.locking import one_at_a_time
@@ -32,6 +33,7 @@ from trtquant.core.paths import expanded, is_hub_id
 from trtquant.core.tensor_files import SKIMMED, Checkpoint, open_checkpoint, skimmed
 from trtquant.core.wording import printable, some, spelled
 from trtquant.families.denoisers import DENOISERS
+from trtquant.families.text_encoders import TEXT_ENCODERS
 from trtquant.ops import modules
 
 
@@ -60,11 +62,11 @@ def load(
         source: A ``.safetensors`` file, an index of shards, a directory or a Hugging Face id.
         into: An unquantized module to load into, which may be on the meta device. It is changed in place
             and returned. Without it, the model is created from the checkpoint's ``config.json``, or from
-            the tensors' shapes for a single file of a known diffusion model, in its original key names.
+            the tensors' shapes for a single file of a known diffusion model or text encoder.
         prefix: What the module's keys start with in the file. By default it is detected.
         config: A ``quantization_config`` or a quanto map, as a dict or the path of a JSON file, for a
             checkpoint that was saved without one.
-        model_config: diffusers' ``config.json`` for a single file, a directory with one, or a dict. Its
+        model_config: The model's ``config.json`` for a single file, a directory with one, or a dict. Its
             values replace those that the tensors' shapes suggest.
         split: The layers that the file stores as one and the module as several, with the parts in row
             order, such as ``{"linear1": ["q", "k", "v", "mlp"]}``.
@@ -122,13 +124,15 @@ def model_for_file(
     name = given.get("_class_name")
     if (original := OriginalFile.of(checkpoint, prefix, name)) is not None:
         return diffusers.in_pipeline(original.empty_model(config, given, dtype), directory)
+    if (encoder := EncoderFile.of(checkpoint, prefix)) is not None:
+        return encoder.empty_model(config, given, dtype)
     if name is not None:
         return diffusers.in_pipeline(diffusers.of_config(str(name), given, checkpoint, dtype), directory)
     raise InputError(
         f"{checkpoint.path} has weights but no model: there is no config.json, and its keys are not the "
-        f"original keys of {', '.join(row.name for row in DENOISERS)}. If they are diffusers' keys, "
-        f"give its config.json as {spelled('model_config')}. Otherwise pass into=module, or on the command "
-        "line give the model as SOURCE and this file with --weights."
+        f"original keys of {', '.join(row.name for row in (*DENOISERS, *TEXT_ENCODERS))}. If they are "
+        f"diffusers' keys, give its config.json as {spelled('model_config')}. Otherwise pass into=module, "
+        "or on the command line give the model as SOURCE and this file with --weights."
     )
 
 
@@ -142,6 +146,10 @@ def _load_into(
     ignore: Sequence[str],
 ) -> nn.Module:
     """Works out how the file's keys map to those of an existing module, and loads the weights."""
+    if not split and (encoder := EncoderFile.of(checkpoint, prefix, model)) is not None:
+        with encoder.fitting(model) as notes:
+            contents, names = encoder.contents(config), encoder.names(model)
+            return _install(model, Destination(model, dtype), contents, names, ignore, notes)
     destination = Destination(model, dtype)
     if not split and (original := OriginalFile.of(checkpoint, prefix, model)) is not None:
         chosen, names = original.prefix, original.names(model)
@@ -154,7 +162,12 @@ def _load_into(
 
 
 def _install(
-    model: nn.Module, destination: Destination, contents: Contents, names: KeyMapping, ignore: Sequence[str]
+    model: nn.Module,
+    destination: Destination,
+    contents: Contents,
+    names: KeyMapping,
+    ignore: Sequence[str],
+    notes: Sequence[str] = (),
 ) -> nn.Module:
     """Checks the whole checkpoint against the model, and changes the model only if nothing has raised."""
     empty = [key for key, buffer in model.named_buffers() if buffer.is_meta and key not in destination.state]
@@ -175,9 +188,9 @@ def _install(
     for key, buffer in computed.items():
         destination.owner(key)._buffers[key.rpartition(".")[2]] = buffer
     meta_tensors.mark(model)
-    left_out = [*matcher.left_out, *cache.apply(model, names.rename)]
+    left_out = [*notes, *matcher.left_out, *cache.apply(model, names.rename)]
     if dropped := sorted(key for key in names.dropped if key in contents.checkpoint.tensors):
-        left_out.append(extra_tensors.note(dropped, "a part that diffusers' class does not have"))
+        left_out.append(extra_tensors.note(dropped, "a part that the model's class does not have"))
     if contents.outside:
         reason = f"outside the prefix {contents.prefix[:-1]}" if contents.prefix else "another model's"
         left_out.append(extra_tensors.note(contents.outside, reason))

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -103,23 +103,36 @@ def empty_model(
 ) -> nn.Module:
     """Creates a model whose parameters are on the meta device, and whose buffers have real values."""
     config = configuration(directory, location, checkpoint, trust=trust)
+    data = json_metadata.read(directory / "config.json")
+    model: Any = of_config(config, data, checkpoint, dtype, trust=trust)
+    if model.can_generate() and (path := directory / "generation_config.json").is_file():
+        with blaming_configuration(CANNOT_MAKE, data, trust=trust):
+            settings = json_metadata.read(path)
+            model.generation_config = sys.modules["transformers"].GenerationConfig.from_dict(settings)
+    return cast(nn.Module, model)
+
+
+def of_config(
+    config: Any,
+    data: dict[str, Any],
+    checkpoint: Checkpoint | None,
+    dtype: torch.dtype | None,
+    *,
+    trust: bool,
+) -> nn.Module:
+    """``data`` is the JSON that the configuration was made from."""
     accelerate = require("accelerate", "A Hugging Face model", "huggingface")
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
     dtype = next((kind for kind in (dtype, config.dtype) if kind in FLOAT_TYPES), None) or stored_type(
         checkpoint
     )
-    data = json_metadata.read(directory / "config.json")
     with blaming_configuration(CANNOT_MAKE, data, trust=trust):
         make = functools.partial(maker(config, trust=trust), dtype=dtype)
         config_claims.trial_model(make, data, checkpoint)
         with accelerate.init_empty_weights(include_buffers=False):
             model = make()
         model.tie_weights()
-        if model.can_generate() and (path := directory / "generation_config.json").is_file():
-            model.generation_config = sys.modules["transformers"].GenerationConfig.from_dict(
-                json_metadata.read(path)
-            )
     float32_modules = {
         *(model._keep_in_fp32_modules_strict or ()),
         *(model._keep_in_fp32_modules or () if dtype == torch.float16 else ()),

@@ -6,7 +6,7 @@ ComfyUI and Forge use such files. They have no ``config.json``, so the configura
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,7 +67,7 @@ class OriginalFile:
         layout, contents = self.layout, Contents.of(skimmed(self.checkpoint), config, self.prefix)
         own = {k: t for k, t in self.checkpoint.tensors.items() if k.startswith(self.prefix)}
         spellings = {layout.mended(key): key for key in self.keys}
-        shape = functools.cache(lambda key: self._shape(contents, spellings.get(key, key)))
+        shape = functools.cache(lambda key: shape_in(contents, self.keys, spellings.get(key, key)))
         file = Shapes(spellings, shape, self.checkpoint.header)
         with about(self.checkpoint.path):
             found = self._config(file, given)
@@ -108,17 +108,21 @@ class OriginalFile:
             return found[0]
         return torch.float32 if torch.float32 in types else self.layout.dtype
 
-    def _shape(self, contents: Contents, key: str) -> tuple[int, ...]:
-        """The shape of a tensor, or for a packed weight the shape that it has when dequantized."""
-        if key not in self.keys:
-            raise InputError(f"the key {self.prefix}{key} is missing. Use a complete checkpoint.")
-        name, suffix = split_key(self.prefix + key)
-        if suffix == "weight" and name in contents.readers:
-            saved = contents.saved_layers[name]
-            if saved.has("weight._data._data") and not saved.has("bias"):
-                raise _NoShapeError(f"{name}: quanto saves no shape for a weight of 2 or 4 bits. {_ASK}")
-            with naming_file_and_layer(saved):
-                layer = contents.read(dataclasses.replace(saved, tensors=dict(saved.tensors))).layer
-            if layer is not None:
-                return layer.weight.shape
-        return tuple(self.checkpoint.tensors[self.prefix + key].shape)
+
+def shape_in(contents: Contents, keys: Collection[str], key: str) -> tuple[int, ...]:
+    """The shape of a tensor, or for a packed weight the shape that it has when dequantized.
+
+    ``keys`` are those that the file has. They and ``key`` are without the prefix.
+    """
+    if key not in keys:
+        raise InputError(f"the key {contents.prefix}{key} is missing. Use a complete checkpoint.")
+    name, suffix = split_key(contents.prefix + key)
+    if suffix == "weight" and name in contents.readers:
+        saved = contents.saved_layers[name]
+        if saved.has("weight._data._data") and not saved.has("bias"):
+            raise _NoShapeError(f"{name}: quanto saves no shape for a weight of 2 or 4 bits. {_ASK}")
+        with naming_file_and_layer(saved):
+            layer = contents.read(dataclasses.replace(saved, tensors=dict(saved.tensors))).layer
+        if layer is not None:
+            return layer.weight.shape
+    return tuple(contents.checkpoint.tensors[contents.prefix + key].shape)
