@@ -4,9 +4,9 @@ validates.
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
 from torch.export import ExportedProgram
@@ -16,7 +16,7 @@ from trtquant.backend import builder
 from trtquant.backend.driverless import answering_device_queries
 from trtquant.backend.torch_trt import SETTINGS, torch_tensorrt
 from trtquant.blocks import model as block_model
-from trtquant.blocks import suggestion
+from trtquant.blocks import pipelines, suggestion
 from trtquant.blocks.lora import Given
 from trtquant.blocks.model import BlockModel
 from trtquant.blocks.report import report as block_report
@@ -33,18 +33,22 @@ from trtquant.manifest.report import Report
 from trtquant.runtime.engine import Engine
 from trtquant.runtime.lora.packing import Adapters, Alphas, Strengths
 
+ModuleOrPipeline = TypeVar("ModuleOrPipeline")
+
 
 def settings() -> dict[str, Any]:
     """The Torch-TensorRT settings that a quantized model gets by default in ``torch_tensorrt.compile``."""
     return dict(SETTINGS)
 
 
-def inspect(model: Model, *, target: str | None = None, **options: Any) -> Report:
+def inspect(model: Any, *, target: str | None = None, **options: Any) -> Report:
     """Reports how each layer would be lowered for the target, and why, without building anything.
 
-    For a model from ``compile_blocks``, it reports the plans that are in use, and takes no options.
+    For a model or a pipeline from ``compile_blocks``, it reports the plans in use, and takes no options.
     """
     chosen = Options.of("inspect", target=target, **options)
+    if pipelines.is_pipeline(model):
+        return pipelines.report(model, chosen)
     if (state := BlockModel.of(model)) is None:
         return pipeline.inspect(model, chosen)
     state.refuse_other_options(chosen)
@@ -99,7 +103,7 @@ def build(
 
 
 def compile_blocks(
-    model: nn.Module,
+    model: ModuleOrPipeline,
     inputs: Inputs = (),
     *,
     kwargs: Mapping[str, Any] | None = None,
@@ -112,12 +116,15 @@ def compile_blocks(
     self_check: bool = True,
     verify: bool = True,
     **options: Any,
-) -> nn.Module:
+) -> ModuleOrPipeline:
     """Returns a copy of the model whose repeated blocks run as TensorRT engines. See docs/blocks.md.
 
     The engines take their weights as inputs, so equal blocks share one plan, and so do all fine-tunes of the
     model. The copy shares the weights' storage, and ``model`` is left as it was. With example ``inputs`` or
     ``kwargs`` the plans are built now, which needs no GPU. Otherwise they are built at the first call.
+
+    Given a diffusers pipeline, it returns a new one in which each denoiser and each text encoder is such a
+    copy. See docs/pipelines.md.
 
     Args:
         blocks: The blocks' classes, or patterns of their names. By default they are found in the model.
@@ -131,19 +138,22 @@ def compile_blocks(
     """
     chosen = Options.of("compile_blocks", target=target, **options)
     settings = block_model.Settings(blocks, cache, offload, simulate, fallback, self_check, verify)
-    return block_model.compile_blocks(model, inputs, kwargs, chosen, settings)
+    make: Callable[..., Any] = (
+        pipelines.compile_blocks if pipelines.is_pipeline(model) else block_model.compile_blocks
+    )
+    return cast(ModuleOrPipeline, make(model, inputs, kwargs, chosen, settings))
 
 
-def set_lora(
-    model: nn.Module | Engine | Lowered, adapter: Adapters, strength: Strengths = 1.0, *, alpha: Alphas = None
-) -> None:
-    """Replaces the LoRA adapters of a model from ``compile_blocks``, an ``Engine`` or a ``Lowered``.
+def set_lora(model: Any, adapter: Adapters, strength: Strengths = 1.0, *, alpha: Alphas = None) -> None:
+    """Replaces the LoRA adapters of what ``compile_blocks`` returned, of an ``Engine`` or of a ``Lowered``.
 
     The arguments are those of ``Engine.set_lora``. If this raises, the earlier adapters stay in effect.
     Blocks take any rank up to 1024, and also changes to biases and norms. See docs/lora.md.
     """
     if isinstance(model, Engine | Lowered):
         model.set_lora(adapter, strength, alpha=alpha)
+    elif pipelines.is_pipeline(model):
+        pipelines.set_lora(model, Given(adapter, strength, alpha))
     elif (state := BlockModel.of(model)) is None:
         raise InputError(
             f"this {type(model).__name__} is not a model that compile_blocks returned, an Engine or a "

@@ -1,7 +1,7 @@
 """``compile_blocks`` itself, and what the model that it returns holds besides its modules."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from trtquant.blocks import examples, finding, rehearsal
 from trtquant.blocks.cache import PlanCache
 from trtquant.blocks.generic import make_generic
 from trtquant.blocks.lora import Given, Lora
+from trtquant.blocks.neighbours import Neighbours
 from trtquant.blocks.placement import Placement
 from trtquant.blocks.plans import Plans
 from trtquant.blocks.routing import Router
@@ -86,18 +87,24 @@ def compile_blocks(
     options: Options,
     settings: Settings,
     calls: Iterable[Example] | None = None,
+    *,
+    names: Collection[str] | None = None,
+    neighbours: Neighbours | None = None,
 ) -> nn.Module:
-    """``calls`` are those to build plans for, if they are not to come from the inputs and the sizes."""
+    """``calls`` are those to build plans for, if they are not to come from the inputs and the sizes.
+
+    A pipeline gives the ``names`` of the model's blocks, and the ``neighbours`` that share its budget.
+    """
     if not isinstance(model, nn.Module):
         raise InputError(
-            f"the model is a {type(model).__name__}. Pass a torch.nn.Module, such as pipe.transformer."
+            f"the model is a {type(model).__name__}. Pass a torch.nn.Module or a diffusers pipeline."
         )
     builder.check_can_define()
     if not settings.simulate:
         builder.check_can_build(options.gpu)
     source, offload_alike = offloaders.taken_off(copying.uncompiled(model))
     plans = Plans(options.gpu, PlanCache(settings.cache), settings.simulate, settings.self_check)
-    names = finding.find(source, settings.blocks)
+    names = names or finding.find(source, settings.blocks)
     has_example = not (isinstance(inputs, tuple | list) and not inputs) or kwargs or options.given(*SIZES)
     if calls is None and has_example:
         calls = examples.covering(Example.of(source, inputs, kwargs, None, options), options)
@@ -117,7 +124,7 @@ def compile_blocks(
         if options.lora_rank is not None:
             rehearsal.rehearse(lora.with_zeros(fast), names, router, example)
     lora.guard(fast)
-    placement = Placement(blocks, settings.offload)
+    placement = Placement(blocks, settings.offload, neighbours)
     router.attach(blocks, placement)
     router.watch(fast, placement)
     vars(fast)[copying.BLOCKS] = BlockModel(
