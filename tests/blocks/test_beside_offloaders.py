@@ -65,6 +65,7 @@ def test_hooks_that_come_before(hooks, tmp_path):
     assert_on_engines(fast, x, expected)
     assert offloaders_in(model) == before
     torch.testing.assert_close(model(x), expected)
+    torch.testing.assert_close(trtquant.prepare(model, target="sm120")(x), expected)
     if hooks != "dispatch_model":  # With the CPU as its device, it leaves what is in memory alone.
         assert offloaders_in(fast) == before
         assert hasattr(fast, "_hf_hook") == hasattr(model, "_hf_hook")
@@ -88,7 +89,7 @@ def test_layerwise_casting_with_groups(is_first):
     model, x = hosted(None), tokens()
     expected = cast(copy.deepcopy(model))(x)
     assert not torch.allclose(expected, model(x), atol=1e-3)
-    fast = simulated(cast(model)) if is_first else cast(simulated(model))
+    fast = simulated(cast(model), (x,)) if is_first else cast(simulated(model))
     assert_on_engines(fast, x, expected)
     assert fast.layers[0].up.weight.dtype == torch.float8_e4m3fn
 
@@ -104,6 +105,14 @@ def test_accelerate_without_buffers_is_right_and_warns_and_its_hooks_can_go():
     accelerate.hooks.remove_hook_from_module(fast, recurse=True)
     assert_on_engines(fast, x, model(x))
     assert "left to" not in str(trtquant.inspect(fast))
+
+
+def test_nf4_that_accelerate_has_taken_apart_is_refused():
+    model = accelerate.cpu_offload(hosted("bitsandbytes NF4"), CPU)
+    with pytest.raises(
+        InputError, match=r"layers\.0\.up: accelerate cannot give back.*result of compile_blocks"
+    ):
+        simulated(model)
 
 
 def test_hooks_that_only_place_a_model():

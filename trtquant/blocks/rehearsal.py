@@ -19,7 +19,7 @@ from torch.utils import _pytree as pytree
 from trtquant import families
 from trtquant.blocks.placement import Placement
 from trtquant.blocks.routing import Router
-from trtquant.compiler import copying, redirecting
+from trtquant.compiler import copying, offloaders, redirecting
 from trtquant.compiler.pipeline import Example
 from trtquant.core.devices import beside, untouched_zeros
 from trtquant.core.errors import InputError, blaming_input
@@ -34,7 +34,8 @@ def rehearse(model: nn.Module, names: Collection[str], router: Router, example: 
     blocks = {name: stage.get_submodule(name) for name in names}
     inside = {module for block in blocks.values() for module in block.modules()}
     for module in stage.modules():
-        if isinstance(module, _COSTLY) and module not in inside:
+        # An offloader's hook cannot cast fake tensors.
+        if isinstance(module, _COSTLY) and module not in inside and not offloaders.offloader_of(module):
             vars(module)["forward"] = functools.partial(_zeros_from, module.forward)
     router.attach(blocks, Placement(blocks, "auto"))
     family = families.of(stage) if example.inferred else None

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from trtquant.compiler import copying, redirecting
-from trtquant.core.errors import InputError
+from trtquant.core.errors import InputError, blaming_input
 from trtquant.core.libraries import is_from
 
 Forward = Callable[..., Any]
@@ -132,7 +132,9 @@ def _remove_accelerate(path: str, module: nn.Module) -> None:
             f"{path or 'model'}: its forward was wrapped after accelerate's hook was added, so the hook "
             "cannot be taken off. Add the wrapper first, or the hook after compile_blocks."
         )
-    sys.modules["accelerate.hooks"].remove_hook_from_module(module)
+    problem = f"{path or 'model'}: accelerate cannot give back the weights that it has offloaded"
+    with blaming_input(problem, _COMPILE_FIRST.format("accelerate")):
+        sys.modules["accelerate.hooks"].remove_hook_from_module(module)
 
 
 def _with_accelerate(hooks: dict[str, tuple[Any, ...]], device_map: Any, model: nn.Module) -> None:

@@ -14,6 +14,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trtquant.core.libraries import is_from
+
 _ENDS = (nn.Module, Tensor, type, ModuleType, logging.Logger, str, int, float, type(None))
 
 
@@ -101,6 +103,8 @@ class _Redirector:
                 new[key] = each(item)
         elif new is not value:
             vars(new).update(each(vars(value)))
+            if is_from(value, "diffusers", "HookRegistry"):  # Adding or removing a hook changes its tables.
+                vars(new).update({k: copy.copy(v) for k, v in vars(new).items() if type(v) in (dict, list)})
         return new
 
     def _empty(self, cell: CellType) -> tuple[CellType, bool]:

@@ -124,8 +124,8 @@ class Options(BaseModel):
         for format in filter(None, (self.requantize, self.quantize_embeddings)):
             if not has.get(format, True):
                 raise InputError(f"{gpu} has no {format.upper()}, so it could not be fused. Use int8.")
-        if not has.get(format := self.quantize_inputs or "", True):
-            self.refuse(["quantize_inputs"], f"cannot be {format}, which {gpu} lacks. Leave it out.")
+        if (inputs := self.quantize_inputs) and not has.get(inputs, True):
+            self.refuse(["quantize_inputs"], f"cannot be {inputs}, which {gpu} lacks. Leave it out.")
         return gpu
 
     @property

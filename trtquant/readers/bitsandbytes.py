@@ -33,7 +33,8 @@ def read(name: str, module: Any) -> Linear | Tensors | None:
     if not forward_comes_from(module, [kind]):
         raise InputError(
             f"{type(module).__name__} changes the forward of {kind.__name__}, and that change would be lost. "
-            "Move the extra steps into a module around the layer."
+            "Move the extra steps into a module around the layer. If they are a library's hook, add it after "
+            "compile_blocks."
         )
     if module.weight.is_meta:
         raise InputError(_STILL_FLOAT)
