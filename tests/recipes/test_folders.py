@@ -96,6 +96,8 @@ def test_a_folder_calibrates(vit, flags):
 
 def test_sound_calibrates(wav2vec2):
     soundfile.write("data/a.wav", tone(16000), 16000)
+    del wav2vec2[0].masked_spec_embed  # As in facebook/wav2vec2-base-960h.
+    wav2vec2[0].save_pretrained("model")
     model = done("model --quantize int8 --calibration data")[0].model
     assert model.feature_extractor.conv_layers[0].conv.input_quantizer.amax == pytest.approx(0.4, abs=1e-3)
 

@@ -123,7 +123,7 @@ def _float_model(
             f"{key} has the shape {dims(found)} in the file, and {dims(wanted)} by config.json. "
             + SAME_REVISION
         )
-    if missing := sorted(loading["missing_keys"]):
+    if missing := sorted(key for key in loading["missing_keys"] if not _is_unused(key, job)):
         raise InputError(f"its files lack {some(missing)}, which would be random. {SAME_REVISION}")
     if loading["unexpected_keys"] and checkpoint is None and any(directory.glob("model*.safetensors")):
         checkpoint = open_checkpoint(directory)
@@ -137,6 +137,11 @@ def _float_model(
         raise
     module: nn.Module = model.eval()
     return module
+
+
+def _is_unused(key: str, job: Job) -> bool:
+    """Sound models have a vector for masked frames, which their fine-tuned checkpoints often leave out."""
+    return key.endswith("masked_spec_embed") and not any(s.name == "mask_time_indices" for s in job.specs)
 
 
 def _with_standard_names(
