@@ -21,6 +21,7 @@ from trtquant.blocks.lora import Given
 from trtquant.blocks.model import BlockModel
 from trtquant.blocks.report import report as block_report
 from trtquant.compiler import pipeline, resources
+from trtquant.compiler.lora_paths import Weights
 from trtquant.compiler.lowered import Lowered
 from trtquant.compiler.pipeline import Example, Inputs, Model
 from trtquant.converters.passes.rewrite import COMPILE_OPTIONS
@@ -31,7 +32,7 @@ from trtquant.core.options import Options
 from trtquant.core.target import Target
 from trtquant.manifest.report import Report
 from trtquant.runtime.engine import Engine
-from trtquant.runtime.lora.packing import Adapters, Alphas, Strengths
+from trtquant.runtime.lora.stacking import Adapters, Alphas, Strengths
 
 ModuleOrPipeline = TypeVar("ModuleOrPipeline")
 
@@ -144,14 +145,25 @@ def compile_blocks(
     return cast(ModuleOrPipeline, make(model, inputs, kwargs, chosen, settings))
 
 
-def set_lora(model: Any, adapter: Adapters, strength: Strengths = 1.0, *, alpha: Alphas = None) -> None:
+def set_lora(
+    model: Any,
+    adapter: Adapters,
+    strength: Strengths = 1.0,
+    *,
+    alpha: Alphas = None,
+    base: nn.Module | str | os.PathLike[str] | None = None,
+) -> None:
     """Replaces the LoRA adapters of what ``compile_blocks`` returned, of an ``Engine`` or of a ``Lowered``.
 
     The arguments are those of ``Engine.set_lora``. If this raises, the earlier adapters stay in effect.
-    Blocks take any rank up to 1024, and also changes to biases and norms. See docs/lora.md.
+    Blocks take any adapter with no option. DoRA depends on the model's weights, so an engine from
+    ``Engine.load`` needs ``base``: the model that it was built from, or its checkpoint. See docs/lora.md.
     """
     if isinstance(model, Engine | Lowered):
-        model.set_lora(adapter, strength, alpha=alpha)
+        weights = model._base if base is None else Weights.of(base, model.report.target)
+        model._set_lora(adapter, strength, alpha, weights)
+    elif base is not None:
+        raise InputError("base= is for an Engine or a Lowered. Blocks have their weights, so leave it out.")
     elif pipelines.is_pipeline(model):
         pipelines.set_lora(model, Given(adapter, strength, alpha))
     elif (state := BlockModel.of(model)) is None:

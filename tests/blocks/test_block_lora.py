@@ -120,10 +120,8 @@ def test_files_stack_and_stay_after_an_error(pair, tmp_path):
     trtquant.set_lora(fast, given, strengths)
     assert same_effect(stacked := fast(X), eager(tuned, X), base)
 
-    wide = {"head.lora_down.weight": torch.ones(1021, WIDTH), "head.lora_up.weight": torch.ones(WIDTH, 1021)}
     for wrong, message in (
-        (wide, "head: .* add up to 1025, and the limit is 1024"),
-        ({"blocks.9.norm.diff": torch.ones(WIDTH)}, r"blocks\.9\.norm\.diff: the model has no such"),
+        ({"blocks.9.norm.diff": torch.ones(WIDTH)}, r"blocks\.9\.norm\.diff: the model has none of"),
         ({"head.diff_b": torch.ones(3)}, r"head\.diff_b: .* \[3\], but the model's is \[256\]"),
         ({"head.diff_b": torch.full((WIDTH,), torch.nan)}, r"head\.bias: .* NaN"),
         ({"head.diff_b": torch.ones(WIDTH, dtype=torch.int8)}, "holds no floats"),
@@ -234,8 +232,6 @@ def test_fp8_stays_fused_in_a_plan_that_was_built_ahead_of_time(tmp_path):
     expected = eager(tuned.base_model.model.blocks[3], given) - eager(model.blocks[3], given)
     assert error(actual - without, expected) < LIMIT
     assert len(trtquant.inspect(fast).plans) == 2
-    with pytest.raises(trtquant.TrtQuantError, match=r"all of blocks\.0\.up\.weight, which is quantized"):
-        trtquant.set_lora(fast, {"blocks.0.up.diff": torch.ones(WIDTH, WIDTH)})
     with pytest.raises(trtquant.TrtQuantError, match=r"head: .* did not leave the layer out"):
         trtquant.set_lora(fast, state_of(adapted(model, target_modules=["head"])), alpha=2)
 
@@ -315,7 +311,7 @@ def test_a_layer_that_its_owner_never_calls_is_refused():
     model = denoisers.flux()
     state = state_of(adapted(model, target_modules=["to_q"]))
     model.fuse_qkv_projections()
-    with pytest.raises(trtquant.TrtQuantError, match=r"attn\.to_q.*no such layer that takes an adapter"):
+    with pytest.raises(trtquant.TrtQuantError, match=r"attn\.to_q.*this layer takes no adapter"):
         trtquant.set_lora(blocks(model), state, alpha=2)
 
 
@@ -327,5 +323,5 @@ def test_other_objects():
     assert same_effect(lowered.simulate(X), eager(tuned, X), eager(model, X))
     with pytest.raises(trtquant.TrtQuantError, match="this Sequential is not a model that compile_blocks"):
         trtquant.set_lora(model, None)
-    with pytest.raises(trtquant.TrtQuantError, match="absent matches no linear layer"):
+    with pytest.raises(trtquant.TrtQuantError, match="absent matches no layer"):
         blocks(stack(), lora_layers="absent")

@@ -41,6 +41,8 @@ UNFIT = {
     **{name: {name: 5} for name in ("batch", "tokens", "height", "width", "frames")},
     "kv_cache": {"kv_cache": True},
     "lora_rank": {"lora_rank": 0},
+    "lora_full": {"lora_rank": 4, "lora_full": "absent"},
+    "lora_lokr": {"lora_rank": 4, "lora_lokr": [-2]},
     "lora_layers": {"lora_rank": 4, "lora_layers": "absent"},
 }
 """For each option, a use of it that cannot be honoured for an MLP."""

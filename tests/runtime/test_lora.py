@@ -20,6 +20,7 @@ from trtquant.accuracy.modelopt_in_pytorch import QuantizersInPyTorch
 from trtquant.core.options import Options
 from trtquant.families.example_inputs import infer
 from trtquant.runtime.lora import reading
+from trtquant.runtime.lora.matching import Names
 
 IDS = torch.arange(3, 27).view(2, 12)
 
@@ -137,8 +138,8 @@ def test_a_file_of_diffusers_with_no_alpha_has_the_strength_that_diffusers_gives
     state = {f"{name}.lora_A.weight": torch.randn(2, width), f"{name}.lora_B.weight": torch.randn(width, 2)}
     diffusers.FluxPipeline.save_lora_weights(tmp_path, transformer_lora_layers=state)
     model.load_lora_adapter(tmp_path, weight_name="pytorch_lora_weights.safetensors", adapter_name="it")
-    (pair,) = reading.read(tmp_path, None, [name])[0].values()
-    assert pair.scale == model.get_submodule(name).scaling["it"]
+    (change,) = reading.read(tmp_path, None, Names([f"{name}.weight"], {}, {})).changes
+    assert change.scale == model.get_submodule(name).scaling["it"]
 
 
 @pytest.mark.parametrize("child", ["transformer", "text_encoder"])
@@ -210,7 +211,7 @@ PAIR = {f"{Q}.lora_A.weight": torch.ones(2, 64), f"{Q}.lora_B.weight": torch.one
     [
         (
             {k.replace(".0.", ".7."): x for k, x in PAIR.items()},
-            r"layers\.7\.self_attn\.q_proj: the engine has no",
+            r"layers\.7\.self_attn\.q_proj: the model has none of",
         ),
         (
             {f"{Q}.lora_A.weight": torch.ones(9, 64), f"{Q}.lora_B.weight": torch.ones(64, 9)},
@@ -220,11 +221,14 @@ PAIR = {f"{Q}.lora_A.weight": torch.ones(2, 64), f"{Q}.lora_B.weight": torch.one
             PAIR | {f"{Q}.lora_A.weight": torch.ones(2, 32)},
             r"a weight of \[64, 32\], but the model's is \[64, 64\]",
         ),
-        (PAIR | {f"{Q}.lora_A.weight": torch.ones(3, 64)}, "not floats of one rank"),
+        (PAIR | {f"{Q}.lora_A.weight": torch.ones(3, 64)}, "differ in rank"),
         (PAIR | {f"{Q}.lora_A.weight": torch.full((2, 64), torch.nan)}, "q_proj: .* NaN"),
-        (PAIR | {f"{Q}.dora_scale": torch.ones(64)}, "dora_scale: neither a LoRA matrix nor"),
-        (PAIR | {f"{Q}.lora_B.bias": torch.ones(64)}, "is a bias"),
-        (PAIR | {"model.norm.diff": torch.ones(64)}, r"model\.norm\.diff: .* trtquant\.compile_blocks"),
+        (PAIR | {f"{Q}.dora_scale": torch.ones(63)}, r"magnitudes, \[63\], do not fit"),
+        (PAIR | {f"{Q}.oft_blocks": torch.ones(4, 16, 16)}, "oft_blocks: .* an unknown kind"),
+        (PAIR | {f"{Q}.lora_A.bias": torch.ones(2)}, r"down\.bias does not belong"),
+        ({f"{Q}.lokr_w1": torch.ones(4, 4)}, "lokr_w2_a matrix is missing"),
+        ({"model.norm.diff": torch.ones(63)}, r"model\.norm\.diff: .* \[63\], but the model's is \[64\]"),
+        ({"model.norm.diff": torch.full((64,), torch.inf)}, r"model\.norm\.weight: .* NaN"),
         (PAIR | {f"{Q}.lora_A.other.weight": torch.ones(2, 64)}, "a second adapter's"),
         ({f"{Q}.lora_A.weight": torch.ones(2, 64)}, "its up matrix is missing"),
         ({}, "no LoRA matrix"),
@@ -240,7 +244,7 @@ def test_a_wrong_adapter_is_refused_by_name(state, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"use_dora": True}, "use_dora"),
+        ({"use_qalora": True}, "use_qalora"),
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"peft_type": "IA3"}, "IA3"),
         ({"r": 16}, "rank 2 and its configuration says 16"),
@@ -309,7 +313,7 @@ def test_a_layer_that_is_never_called_takes_no_adapter():
         lambda m, x: m.layer(m.attention(x, x, x)[0]), attention=attention, layer=linear4bit(nn.Linear(64, 8))
     )
     lowered = trtquant.lower(model, (torch.randn(1, 3, 64),), lora_rank=2, target="sm120")
-    with pytest.raises(trtquant.TrtQuantError, match=r"attention\.out_proj: the engine has no such layer"):
+    with pytest.raises(trtquant.TrtQuantError, match=r"attention\.out_proj: this layer takes no adapter"):
         lowered.set_lora({key.replace(Q, "attention.out_proj"): x for key, x in PAIR.items()}, alpha=2)
 
 
@@ -368,6 +372,6 @@ def test_diffusers_kohya_and_comfyui_files(name, tmp_path):
             f"diffusion_model.{layer}.lora_B.weight": up / 4,
         }
     save_file(kohya, tmp_path / "kohya.safetensors")
-    with pytest.warns(UserWarning, match="lora_te1_text_model.alpha: for a text encoder"):
+    with pytest.warns(UserWarning, match="lora_te1_text_model: for a text encoder"):
         assert error(our_effect(lowered, tmp_path / "kohya.safetensors", inputs), expected) < LIMIT
     assert error(our_effect(lowered, comfyui, inputs), expected) < LIMIT

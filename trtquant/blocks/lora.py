@@ -1,7 +1,9 @@
 """LoRA adapters for a model that runs as blocks.
 
 A block that an adapter touches gets a branch on all its layers, with matrices of one dynamic rank. So each
-kind of block has one more trace and one more plan, whatever the adapter. Any other block stays as it was.
+kind of block has one more trace and one more plan, whatever the pairs of matrices. Only a layer that needs
+more, such as DoRA's gains or LoKr's factors, gets those, and its block another plan. Any other block stays as
+it was.
 """
 
 import math
@@ -16,14 +18,24 @@ from torch import Tensor, nn
 from trtquant.backend.dynamo import dynamic_name
 from trtquant.blocks.offload_weights import CPU, plain_mode, put
 from trtquant.blocks.rehearsal import staged
-from trtquant.compiler import lora_paths
+from trtquant.compiler import lora_branch, lora_paths
+from trtquant.compiler.lora_branch import Place
 from trtquant.core.errors import InputError, about, refusing
 from trtquant.core.options import RANK_LIMIT, Options
-from trtquant.core.wording import some
-from trtquant.families.family import unwrapped
-from trtquant.ops.modules import HOLDER, PackedWeight, float_type, layer_name
+from trtquant.core.wording import some, spelled
+from trtquant.ops.modules import HOLDER
 from trtquant.runtime.lora import packing
-from trtquant.runtime.lora.packing import Matrices, Slots, Stack
+from trtquant.runtime.lora.packing import Branch, Zeros
+from trtquant.runtime.lora.stacking import (
+    Adapters,
+    Alphas,
+    LayerChange,
+    ParameterChange,
+    Slots,
+    Stack,
+    Strengths,
+    Weight,
+)
 
 _DOWN, _UP, _STEPS = map(dynamic_name, ("lora_down", "lora_up", "lora_steps"))
 _STEP, _LEAST_STEPS = 8, 2
@@ -32,16 +44,16 @@ rank is a multiple of 8, pads and transposes them at every call. Dynamo would tr
 """
 _LOADERS = ("load_lora_adapter", "add_adapter", "load_adapter", "load_attn_procs")
 _ADVICE = "To apply an adapter, use trtquant.set_lora(model, adapter)."
-Place = tuple[nn.Module, str]
-"""A module, and the name of one of its own parameters."""
+_BUFFER = "trtquant_lora_"
+_NO_ROOM = f"Add its layer to {spelled('lora_layers')}, or merge the adapter before quantizing."
 
 
 class Given(NamedTuple):
     """The arguments of ``set_lora``."""
 
-    adapter: packing.Adapters
-    strength: packing.Strengths
-    alpha: packing.Alphas
+    adapter: Adapters
+    strength: Strengths
+    alpha: Alphas
 
 
 class _PackedKeyError(InputError, KeyError):
@@ -68,33 +80,39 @@ class _StateDict(OrderedDict[str, Any]):
 
 
 class _Group:
-    """Supplies the matrices of layers that share one rank."""
+    """Supplies the tensors of layers that share one rank."""
 
     def __init__(self, steps: int) -> None:
         setattr(self, _STEPS, steps)
 
-    def matrices(self, layer: nn.Module) -> Matrices:
+    def tensors(self, layer: Any) -> dict[str, Tensor]:
+        tensors = {role: getattr(layer, _BUFFER + role) for role in layer._trtquant_roles}
+        if _DOWN not in layer._buffers:
+            return tensors
         down, up = getattr(layer, _DOWN), getattr(layer, _UP)
         if not down.size(0) == up.size(0) == getattr(self, _STEPS):  # This gives Dynamo one symbol for all.
             raise InputError("a layer's LoRA matrices were replaced. Use trtquant.set_lora to change them.")
-        return down.flatten(0, 1), up.flatten(0, 1).t()
+        return {"down": down.flatten(0, 1), "up": up.flatten(0, 1).t(), **tensors}
 
 
 @dataclass(frozen=True)
 class _Branch:
     layer: nn.Module
     group: _Group
-    matrices: Matrices
+    buffers: dict[str, Tensor]
 
     def attach(self) -> None:
-        for name, matrix in zip((_DOWN, _UP), self.matrices, strict=True):
-            self.layer.register_buffer(name, matrix, persistent=False)
-        lora_paths.attach(self.layer, self.group)
+        for name, tensor in self.buffers.items():
+            self.layer.register_buffer(name, tensor, persistent=False)
+        others = (name for name in self.buffers if name.startswith(_BUFFER))
+        vars(self.layer)["_trtquant_roles"] = tuple(name.removeprefix(_BUFFER) for name in others)
+        lora_branch.attach(self.layer, self.group)
 
     @staticmethod
     def detach(layer: nn.Module) -> None:
-        lora_paths.detach(layer)
-        for name in (_DOWN, _UP):
+        lora_branch.detach(layer)
+        del vars(layer)["_trtquant_roles"]
+        for name in [name for name in layer._buffers if name.startswith((_BUFFER, _DOWN, _UP))]:
             delattr(layer, name)
 
 
@@ -108,7 +126,7 @@ class Lora:
         self._layers: set[nn.Module] = set()
         self._originals: dict[Place, Tensor] = {}
         if options.given("lora_rank", "lora_layers"):
-            lora_paths.layers_of(model, options)  # It refuses a pattern that matches nothing.
+            lora_branch.layers_of(model, options)  # It refuses a pattern that matches nothing.
 
     def guard(self, model: nn.Module) -> None:
         """Makes errors of the libraries' own ways to load and scale adapters, which would not reach these."""
@@ -121,10 +139,11 @@ class Lora:
         """A copy of the model whose blocks all have branches, for building their plans ahead of time."""
         stage = staged(model)
         layers, rank = self._selected(stage), self._options.lora_rank or 1
-        stack = Stack(_slots(stage, layers))
+        empty = {name: Branch(lora_branch.described(layer), LayerChange()) for name, layer in layers.items()}
+        zeros = Zeros()
         with plain_mode():
             for names in self._by_block(stage, layers):
-                for branch in _branches(stack, {name: layers[name] for name in names}, rank, CPU):
+                for branch in _branches({layers[name]: empty[name] for name in names}, rank, zeros, CPU):
                     branch.attach()
         return stage
 
@@ -135,9 +154,10 @@ class Lora:
         )
         with plain_mode():
             layers = self._selected(model) if has_any else {}
-            stack = Stack.of(_slots(model, layers), *given)
-            branches = list(self._planned(model, layers, stack))
-            originals, parameters = self._parameters(model, stack.differences)
+            stack = Stack(self._slots(model, layers), *given)
+            packed = dict(_packed(stack))
+            branches = list(self._planned(model, layers, packed))
+            originals, parameters = self._parameters(model, stack.parameters)
             for layer in self._layers:
                 _Branch.detach(layer)
             for branch in branches:
@@ -146,7 +166,7 @@ class Lora:
             put(module._parameters, key, parameter)
         self._layers, self._originals = {branch.layer for branch in branches}, originals
         self.given = Given(*(list(x) if isinstance(x, list) else x for x in given)) if has_any else None  # type: ignore[arg-type]
-        self.notes = list(_notes(stack))
+        self.notes = list(_notes(packed, stack.parameters))
 
     def _refuse_scale(self, model: nn.Module, args: object, kwargs: Mapping[str, Any]) -> None:
         for name, value in kwargs.items() if self.given else ():
@@ -154,7 +174,7 @@ class Lora:
 
     def _selected(self, model: nn.Module) -> dict[str, nn.Module]:
         unused = {layer for module in model.modules() for layer in _never_called(module)}
-        layers = lora_paths.layers_of(model, self._options)
+        layers = lora_branch.layers_of(model, self._options)
         return {name: layer for name, layer in layers.items() if layer not in unused}
 
     def _by_block(self, model: nn.Module, layers: Mapping[str, nn.Module]) -> list[list[str]]:
@@ -166,19 +186,33 @@ class Lora:
                 groups[homes[layer]].append(name)
         return list(groups.values())
 
-    def _planned(self, model: nn.Module, layers: Mapping[str, nn.Module], stack: Stack) -> Iterator[_Branch]:
-        outside = dict.fromkeys(stack.pairs)
+    def _slots(self, model: nn.Module, layers: Mapping[str, nn.Module]) -> Slots:
+        def base(name: str) -> Weight:
+            return lora_branch.weight_of(layers[name], self._originals.get((layers[name], "weight")))
+
+        found = lora_branch.parameters_of(model)
+        shapes = {name: x.shape for name, x in found.items() if x is not None}
+        routes = lora_paths.routes_of(model) if layers else ({}, {})
+        described = {name: lora_branch.described(layer) for name, layer in layers.items()}
+        return Slots(described, shapes, found.keys() - shapes.keys(), *routes, base, _NO_ROOM)
+
+    def _planned(
+        self, model: nn.Module, layers: Mapping[str, nn.Module], packed: Mapping[str, Branch]
+    ) -> Iterator[_Branch]:
+        outside, zeros = dict(packed), Zeros()
         for names in self._by_block(model, layers):
-            if rank := max(map(stack.rank, names)):
-                yield from _branches(stack, {name: layers[name] for name in names}, rank, CPU)
-            for name in names:
-                outside.pop(name, None)
-        for name in outside:
-            device = lora_paths.device_of(layers[name])
-            yield from _branches(stack, {name: layers[name]}, stack.rank(name), device)
+            touched = {layers[name]: outside.pop(name) for name in names if name in outside}
+            if rank := max((branch.rank for branch in touched.values()), default=0):
+                rest = (layers[name] for name in names if layers[name] not in touched)
+                touched |= {layer: Branch(lora_branch.described(layer), LayerChange()) for layer in rest}
+            yield from _branches(touched, rank, zeros, CPU)
+        for name, branch in outside.items():
+            yield from _branches(
+                {layers[name]: branch}, branch.rank, zeros, lora_branch.device_of(layers[name])
+            )
 
     def _parameters(
-        self, model: nn.Module, differences: Mapping[str, Tensor]
+        self, model: nn.Module, changed: Mapping[str, ParameterChange]
     ) -> tuple[dict[Place, Tensor], dict[Place, nn.Parameter]]:
         """The originals to keep, and a new parameter for each place that changes now or changed before.
 
@@ -186,9 +220,9 @@ class Lora:
         """
         inside = {module for name in self._names for module in model.get_submodule(name).modules()}
         holders, changes = defaultdict(list), defaultdict[object, list[str]](list)
-        for name, (module, key) in _places(model).items():
+        for name, (module, key) in lora_branch.places_of(model).items():
             holders[module._parameters[key]].append((module, key))
-            changes[module._parameters[key]] += [name] if name in differences else []
+            changes[module._parameters[key]] += [name] if name in changed else []
         originals, parameters = dict[Place, Tensor](), dict[Place, nn.Parameter]()
         for present, places in holders.items():
             assert present is not None
@@ -198,49 +232,33 @@ class Lora:
             value = original = self._originals.get(places[0], present).detach()
             if names := changes[present]:
                 originals |= dict.fromkeys(places, original := original.cpu())
-                change = torch.stack([differences[name] for name in names]).sum(0)
+                shift = torch.stack([changed[name].shift for name in names]).sum(0)
                 with about(names[0]):
-                    packing.finite(change, present.dtype)
-                value = original + change
+                    packing.finite(shift, present.dtype)
+                value = original.float() * (1 + sum(changed[name].gain for name in names)) + shift
             parameters |= dict.fromkeys(places, nn.Parameter(value.to(device, present.dtype), False))
         return originals, parameters
 
 
+def _packed(stack: Stack) -> Iterator[tuple[str, Branch]]:
+    for name, change in stack.layers.items():
+        with about(name or "the top level"):
+            branch = Branch(stack.slots.layers[name], change)
+        yield name, branch
+
+
 def _branches(
-    stack: Stack, layers: Mapping[str, nn.Module], least: int, device: torch.device
+    packed: Mapping[nn.Module, Branch], least: int, zeros: Zeros, device: torch.device
 ) -> Iterator[_Branch]:
+    """With a ``least`` rank of 0, the layers get no pair of matrices."""
     group = _Group(steps := max(_LEAST_STEPS, math.ceil(least / _STEP)))
-    for name, layer in layers.items():
-        down, up = stack.matrices(name, steps * _STEP)
-        up = up.t().contiguous() if name in stack.pairs else up.view(steps * _STEP, -1)  # Zeros stay shared.
-        down, up = (x.unflatten(0, (steps, _STEP)).to(device).detach() for x in (down, up))
-        yield _Branch(layer, group, (down, up))
-
-
-def _slots(model: nn.Module, layers: Mapping[str, nn.Module]) -> Slots:
-    parameters: dict[str, Any] = {
-        lora_paths.own_name(layer_name(path, module) + (".weight" if path.endswith("_weight") else "")): None
-        for path, module in unwrapped(model).named_modules()
-        if isinstance(module, PackedWeight)
-    }
-    for name, (module, key) in _places(model).items():
-        x: Any = module._parameters[key]
-        is_plain = type(x) is nn.Parameter and x.is_floating_point() and x.element_size() > 1
-        parameters[name] = x.shape if is_plain else None
-    routes, parameter_routes = lora_paths.routes_of(model) if layers else ({}, {})
-    shapes = {name: lora_paths.weight_shape(layer) for name, layer in layers.items()}
-    dtypes = {name: float_type(layer) for name, layer in layers.items()}
-    return Slots(shapes, dtypes, routes, RANK_LIMIT, parameters, parameter_routes)
-
-
-def _places(model: nn.Module) -> dict[str, Place]:
-    """Every parameter by name. One that is tied has several."""
-    return {
-        lora_paths.own_name(f"{path}.{key}".removeprefix(".")): (module, key)
-        for path, module in unwrapped(model).named_modules()
-        for key, x in dict.items(module._parameters)
-        if x is not None
-    }
+    for layer, branch in packed.items():
+        buffers = {_BUFFER + role: x for role, x in branch.others.items()}
+        if least:
+            down, up = branch.matrices(steps * _STEP, zeros)
+            up = up.t().contiguous() if branch.rank else up.view(steps * _STEP, -1)  # Zeros stay shared.
+            buffers |= {_DOWN: down.unflatten(0, (steps, _STEP)), _UP: up.unflatten(0, (steps, _STEP))}
+        yield _Branch(layer, group, {name: x.to(device).detach() for name, x in buffers.items()})
 
 
 def _never_called(module: nn.Module) -> Iterable[object]:
@@ -257,9 +275,12 @@ def _never_called(module: nn.Module) -> Iterable[object]:
     return [children.get(part) for name in fused if is_fused and name in children for part in fused[name]]
 
 
-def _notes(stack: Stack) -> Iterator[str]:
-    if stack.pairs:
-        rank = max(map(stack.rank, stack.pairs))
-        yield f"LoRA adapters are set on {some(list(stack.pairs))}, with a rank of up to {rank}."
-    if stack.differences:
-        yield f"LoRA adapters change the values of {some(list(stack.differences))}."
+def _notes(packed: Mapping[str, Branch], parameters: Collection[str]) -> Iterator[str]:
+    if packed:
+        rank = max(branch.rank for branch in packed.values())
+        most = f", with a rank of up to {rank}" if rank else ""
+        yield f"LoRA adapters are set on {some(list(packed))}{most}."
+    if whole := [name for name, branch in packed.items() if "whole" in branch.others]:
+        yield f"{some(whole)}: the rank is above {RANK_LIMIT}, so the change is held as a whole matrix."
+    if parameters:
+        yield f"LoRA adapters change the values of {some(list(parameters))}."

@@ -1,181 +1,211 @@
-"""Adds a low-rank branch beside each layer of a prepared model, so that the engine takes LoRA adapters."""
+"""Makes an engine of the whole model take adapters: a branch beside each layer, and inputs that change its
+biases, norms and tables.
+"""
 
 import dataclasses
-import functools
-import re
-from typing import Any, Protocol
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+from torch.fx import GraphModule, Node
 
-from trtquant import families
+from trtquant import checkpoints, families
+from trtquant.backend import boundary
+from trtquant.compiler import copying, lora_branch, prepare
+from trtquant.converters.graph import Editor, aten
 from trtquant.core.errors import InputError
+from trtquant.core.locking import one_at_a_time
 from trtquant.core.options import Options, matches
 from trtquant.core.wording import spelled
 from trtquant.families.diffusion import Denoiser
 from trtquant.families.family import unwrapped
 from trtquant.families.key_routes import by_layer
-from trtquant.manifest.lora_inputs import LoraInputs, LoraPair, Route
+from trtquant.manifest.lora_inputs import LayerInputs, LoraInputs, ParameterInputs, Route
 from trtquant.manifest.signature import Signature
-from trtquant.ops.modules import float_type, subclass
-from trtquant.readers.results import is_conv1d
+from trtquant.ops import library as ops
+from trtquant.runtime.lora.matching import joined, rows_of
+from trtquant.runtime.lora.products import kronecker_room
+from trtquant.runtime.lora.stacking import GIVE_BASE, Weight
+
+_SMALL_END, _SMALL_PARAMETER = 1 << 20, 1 << 16
+"""Up to this many values, the first and last layers and any other parameter have room for a whole change.
+Adapters often retrain those: a patch embedding, a classifier, a modulation table.
+"""
+_SPELLED = {"down": "A", "up": "B"}
 
 
-class Supplier(Protocol):
-    def matrices(self, layer: nn.Module) -> tuple[Tensor, Tensor]:
-        """The layer's ``down`` and ``up``, for a call that is under way."""
+class Weights:
+    """Reads a prepared model's weights when an adapter needs them. It shares their memory."""
 
+    def __init__(self, model: nn.Module) -> None:
+        self._layers = lora_branch.layers_of(model, Options())
 
-def attach(layer: nn.Module, supplier: Supplier) -> None:
-    """Gives the layer a subclass whose call adds the branch.
+    @classmethod
+    def of(cls, base: nn.Module | str | os.PathLike[str], target: str) -> "Weights":
+        """For a model as the user has it, or for a checkpoint."""
+        model = base if isinstance(base, nn.Module) else checkpoints.load(base)
+        with one_at_a_time():
+            return cls(
+                prepare.prepare(copying.uncompiled(model), Options(target=target), for_blocks=True).module
+            )
 
-    As in PEFT, the branch lies around the layer's hooks, so it reads the input before any quantizer does.
-    """
-    vars(layer)["_trtquant_lora"] = supplier
-    cls: Any = type(layer)
-    object.__setattr__(layer, "__class__", _with_branch(cls))
+    def __call__(self, name: str) -> Weight:
+        if name not in self._layers:
+            raise InputError(f"the base has no layer {name}. {GIVE_BASE}.")
+        return lora_branch.weight_of(self._layers[name])
 
-
-def detach(layer: nn.Module) -> None:
-    object.__setattr__(layer, "__class__", type(layer).__base__)
-    del vars(layer)["_trtquant_lora"]
-
-
-@functools.cache
-def _with_branch(base: Any) -> type:
-    def call(self: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-        y: Tensor = base.__call__(self, *args, **kwargs)
-        parts = args[0] if args else next(iter(kwargs.values())), *self._trtquant_lora.matrices(self)
-        x, down, up = (p if (p.dtype, p.device) == (y.dtype, y.device) else p.to(y) for p in parts)
-        # A no-op layer. Without it, the builder merges the two matmuls that read x, and copies the weight.
-        x = functional.leaky_relu(x, 1.0)
-        if not isinstance(self, nn.Conv2d):
-            return y + functional.linear(functional.linear(x, down), up)
-        if torch.compiler.is_dynamo_compiling():  # A block's rank is dynamic, which no kernel's size may be.
-            low = functional.linear(_patches(self, x), down.flatten(1))
-            return y + functional.linear(low, up).movedim(-1, -3)
-        return y + functional.conv2d(self._conv_forward(x, down, None), up[..., None, None])
-
-    return subclass(base, {"__call__": call})
-
-
-def _patches(layer: nn.Conv2d, x: Tensor) -> Tensor:
-    """For each place of the layer's result, the values that its kernel covers, along the last axis."""
-    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-    x = functional.pad(x, layer._reversed_padding_repeated_twice, mode).movedim(-3, -1)
-    rows, columns = (
-        [slice(i * gap, (i + 1 - size) * gap or None, step) for i in range(size)]
-        for size, gap, step in zip(layer.kernel_size, layer.dilation, layer.stride, strict=True)
-    )
-    return torch.stack([x[..., row, column, :] for row in rows for column in columns], -1).flatten(-2)
+    @property
+    def are_on_cpu(self) -> bool:
+        return all(lora_branch.device_of(layer).type == "cpu" for layer in self._layers.values())
 
 
 class Attached:
     """Adds the branches to the model, which must be a copy.
 
-    Their matrices are buffers of zeros, which become engine inputs after export.
+    Their tensors are buffers of zeros, which become engine inputs after export.
     """
 
     def __init__(self, model: nn.Module, options: Options) -> None:
         assert options.lora_rank is not None
-        self.model, self.rank, self.paths = model, options.lora_rank, dict[str, _Path]()
-        for index, (name, layer) in enumerate(layers_of(model, options).items()):
-            outputs, *inputs = weight_shape(layer)
-            buffers = LoraPair(f"trtquant_lora_down{index}", f"trtquant_lora_up{index}")
-            zero = torch.zeros((), dtype=float_type(layer), device=device_of(layer))
-            model.register_buffer(buffers.down, zero.repeat(self.rank, *inputs), persistent=False)
-            model.register_buffer(buffers.up, zero.repeat(outputs, self.rank), persistent=False)
-            self.paths[name] = _Path(model, buffers)
-            attach(layer, self.paths[name])
+        self.model, self.weights = model, Weights(model)
+        self._options, self._rank, self._paths = options, options.lora_rank, dict[str, _Path]()
+        self._routes, self._parameter_routes = routes_of(model)
+        self._parameters = lora_branch.parameters_of(model)
+        self._changed: dict[str, str] = {}
+        """For each parameter that has inputs, the name under which it has them. Tied ones share those."""
+        every = lora_branch.layers_of(model, Options())
+        self._layers = {name: lora_branch.described(layer) for name, layer in every.items()}
+        fused = self._fused_rows() if options.lora_lokr else {}
+        for index, (name, layer) in enumerate(lora_branch.layers_of(model, options).items()):
+            zero = torch.zeros((), dtype=self._layers[name].dtype, device=lora_branch.device_of(layer))
+            self._paths[name] = path = _Path(model, {})
+            for role, shape in self._room(name, layer, fused.get(name, ())):
+                path.buffers[role] = f"trtquant_lora_{role}{index}"
+                model.register_buffer(path.buffers[role], zero.repeat(shape), persistent=False)
+            lora_branch.attach(layer, path)
 
-    def buffers(self) -> dict[str, str]:
-        """The buffers to turn into inputs, by a path that no argument can have. Unused layers have none."""
+    def _is_full(self, name: str) -> bool:
+        return any(matches(pattern, name) for pattern in self._options.lora_full)
+
+    def _room(
+        self, name: str, layer: nn.Module, fused: Sequence[tuple[Tensor, int]]
+    ) -> Iterator[tuple[str, tuple[int, ...]]]:
+        outputs, *inputs = shape = self._layers[name].shape
+        yield from (("down", (self._rank, *inputs)), ("up", (outputs, self._rank)), ("gain", (outputs,)))
+        is_end = name in (next(iter(self._layers)), next(reversed(self._layers)))
+        if is_full := self._is_full(name) or (is_end and math.prod(shape) <= _SMALL_END):
+            yield "whole", shape
+        if isinstance(layer, nn.Embedding):
+            return
+        yield "input_gain", shape[1:2]
+        if getattr(layer, "bias", None) is None:
+            yield "shift", (outputs,)
+        uses = [(torch.arange(outputs, device="cpu"), outputs), *fused]
+        for i, factor in enumerate(() if is_full else self._options.lora_lokr):
+            yield from (
+                (f"kronecker{i}_{role}", x) for role, x in kronecker_room(factor, shape, uses).items()
+            )
+
+    def _fused_rows(self) -> dict[str, list[tuple[Tensor, int]]]:
+        """For each layer, its rows in each original layer that it is a part of, and that one's height."""
+        found = defaultdict(list)
+        for route in self._routes.values():
+            if self._layers.keys() >= set(route.parts):
+                rows = rows_of(route, [self._layers[part].shape for part in route.parts])
+                for part, own in zip(route.parts, rows, strict=True):
+                    found[part].append((own, sum(map(len, rows))))
+        return found
+
+    def lift(self, module: GraphModule) -> dict[str, Tensor]:
+        """Makes inputs of the buffers, and returns them by a path that no argument can have."""
+        read = {node.target for node in module.graph.find_nodes(op="get_attr") if node.users}
         buffers = {
             _path(name, role): buffer
-            for name, path in self.paths.items()
-            for role, buffer in (("A", path.buffers.down), ("B", path.buffers.up))
-            if path.was_called
+            for name, path in self._paths.items()
+            for role, buffer in path.buffers.items()
+            if buffer in read
         }
         if not buffers:
             raise InputError(
                 f"the model calls no layer that would take an adapter. Leave out {spelled('lora_rank')}."
             )
-        return buffers
+        return boundary.lift_buffers(module, buffers | dict(self._change_parameters(module)))
+
+    def _changeable(self) -> dict[int, list[str]]:
+        """The names of each parameter that is to get inputs, by its id. A layer's weight has its branch."""
+        names, weights = defaultdict(list), {joined(name, ".weight") for name in self._layers}
+        for name, x in self._parameters.items():
+            if x is not None and name not in weights and lora_branch.is_selected(name, self._options):
+                has_room = x.ndim < 2 or x.numel() <= _SMALL_PARAMETER or self._is_full(name)
+                if has_room and x.numel():
+                    names[id(x)].append(name)
+        return names
+
+    def _change_parameters(self, module: GraphModule) -> Iterator[tuple[str, str]]:
+        """Makes the graph read ``(1 + gain) * parameter + shift``. Yields each new buffer's path and name."""
+        editor, names, reads = Editor(module), self._changeable(), defaultdict[int, list[Node]](list)
+        for node in module.graph.find_nodes(op="get_attr"):
+            reads[id(editor.value(node))].append(node)
+        for key, nodes in reads.items():
+            uses = [(user, node) for node in nodes for user in node.users]
+            if key not in names or not uses or not all(_may_vary(user) for user, _ in uses):
+                continue
+            (place, read), x = min(uses), editor.value(nodes[0]).detach()
+            gain, shift = (editor.constant(place, x.new_zeros(shape)) for shape in ([1] * x.ndim, x.shape))
+            scaled = editor.call(place, aten.mul.Tensor, read, editor.call(place, aten.add.Tensor, gain, 1))
+            changed = editor.call(place, aten.add.Tensor, scaled, shift)
+            for user, node in uses:
+                user.replace_input_with(node, changed)
+            self._changed |= dict.fromkeys(names[key], first := names[key][0])
+            yield from ((_path(first, "gain"), str(gain.target)), (_path(first, "shift"), str(shift.target)))
 
     def held_by_engine(self, signature: Signature) -> Signature:
-        """Marks the matrices as inputs that the engine supplies, and not the caller."""
-        paths = dict(signature.paths)
-        layers = {
-            name: LoraPair(paths.pop(_path(name, "A")), paths.pop(_path(name, "B")))
-            for name in self.paths
-            if _path(name, "A") in paths
+        """Marks the adapters' tensors as inputs that the engine supplies, and not the caller."""
+        inputs, layers = signature.paths, {}
+        for name, path in self._paths.items():
+            roles = {role: inputs[_path(name, role)] for role in path.buffers if _path(name, role) in inputs}
+            if roles:
+                down, up, layer = roles.pop("down"), roles.pop("up"), self._layers[name]
+                layers[name] = LayerInputs(down, up, roles, layer.transposed, layer.is_embedding)
+        parameters = {
+            name: ParameterInputs(inputs[_path(first, "gain")], inputs[_path(first, "shift")])
+            for name, first in self._changed.items()
         }
-        routes = {name: to for name, to in routes_of(self.model)[0].items() if set(to.parts) <= layers.keys()}
-        return dataclasses.replace(signature, paths=paths, lora=LoraInputs(self.rank, layers, routes))
+        changeable = {joined(name, ".weight") for name in layers} | parameters.keys()
+        constants = [name for name in self._parameters if name not in changeable]
+        lora = LoraInputs(self._rank, layers, self._routes, parameters, self._parameter_routes, constants)
+        held = lora.names
+        return dataclasses.replace(
+            signature, paths={p: n for p, n in inputs.items() if n not in held}, lora=lora
+        )
 
 
-def _path(layer: str, role: str) -> str:
-    return f"<{layer}.lora_{role}>"
+def _path(owner: str, role: str) -> str:
+    return f"<{owner}.lora_{_SPELLED.get(role, role)}>"
+
+
+def _may_vary(user: Node) -> bool:
+    """A parameter that a quantizer reads must stay a constant, so that it can be packed."""
+    return user.target is ops.LINEAR or getattr(user.target, "namespace", "aten") in ("aten", "prims")
 
 
 @dataclasses.dataclass(eq=False)
 class _Path:
-    """Supplies one layer's matrices from the model's buffers."""
+    """Supplies one layer's tensors from the model's buffers."""
 
     root: nn.Module
-    buffers: LoraPair
-    was_called: bool = False
+    buffers: dict[str, str]
 
-    def matrices(self, layer: nn.Module) -> tuple[Tensor, Tensor]:
-        self.was_called = True
-        return getattr(self.root, self.buffers.down), getattr(self.root, self.buffers.up)
+    def tensors(self, layer: nn.Module) -> dict[str, Tensor]:
+        return {role: getattr(self.root, name) for role, name in self.buffers.items()}
 
 
 def routes_of(model: nn.Module) -> tuple[dict[str, Route], dict[str, Route]]:
-    """The routes from the original names of a model's layers, and from those of its parameters."""
+    """The routes from the original names of a model's layers, and from those of its other parameters."""
     if not isinstance(family := families.of(model), Denoiser):
         return {}, {}
     routes = family.routes(family.original_keys(unwrapped(model)), unwrapped(model).config)
-    layers = by_layer(routes)
-    biases = {f"{name}.bias": Route([f"{p}.bias" for p in to.parts], to.order) for name, to in layers.items()}
-    return layers, biases | routes
-
-
-def own_name(name: str) -> str:
-    """A layer's or a parameter's name without PEFT's wrapper."""
-    return re.sub(r"(^|\.)base_layer\b", "", name)
-
-
-def device_of(layer: nn.Module) -> torch.device:
-    return next(x.device for x in (*layer.parameters(), *layer.buffers()))
-
-
-def layers_of(model: nn.Module, options: Options) -> dict[str, nn.Module]:
-    """The layers that take adapters, by their names without PEFT's wrappers. PEFT's matrices take none."""
-    layers = {
-        own_name(name): layer
-        for name, layer in unwrapped(model).named_modules()
-        if _takes_adapter(layer) and not re.search(r"(^|\.)lora_[AB]\.", name)
-    }
-    for pattern in options.lora_layers:
-        if not any(matches(pattern, name) for name in layers):
-            raise InputError(f"{spelled('lora_layers')}: {pattern} matches no linear layer or convolution.")
-    if not layers:
-        raise InputError(f"the model has no linear layer or convolution. Leave out {spelled('lora_rank')}.")
-    patterns = options.lora_layers or ("*",)
-    return {name: layer for name, layer in layers.items() if any(matches(p, name) for p in patterns)}
-
-
-def _takes_adapter(layer: nn.Module) -> bool:
-    return (
-        isinstance(layer, nn.Linear)
-        or is_conv1d(layer)
-        or (isinstance(layer, nn.Conv2d) and layer.groups == 1)
-    )
-
-
-def weight_shape(layer: Any) -> tuple[int, ...]:
-    if isinstance(layer, nn.Conv2d):
-        return layer.out_channels, layer.in_channels, *layer.kernel_size
-    return (layer.out_features, layer.in_features) if isinstance(layer, nn.Linear) else (layer.nf, layer.nx)
+    return by_layer(routes), {key: to for key, to in routes.items() if not key.endswith((".weight", ".bias"))}

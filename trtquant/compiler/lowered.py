@@ -17,6 +17,7 @@ from trtquant.compiler import resources
 from trtquant.compiler import sample as samples
 from trtquant.compiler.child_builder import ChildBuilder
 from trtquant.compiler.dense_guard import DenseGuard
+from trtquant.compiler.lora_paths import Weights
 from trtquant.compiler.self_check import Budget, Subject, run_self_check
 from trtquant.core.errors import BuildError, SimulationError, summary
 from trtquant.core.locking import one_at_a_time
@@ -142,6 +143,8 @@ class Lowered(Runnable):
         )
         engine = Engine(manifest, files)
         engine._adapters = self._adapters
+        if isinstance(self._base, Weights) and self._base.are_on_cpu:  # It must not hold the GPU's memory.
+            engine._base = self._base
         return engine
 
     def _plan(

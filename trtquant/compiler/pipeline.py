@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 from trtquant import families
 from trtquant.backend import builder, export
 from trtquant.backend.torch_trt import torch_tensorrt
-from trtquant.compiler import copying, lora_paths, prepare, resources, tracing
+from trtquant.compiler import copying, lora_branch, prepare, resources, tracing
 from trtquant.compiler.lora_paths import Attached
 from trtquant.compiler.lowered import Lowered
 from trtquant.compiler.to_network import CACHE_NOTE, LORA_NOTE, Extras, lower_program
@@ -144,7 +144,7 @@ def _input_notes(prepared: nn.Module, example: Example | None, options: Options)
     if options.kv_cache:
         yield CACHE_NOTE.format(sizes["tokens"].high)
     if options.lora_rank is not None:
-        yield LORA_NOTE.format(len(lora_paths.layers_of(prepared, options)), options.lora_rank)
+        yield LORA_NOTE.format(len(lora_branch.layers_of(prepared, options)), options.lora_rank)
 
 
 def refuse_changes(options: Options) -> None:

@@ -13,6 +13,8 @@ from trtquant.manifest.signature import Binding, Rule, Signature
 Shapes = dict[str, tuple[int, ...]]
 _PERIOD = 1021
 """A prime, so that the pattern does not line up with any rows."""
+_FEWEST_TERMS = 16
+"""This keeps an adapter's gains and biases as small as the result of its matrices."""
 _LENGTHS = (8, 16, 12, 32, 64, 1)
 """The lengths to try for a dynamic axis. One token or pixel would leave attention nothing to do."""
 _INTEGERS = ((300, None), (0, None), (0, 2), (0, 1))
@@ -53,7 +55,7 @@ def patterns(signature: Signature, shapes: Shapes, style: int) -> dict[str, Patt
         if dtype.is_floating_point:
             values = torch.randn(count, generator=generator, dtype=torch.float32)
             if binding.name in adapters:  # An adapter then changes its layer's result by about a tenth.
-                values *= 0.3 / math.sqrt(math.prod(shape[1:]))
+                values *= 0.3 / math.sqrt(max(_FEWEST_TERMS, math.prod(shape[1:])))
             elif style:
                 values = values.sigmoid()
         elif "mask" in binding.name or dtype == torch.bool:

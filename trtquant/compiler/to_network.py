@@ -72,7 +72,7 @@ def lower_program(
         guards = SizeGuards(program)
         module = definition.decompose(without_examples(program), settings)
         if extras.adapters is not None:
-            leaves |= boundary.lift_buffers(module, extras.adapters.buffers())
+            leaves |= extras.adapters.lift(module)
         if extras.is_block:
             weight_inputs.move_to_cpu(module)
             weight_inputs.mark(module, list(leaves))
@@ -112,7 +112,9 @@ def lower_program(
     given = flatten_arguments(call.parameters, *program.example_inputs) if program.example_inputs else {}
     examples = [_indices(given.get(path)) for path in leaves]
     subject = Subject(record.reference, examples, list(map(inputs.get, leaves)), signature.operands)
-    return Lowered(network, target, signature, report, extras.tokenizer, subject)
+    lowered = Lowered(network, target, signature, report, extras.tokenizer, subject)
+    lowered._base = None if extras.adapters is None else extras.adapters.weights
+    return lowered
 
 
 def _indices(example: object) -> Tensor | None:

@@ -17,6 +17,7 @@ EXTRA_INPUTS = ("kv_cache", "lora_rank")
 NEW_FORMATS = ("requantize", "quantize_inputs", "quantize_embeddings")
 """These give the layers that ``include`` and ``exclude`` select a format that the source does not have."""
 RANK_LIMIT = 1024
+_LORA_ROOM = ("lora_full", "lora_lokr")
 
 _USE_BUILD = (
     "is for build and generate, whose engines trtquant runs itself. Use trtquant.build and "
@@ -91,6 +92,14 @@ class Options(BaseModel):
         default=None, ge=1, le=RANK_LIMIT, description=f"Give a whole number from 1 to {RANK_LIMIT}."
     )
     lora_layers: _Patterns = ()
+    lora_full: _Patterns = ()
+    lora_lokr: Annotated[
+        tuple[Annotated[int, Field(ge=-1), AfterValidator(lambda factor: factor or -1)], ...],
+        BeforeValidator(lambda value: _as_patterns([value] if isinstance(value, int) else value)),
+        Field(
+            description="Give the factor that the LoKr was trained with, such as 16 or -1, or a list of them."
+        ),
+    ] = ()
 
     @classmethod
     def of(cls, call: str, /, **given: Any) -> Self:
@@ -109,8 +118,12 @@ class Options(BaseModel):
         if not options.given(*NEW_FORMATS):
             users = f"{', '.join(NEW_FORMATS)}, or the command line's --quantize"
             options.refuse(["include", "exclude"], needed.format(users))
-        if options.lora_rank is None and call != "compile_blocks":
-            options.refuse(["lora_layers"], f"is only for {spelled('lora_rank')}. Add that.")
+        if call == "compile_blocks":
+            options.refuse(
+                _LORA_ROOM, "makes room in an engine of the whole model. Blocks need none, so leave it out."
+            )
+        elif options.lora_rank is None:
+            options.refuse(["lora_layers", *_LORA_ROOM], f"is only for {spelled('lora_rank')}. Add that.")
         if options.target is not None:
             options.gpu  # noqa: B018  It refuses a format that the target lacks.
         options.refuse(*_REFUSED.get(call, ((), "")))

@@ -1,18 +1,35 @@
-"""Describes the engine inputs that hold each layer's LoRA matrices.
+"""Describes the engine inputs that hold an adapter's tensors. With zeros in all, there is no adapter.
 
-Each matrix is a separate input. If they were slices of one large input, the builder would add a copy kernel
-for each.
+Each tensor is a separate input. If they were slices of one large input, the builder would add a copy kernel
+for each. An engine of format 1 has only ``down`` and ``up``, so every other field has a default.
 """
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class LoraPair:
+class LayerInputs:
     down: str
-    """Names the input of shape ``[rank, inputs]``, or ``[rank, channels, height, width]`` for a Conv2d."""
+    """Names the input of shape ``[rank, inputs]``, or ``[rank, channels, *kernel]`` for a convolution."""
     up: str
     """Names the input of shape ``[outputs, rank]``. Its values include the adapter's scale."""
+    others: dict[str, str] = field(default_factory=dict)
+    """The layer's other inputs by role. ``compiler/lora_branch.py`` says what each does."""
+    transposed: bool = False
+    """Whether the model stores the layer's weight as ``[inputs, outputs]``."""
+    is_embedding: bool = False
+
+    @property
+    def by_role(self) -> dict[str, str]:
+        return {"down": self.down, "up": self.up} | self.others
+
+
+@dataclass(frozen=True)
+class ParameterInputs:
+    """The engine uses ``(1 + gain) * parameter + shift`` in place of a parameter."""
+
+    gain: str
+    shift: str
 
 
 @dataclass(frozen=True)
@@ -28,11 +45,17 @@ class Route:
 @dataclass(frozen=True)
 class LoraInputs:
     rank: int
-    layers: dict[str, LoraPair]
+    layers: dict[str, LayerInputs]
     routes: dict[str, Route]
     """Keyed by the layer's name in the original checkpoint."""
+    parameters: dict[str, ParameterInputs] = field(default_factory=dict)
+    parameter_routes: dict[str, Route] = field(default_factory=dict)
+    """For the original parameters that are not a layer's ``weight`` or ``bias``."""
+    constants: list[str] | None = None
+    """The model's parameters that no adapter can change. None if the engine did not record them."""
 
     @property
     def names(self) -> set[str]:
-        """The names of all the engine's inputs that hold a LoRA matrix."""
-        return {name for pair in self.layers.values() for name in (pair.down, pair.up)}
+        """The names of all the engine's inputs that hold an adapter's tensor."""
+        of_layers = {name for layer in self.layers.values() for name in layer.by_role.values()}
+        return of_layers | {name for one in self.parameters.values() for name in (one.gain, one.shift)}

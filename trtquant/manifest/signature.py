@@ -179,7 +179,8 @@ class Signature:
 
     def profile_for(self, tensors: "Mapping[str, torch.Tensor]") -> int:
         """The index of the narrowest optimization profile that fits the tensors' shapes."""
-        fits = [not any(b.outside(tensors[b.name].shape) for b in p) for p in self.profiles.values()]
+        given = ([b for b in profile if b.name in tensors] for profile in self.profiles.values())
+        fits = [not any(b.outside(tensors[b.name].shape) for b in profile) for profile in given]
         return max((index for index, fit in enumerate(fits) if fit), default=0)
 
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

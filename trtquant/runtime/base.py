@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from trtquant.runtime.executor import Executor
     from trtquant.runtime.generation.text import Completion, Prompt
     from trtquant.runtime.lora.reading import Adapter
+    from trtquant.runtime.lora.stacking import Adapters, Alphas, Base, Strengths
 
 NO_CACHE = f"it was built without a KV cache. Build it with {spelled('kv_cache')}."
 
@@ -29,6 +30,8 @@ class Runnable(ABC):
         self._signature, self._tokenizer_bundle = signature, tokenizer
         self._adapters: dict[str, torch.Tensor] | None = None
         self._are_on_device = False
+        self._base: Base | None = None
+        """The model's own weights, for adapters that depend on them. An engine that was loaded has none."""
 
     def set_lora(
         self,
@@ -44,20 +47,30 @@ class Runnable(ABC):
 
         Args:
             adapter: A safetensors file, a directory that holds one, or a state dict, as PEFT, diffusers,
-                kohya's scripts or ComfyUI save it. A list stacks several, whose ranks must add up to at
-                most ``lora_rank`` in each layer. None removes all adapters.
+                LyCORIS, kohya's scripts or ComfyUI save it. A list stacks several, whose ranks must add up
+                to at most ``lora_rank`` in each layer. None removes all adapters.
             strength: A factor on the adapter's effect, or a list with one for each adapter.
             alpha: The ``lora_alpha`` of adapters that do not store their own, or a list with a number or
                 None for each adapter.
 
         Raises:
-            TrtQuantError: If an adapter does not fit the model, is not plain LoRA, or has no known alpha.
+            TrtQuantError: If an adapter does not fit the model or the engine, or has no known alpha.
         """
+        self._set_lora(adapter, strength, alpha, self._base)
+
+    def _set_lora(
+        self, adapter: "Adapters", strength: "Strengths", alpha: "Alphas", base: "Base | None"
+    ) -> None:
         if self._signature.lora is None:
             raise InputError(f"this engine takes no adapter. Build it with {spelled('lora_rank')}.")
+        import torch
+
         from trtquant.runtime.lora.packing import packed
 
-        self._adapters, self._are_on_device = packed(self._signature, adapter, strength, alpha), False
+        tensors = packed(self._signature, adapter, strength, alpha, base)
+        if self._are_on_device:  # A call on another stream may still be reading the earlier tensors.
+            torch.get_device_module(device := self._executor.device).synchronize(device)
+        self._adapters, self._are_on_device = tensors, False
 
     def as_module(self, vae: "torch.nn.Module | None" = None) -> "torch.nn.Module":
         """Returns an ``nn.Module`` that runs this engine, to replace the original model in a pipeline.
@@ -134,7 +147,7 @@ class Runnable(ABC):
     def _run(self, /, *inputs: Any, **kwargs: Any) -> Any:
         signature = self._signature
         tensors = signature.to_engine(signature.bind(inputs, kwargs))
-        results = self._executor(tensors | self._adapter_inputs())
+        results = self._executor(tensors, self._adapter_inputs())
         return result_structure.restore(signature.returns, signature.from_engine(results))
 
     def _adapter_inputs(self) -> "dict[str, torch.Tensor]":

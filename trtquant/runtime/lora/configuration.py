@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from trtquant.core import json_metadata
 from trtquant.core.errors import InputError
@@ -13,35 +13,49 @@ NAME = "adapter_config.json"
 PEFT_FILE = "adapter_model.safetensors"
 OWN_DIRECTORY = f"Put the file in a directory of its own, with the {NAME} that was saved with it"
 
+_Number = TypeVar("_Number", int, float)
 _DENOISERS = ("transformer.", "unet.")
 _VARIANTS = (
-    *("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "arrow_config"),
+    *("use_qalora", "use_bdlora", "alora_invocation_tokens", "arrow_config"),
     *("kasa_config", "layer_replication", "target_parameters", "trainable_token_indices"),
 )
 # Every other value of init_lora_weights also changes the base weights, which an engine cannot do.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
-_PLAIN = "An engine takes plain LoRA only."
+_TYPES = ("LORA", "LOHA", "LOKR")
+KINDS = "trtquant takes LoRA, LoCon, LoHa, LoKr and DoRA."
 
 
 class Config(json_metadata.Lenient):
     r: int | None = None
     rank_pattern: dict[str, int] = {}  # noqa: RUF012  pydantic copies it.
     lora_alpha: float | None = None
+    alpha: float | None = None
+    """What LoHa and LoKr call ``lora_alpha``."""
     alpha_pattern: dict[str, float] = {}  # noqa: RUF012
     use_rslora: bool = False
     init_lora_weights: bool | str = True
 
-    def scale(self, layer: str, rank: int, default: float | None) -> float | None:
-        """The factor on a layer's ``up @ down``, or None if neither this nor ``default`` gives an alpha."""
-        if self.r is not None and rank not in (self.r, *self.rank_pattern.values()):
+    def scale(self, layer: str, rank: int | None, default: float | None) -> float | None:
+        """The factor on a layer's change, or None if neither this nor ``default`` gives an alpha.
+
+        A LoKr of two whole factors shows no rank, and PEFT then divides by the configured one.
+        """
+        if rank is None:
+            rank = _for_layer(self.rank_pattern, layer, self.r)
+        elif self.r is not None and rank not in (self.r, *self.rank_pattern.values()):
             raise InputError(
                 f"it has rank {rank} and its configuration says {self.r}, so the configuration belongs to "
                 f"another adapter. {OWN_DIRECTORY}."
             )
-        patterns = (p for p in self.alpha_pattern if json_metadata.matches(rf"(.*\.)?({p})$", layer))
-        alpha = self.alpha_pattern.get(next(patterns, layer), self.lora_alpha)
-        alpha = default if alpha is None else alpha
-        return None if alpha is None else alpha / (math.sqrt(rank) if self.use_rslora else rank)
+        usual = next((x for x in (self.lora_alpha, self.alpha) if x is not None), default)
+        if (alpha := _for_layer(self.alpha_pattern, layer, usual)) is None or not rank:
+            return None
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+def _for_layer(patterns: Mapping[str, _Number], layer: str, usual: _Number | None) -> _Number | None:
+    matching = (p for p in patterns if json_metadata.matches(rf"(.*\.)?({p})$", layer))
+    return patterns.get(next(matching, layer), usual)
 
 
 def in_header(header: Mapping[str, str]) -> Config | None:
@@ -51,7 +65,7 @@ def in_header(header: Mapping[str, str]) -> Config | None:
     )
     denoiser = {key.partition(".")[2]: value for key, value in data.items() if key.startswith(_DENOISERS)}
     data = denoiser or {key: value for key, value in data.items() if "." not in key}
-    return _plain_lora(data, "its header") if data else None
+    return _known_kind(data, "its header") if data else None
 
 
 def is_for(file: Path) -> bool:
@@ -60,7 +74,7 @@ def is_for(file: Path) -> bool:
 
 
 def read(path: Path) -> Config:
-    return _plain_lora(json_metadata.read(path), NAME)
+    return _known_kind(json_metadata.read(path), NAME)
 
 
 def check_ambiguous(path: Path) -> None:
@@ -78,11 +92,11 @@ def check_ambiguous(path: Path) -> None:
         raise InputError(f"{doubt}, and sets use_rslora or alpha_pattern. {OWN_DIRECTORY}.")
 
 
-def _plain_lora(data: Mapping[str, Any], place: str) -> Config:
-    if str(data.get("peft_type") or "LORA").upper() != "LORA":
-        raise InputError(f"it is a {data['peft_type']} adapter. {_PLAIN}")
+def _known_kind(data: Mapping[str, Any], place: str) -> Config:
+    if str(data.get("peft_type") or "LORA").upper() not in _TYPES:
+        raise InputError(f"it is a {data['peft_type']} adapter. {KINDS}")
     if variants := [name for name in _VARIANTS if data.get(name)]:
-        raise InputError(f"{place} sets {variants[0]}. {_PLAIN}")
+        raise InputError(f"{place} sets {variants[0]}. {KINDS}")
     config = json_metadata.validated(Config, json_metadata.lowered(data), place)
     if config.init_lora_weights not in _PLAIN_INITS:
         raise InputError(

@@ -1,108 +1,114 @@
-"""Finds the layer or parameter of a model that each part of an adapter is for, under any of its names."""
+"""Finds the parameters of a model that a part of an adapter is for, under any of their names."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
-from trtquant.core.errors import InputError
-from trtquant.core.wording import some, spelled
 from trtquant.manifest.lora_inputs import Route
-from trtquant.runtime.lora.reading import Difference, Pair
 
 Shape = Sequence[int]
-_PREFIXES = (
-    *("", "base_model.model.", "transformer.", "unet.", "diffusion_model.", "model.diffusion_model."),
-    *("transformer.base_model.model.", "unet.base_model.model."),
-    *("lora_unet_", "lora_transformer_", "lycoris_"),
+_PREFIX = re.compile(
+    r"(base_model\.model|transformer|unet|diffusion_model|model|pipe|dit|module|net)\."
+    r"|(lora_unet|lora_transformer|lycoris|lora)[._]+"
 )
-"""What the training tools put before a layer's name in an adapter's keys."""
-_CHECK = "Check that the adapter is for this model"
+"""What the training tools put before a layer's name. There may be several."""
+_WRAPPER = re.compile(
+    r"\.(base_layer|_orig_mod|_(checkpoint|fsdp)_wrapped_module|modules_to_save(\.default)?)(?=\.|$)"
+)
+_RENAMES = (
+    # XLabs numbers FLUX's two streams. Older versions of diffusers kept adapters in the processor too.
+    (r"\.processor\.(qkv|proj)_lora_1$", r".img_attn.\1"),
+    (r"\.processor\.(qkv|proj)_lora_2$", r".txt_attn.\1"),
+    (r"(single_blocks\.\d+)\.processor\.proj$", r"\1.linear2"),
+    (r"\.processor\.to_out$", ".to_out.0"),
+    (r"\.processor\.", "."),
+)
 
 
-def by_layer(
-    pairs: Mapping[str, Pair], shapes: Mapping[str, Shape], routes: Mapping[str, Route]
-) -> Iterator[tuple[str, Pair]]:
-    """Yields each pair of matrices with the name of the model's layer that it is for.
-
-    An adapter may be for a combined layer, such as qkv, that the model has as separate layers. These share
-    the down matrix, and each takes its own rows of the up matrix.
-    """
-    routes = _spellings(_all_routes(routes, shapes))
-    found = {name: route for name in pairs if (route := _route_of(name, routes))}
-    if unmatched := [name for name in pairs if name not in found]:
-        raise InputError(
-            f"{some(unmatched, 3)}: the engine has no such layer that takes an adapter. {_CHECK}, and that "
-            f"{spelled('lora_layers')} did not leave the layer out."
-        )
-    for name, route in found.items():
-        pair, parts = pairs[name], [shapes[part] for part in route.parts]
-        _check_shape(name, [len(pair.up), *pair.down.shape[1:]], parts)
-        for part, rows in _split(pair.up, route, parts):
-            yield part, Pair(pair.down, rows, pair.scale)
+_H3_HEAD = 128
+_PRUNED_H3 = "time_embedder.table", ("adaln_proj.linear.weight", "norm_out.linear.weight")
 
 
-def by_parameter(
-    differences: Iterable[Difference], shapes: Mapping[str, Shape | None], routes: Mapping[str, Route]
-) -> Iterator[tuple[str, Tensor]]:
-    """Yields each difference with the name of the model's parameter. A packed weight's shape is None."""
-    routes = _all_routes(routes, shapes)
-    tables: dict[tuple[str, ...], dict[str, Route]] = {}
-    for difference in differences:
-        if (ends := difference.ends) not in tables:
-            stems = {
-                f".{name}".removesuffix(end)[1:]: route
-                for end in ends
-                for name, route in routes.items()
-                if f".{name}".endswith(end)
-            }
-            tables[ends] = _spellings(stems)
-        if (route := _route_of(difference.owner, tables[ends])) is None:
-            raise InputError(f"{difference.key}: the model has no such parameter. {_CHECK}.")
-        if packed := [part for part in route.parts if shapes[part] is None]:
-            raise InputError(
-                f"{difference.key} is a change to all of {packed[0]}, which is quantized and would round it "
-                "away. Pass a state dict without that key, or merge the adapter before quantizing."
-            )
-        parts = [shape for part in route.parts if (shape := shapes[part]) is not None]
-        _check_shape(difference.key, difference.values.shape, parts)
-        values = difference.values.reshape(_joined(parts))
-        for (part, rows), shape in zip(_split(values, route, parts), parts, strict=True):
-            yield part, rows.reshape(shape)
+class Names:
+    """Every name under which an adapter may know a model's parameters."""
+
+    def __init__(
+        self, own: Collection[str], layer_routes: Mapping[str, Route], other_routes: Mapping[str, Route]
+    ) -> None:
+        routes = {
+            f"{layer}{end}": Route([f"{part}{end}" for part in route.parts], route.order)
+            for layer, route in (*layer_routes.items(), *_xlabs_routes(layer_routes))
+            for end in (".weight", ".bias")
+        } | dict(other_routes)
+        self.has_original_names = bool(routes)
+        self._own = {name: Route([name]) for name in own}
+        self._exact = {n: to for n, to in routes.items() if all(p in self._own for p in to.parts)} | self._own
+        self._flat = {_flattened(name): route for name, route in self._exact.items()}
+
+    def is_layer(self, name: str) -> bool:
+        """Whether this is a layer's own name, exactly."""
+        return joined(name, ".weight") in self._own
+
+    def is_own(self, name: str, ends: Sequence[str]) -> bool:
+        """Whether the name is the model's own in any spelling, and not an original one."""
+        route = self.find(name, ends)
+        names = (_flattened(joined(rest, end)) for rest in _without_prefixes(name) for end in ends)
+        return route is not None and _flattened(route.parts[0]) in names
+
+    def is_pruned(self, route: Route) -> bool:
+        """Whether the layer reads a few coordinates, where a full MiniMax H3's reads the time's embedding."""
+        return _PRUNED_H3[0] in self._own and route.parts[0].endswith(_PRUNED_H3[1])
+
+    def find(self, name: str, ends: Sequence[str]) -> Route | None:
+        """The route of the parameter that is called ``name`` followed by one of ``ends``."""
+        for full in (joined(rest, end) for rest in _without_prefixes(name) for end in ends):
+            if route := self._exact.get(full) or self._flat.get(_flattened(full)):
+                return route
+        return None
 
 
-def _all_routes(routes: Mapping[str, Route], own: Mapping[str, object]) -> dict[str, Route]:
-    usable = {name: route for name, route in routes.items() if all(part in own for part in route.parts)}
-    return usable | {name: Route([name]) for name in own}
+def head_by_head(name: str, route: Route, height: int) -> Route:
+    """DiffSynth trains MiniMax H3 on the authors' shards, whose fused rows go head by head."""
+    heads, rest = divmod(height, 3 * _H3_HEAD)
+    if not name.endswith(".attn.qkv_proj") or len(route.parts) != 3 or rest:
+        return route
+    return Route(route.parts, [3 * head + part for part in range(3) for head in range(heads)])
 
 
-def _spellings(routes: dict[str, Route]) -> dict[str, Route]:
-    """kohya's scripts write underscores for the dots in a layer's name."""
-    return {name.replace(".", "_"): route for name, route in routes.items()} | routes
+def joined(owner: str, end: str) -> str:
+    return f"{owner}{end}".removeprefix(".")
 
 
-def _route_of(name: str, routes: Mapping[str, Route]) -> Route | None:
-    rests = (f"{name}.".removeprefix(prefix)[:-1] for prefix in _PREFIXES)
-    return next((routes[rest] for rest in rests if rest in routes), None)
-
-
-def _split(rows: Tensor, route: Route, parts: Sequence[Shape]) -> Iterator[tuple[str, Tensor]]:
+def rows_of(route: Route, shapes: Sequence[Shape]) -> Sequence[Tensor]:
+    """For each part of a route, its rows in the original tensor."""
+    heights = [math.prod(shape[:1]) for shape in shapes]
+    rows = torch.arange(sum(heights), device="cpu")
     if route.order:
-        rows = rows.unflatten(0, (len(route.order), -1))[route.order].flatten(0, 1)
-    return zip(route.parts, rows.split([math.prod(shape[:1]) for shape in parts]), strict=True)
+        rows = rows.unflatten(0, (len(route.order), -1))[route.order].flatten()
+    return torch.split(rows, heights)
 
 
-def _joined(parts: Sequence[Shape]) -> list[int]:
-    return [sum(math.prod(shape[:1]) for shape in parts), *parts[0][1:]]
+def _without_prefixes(name: str) -> Iterator[str]:
+    """A model's own name may look like a prefix, as GPT-2's ``transformer`` does, so it comes first."""
+    yield name
+    name = _WRAPPER.sub("", f".{name}")[1:]
+    for old, new in _RENAMES if ".processor." in name else ():
+        name = re.sub(old, new, name)
+    yield name
+    while prefix := _PREFIX.match(f"{name}."):
+        yield (name := name[prefix.end() :])
 
 
-def _check_shape(name: str, given: Shape, parts: Sequence[Shape]) -> None:
-    if _squeezed(given) != _squeezed(wanted := _joined(parts)):
-        raise InputError(
-            f"{name}: the adapter is for a weight of {list(given)}, but the model's is {wanted}. {_CHECK}."
-        )
+def _flattened(name: str) -> str:
+    """kohya's scripts write underscores for the dots in a name, and other tools do the reverse."""
+    return name.replace(".", "_")
 
 
-def _squeezed(shape: Shape) -> list[int]:
-    """Drops a 1x1 kernel, because such a convolution is a linear layer in other versions of a model."""
-    return list(shape[:2] if math.prod(shape[2:]) == 1 else shape) or [1]
+def _xlabs_routes(routes: Mapping[str, Route]) -> Iterator[tuple[str, Route]]:
+    """In FLUX's single blocks, XLabs adapts only the first three parts of ``linear1``."""
+    for name, route in routes.items():
+        if name.endswith(".linear1") and route.parts[3:] and not route.order:
+            yield f"{name.removesuffix('linear1')}qkv", Route(route.parts[:3])

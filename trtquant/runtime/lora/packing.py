@@ -1,131 +1,155 @@
-"""Packs adapters into an engine's inputs. Stacked adapters are concatenated along the rank axis."""
+"""Turns a stack of adapters into the tensors of each layer's branch, and into an engine's inputs.
 
-import math
-import numbers
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+``compiler/lora_branch.py`` says what a branch does with the tensor of each role.
+"""
+
+import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from trtquant.core.errors import InputError, about
-from trtquant.core.wording import some, spelled
-from trtquant.manifest.lora_inputs import Route
+from trtquant.core.options import RANK_LIMIT
+from trtquant.core.wording import spelled
 from trtquant.manifest.signature import Signature
-from trtquant.runtime.lora import matching
-from trtquant.runtime.lora.matching import Shape
-from trtquant.runtime.lora.reading import Adapter, Difference, Pair, read
+from trtquant.runtime.lora.products import Dense, Kronecker, Pair, Term, divisor
+from trtquant.runtime.lora.stacking import Adapters, Alphas, Base, Layer, LayerChange, Slots, Stack, Strengths
 
-Adapters = Adapter | Sequence[Adapter] | None
-Strengths = float | Sequence[float]
-Alphas = float | Sequence[float | None] | None
-Matrices = tuple[Tensor, Tensor]
-"""A layer's ``down`` and ``up``. The scale is folded into ``up``."""
-
-
-@dataclass(frozen=True)
-class Slots:
-    """What adapters can change in a model."""
-
-    shapes: Mapping[str, Shape]
-    """The shape of the weight of each layer that takes matrices."""
-    dtypes: Mapping[str, torch.dtype]
-    routes: Mapping[str, Route]
-    """For the layers' original names."""
-    rank: int
-    parameters: Mapping[str, Shape | None] | None = None
-    """None for an engine of the whole model, in which they are constants. A packed weight's shape is None."""
-    parameter_routes: Mapping[str, Route] = field(default_factory=dict)
+Room = Mapping[str, tuple[int, ...]]
+"""The shape of each input that an engine has for a layer, by role."""
+_OLD = "The engine is from an earlier trtquant, and takes only pairs of matrices. Build it again."
+_FULL = f"Build again with a pattern for it in {spelled('lora_full')}"
 
 
 @dataclass
-class Stack:
-    """The sum of some adapters, at their strengths."""
+class Zeros:
+    """Makes new tensor objects on the CPU. Those of one shape and dtype share memory."""
 
-    slots: Slots
-    pairs: dict[str, list[Matrices]] = field(default_factory=dict)
-    differences: dict[str, Tensor] = field(default_factory=dict)
-    """What to add to each parameter, in float32."""
-    _known_zeros: dict[object, Tensor] = field(default_factory=dict)
+    _known: dict[object, Tensor] = field(default_factory=dict)
 
-    @classmethod
-    def of(cls, slots: Slots, given: Adapters, strength: Strengths, alpha: Alphas) -> "Stack":
-        adapters = [] if given is None else _as_list(given, 1)
-        strengths, alphas = _as_list(strength, len(adapters)), _as_list(alpha, len(adapters))
-        if len(strengths) != len(adapters) or not all(map(_is_number, strengths)):
-            raise InputError(f"strength is {strength!r:.60}. Give a number, or one for each adapter.")
-        if len(alphas) != len(adapters) or not all(x is None or _is_number(x) for x in alphas):
-            raise InputError(f"alpha is {alpha!r:.60}. Give a number, or a number or None for each adapter.")
-        stack = cls(slots)
-        for adapter, factor, given_alpha in zip(adapters, strengths, alphas, strict=True):
-            pairs, differences = read(adapter, given_alpha, slots.shapes)
-            with nullcontext() if isinstance(adapter, Mapping) else about(adapter):
-                stack._add_differences(differences, float(factor))
-                for layer, pair in matching.by_layer(pairs, slots.shapes, slots.routes):
-                    with about(layer or "the top level"):
-                        stack._add_pair(layer, pair, float(factor))
-        return stack
+    def __call__(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if (shape, dtype) not in self._known:
+            self._known[shape, dtype] = torch.zeros(shape, dtype=dtype, device="cpu")
+        return self._known[shape, dtype].detach()
 
-    def rank(self, layer: str) -> int:
-        return sum(len(down) for down, _ in self.pairs.get(layer, ()))
 
-    def matrices(self, layer: str, rank: int) -> Matrices:
-        """New tensor objects on the CPU, padded with zeros. Layers with only zeros share memory."""
-        (outputs, *inputs), spare = self.slots.shapes[layer], rank - self.rank(layer)
-        dtype = self.slots.dtypes[layer]
-        down, up = self._zeros((spare, *inputs), dtype), self._zeros((outputs, spare), dtype)
-        if layer not in self.pairs:
+class Branch:
+    """One layer's tensors. Stacked pairs are concatenated along the rank axis.
+
+    Without a ``room``, as in a block, the branch gets whatever suits the adapters.
+    """
+
+    def __init__(self, layer: Layer, change: LayerChange, room: Room | None = None) -> None:
+        self._layer, self._room, self._pairs, self._kroneckers = layer, room, list[Pair](), set[str]()
+        self.others: dict[str, Tensor] = {}
+        """The tensors other than ``down`` and ``up``, by role."""
+        for term in change.terms:
+            if layer.is_embedding or not self._keep_factored(term):
+                self._add(term)
+        for role, scale in (("gain", change.rows), ("input_gain", change.columns)):
+            if scale is not None and (scale != 1).any():  # Less 1, a small gain keeps its digits in 16 bits.
+                self.others[role] = scale.view(layer.shape[0 if role == "gain" else 1], -1)[:, 0] - 1
+        if change.bias is not None:
+            self.others["shift"] = change.bias
+        if room is not None and not self.others.keys() <= room.keys():
+            raise InputError(_OLD)
+        self.others = {role: finite(x, layer.dtype).contiguous() for role, x in self.others.items()}
+
+    @property
+    def rank(self) -> int:
+        return sum(pair.rank for pair in self._pairs)
+
+    def matrices(self, rank: int, zeros: Zeros) -> tuple[Tensor, Tensor]:
+        """``down`` and ``up``, padded to this rank."""
+        (outputs, *inputs), spare, dtype = self._layer.shape, rank - self.rank, self._layer.dtype
+        down, up = zeros((spare, *inputs), dtype), zeros((outputs, spare), dtype)
+        if not self._pairs:
             return down, up
-        downs, ups = zip(*self.pairs[layer], (down, up), strict=True)
-        return torch.cat(downs).contiguous(), torch.cat(ups, 1)
+        downs = [pair.down.unflatten(1, inputs) for pair in self._pairs]
+        return torch.cat([*downs, down]).contiguous(), torch.cat([*(pair.up for pair in self._pairs), up], 1)
 
-    def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        if (shape, dtype) not in self._known_zeros:
-            self._known_zeros[shape, dtype] = torch.zeros(shape, dtype=dtype, device="cpu")
-        return self._known_zeros[shape, dtype].detach()
+    def _keep_factored(self, term: Term) -> bool:
+        for name in (f"kronecker{i}" for i in itertools.count()):
+            if self._room is not None and f"{name}_large" not in self._room:
+                break
+            if name in self._kroneckers:
+                continue
+            if factors := term.factors(self._room[f"{name}_large"] if self._room else None):
+                self._kroneckers.add(name)
+                self.others |= {f"{name}_{role}": x for role, x in factors.items()}
+                return True
+            if self._room is None:
+                break
+        return False
 
-    def _add_pair(self, layer: str, pair: Pair, strength: float) -> None:
-        slots, earlier = self.slots, self.rank(layer)
-        if (rank := earlier + len(pair.down)) > slots.rank:
-            what = f"the adapters' ranks add up to {rank}" if earlier else f"the adapter has rank {rank}"
-            if slots.parameters is not None:
-                raise InputError(f"{what}, and the limit is {slots.rank}. Use fewer or smaller adapters.")
-            advice = f"Build again with a larger {spelled('lora_rank')}."
-            raise InputError(f"{what}, but the engine was built for {slots.rank}. {advice}")
-        down = finite(pair.down.reshape(-1, *slots.shapes[layer][1:]).cpu(), slots.dtypes[layer])
-        up = finite(pair.up.cpu().float() * (pair.scale * strength), slots.dtypes[layer])
-        self.pairs.setdefault(layer, []).append((down, up))
+    def _add(self, term: Term) -> None:
+        room, rank, dtype = self._room, self.rank + term.product.rank, self._layer.dtype
+        fits = rank <= (RANK_LIMIT if room is None else room["down"][0])
+        if (room is None and not fits) or (room is not None and "whole" in room):
+            self.others["whole"] = self.others.get("whole", 0) + term.dense().view(self._layer.shape)
+        elif fits:
+            pair = term.pair()
+            self._pairs.append(Pair(finite(pair.down, dtype), finite(pair.up, dtype)))
+        else:
+            assert room is not None
+            raise self._no_room(term, rank, room["down"][0])
 
-    def _add_differences(self, differences: Sequence[Difference], strength: float) -> None:
-        if not differences:
-            return
-        if (shapes := self.slots.parameters) is None:
-            raise InputError(
-                f"{some([difference.key for difference in differences], 3)}: this is a bias, a norm or "
-                "another parameter that an engine of the whole model holds as a constant. Use "
-                "trtquant.compile_blocks, whose engines take them as inputs, or pass a state dict without "
-                "those keys."
-            )
-        for name, values in matching.by_parameter(differences, shapes, self.slots.parameter_routes):
-            self.differences[name] = self.differences.get(name, 0) + values.cpu().float() * strength
+    def _no_room(self, term: Term, rank: int, limit: int) -> InputError:
+        product = term.product
+        if isinstance(product, Dense):
+            return InputError(f"the adapter has a whole matrix for it, and the engine has no room. {_FULL}.")
+        what = f"the adapters' ranks add up to {rank}" if self.rank else f"the adapter has rank {rank}"
+        advice = f"Build again with a larger {spelled('lora_rank')}" if rank <= RANK_LIMIT else _FULL
+        if isinstance(product, Kronecker):
+            sizes, small = (product.shape[0], self._layer.shape[1]), product.small.shape
+            factors = [f for f in (max(small), -1) if tuple(divisor(n, f) for n in sizes) == small]
+            if factors:
+                advice = f"It is a LoKr, so build again with {factors[0]} added to {spelled('lora_lokr')}"
+        return InputError(f"{what}, but the engine was built for {limit}. {advice}.")
 
 
-def packed(signature: Signature, given: Adapters, strength: Strengths, alpha: Alphas) -> dict[str, Tensor]:
+def packed(
+    signature: Signature, given: Adapters, strength: Strengths, alpha: Alphas, base: Base | None
+) -> dict[str, Tensor]:
     """The tensor for each LoRA input of an engine of the whole model, by name."""
-    lora, bindings = signature.lora, {binding.name: binding for binding in signature.inputs}
+    lora, zeros = signature.lora, Zeros()
     assert lora is not None
-    shapes, dtypes = {}, {}
-    for layer, inputs in lora.layers.items():
-        shapes[layer] = [bindings[inputs.up].max_shape[0], *bindings[inputs.down].max_shape[1:]]
-        dtypes[layer] = getattr(torch, bindings[inputs.down].dtype)
-    stack = Stack.of(Slots(shapes, dtypes, lora.routes, lora.rank), given, strength, alpha)
-    return {
-        name: matrix
-        for layer, inputs in lora.layers.items()
-        for name, matrix in zip((inputs.down, inputs.up), stack.matrices(layer, lora.rank), strict=True)
+    tensors = {
+        b.name: zeros(tuple(b.max_shape), getattr(torch, b.dtype))
+        for b in signature.inputs
+        if b.name in lora.names
     }
+    layers = {
+        name: Layer(
+            (len(tensors[x.up]), *tensors[x.down].shape[1:]),
+            tensors[x.down].dtype,
+            x.transposed,
+            x.is_embedding,
+        )
+        for name, x in lora.layers.items()
+    }
+    shapes = {name: tensors[inputs.shift].shape for name, inputs in lora.parameters.items()}
+    advice = f"{_FULL}, and in {spelled('lora_layers')} if you give that."
+    if lora.constants is None:
+        advice = f"Check that the adapter is for this model. {_OLD}"
+    slots = Slots(layers, shapes, lora.constants, lora.routes, lora.parameter_routes, base, advice)
+    stack = Stack(slots, given, strength, alpha)
+    for name, change in stack.layers.items():
+        roles = lora.layers[name].by_role
+        with about(name or "the top level"):
+            branch = Branch(
+                layers[name], change, {role: tuple(tensors[n].shape) for role, n in roles.items()}
+            )
+        down, up = branch.matrices(lora.rank, zeros)
+        tensors |= {roles[role]: x for role, x in (branch.others | {"down": down, "up": up}).items()}
+    for name, (gain, shift) in stack.parameters.items():
+        inputs = lora.parameters[name]  # Tied parameters share theirs.
+        with about(name):
+            tensors[inputs.gain] = finite(tensors[inputs.gain].float() + gain, tensors[inputs.gain].dtype)
+            tensors[inputs.shift] = finite(tensors[inputs.shift].float() + shift, tensors[inputs.shift].dtype)
+    return tensors
 
 
 def finite(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -141,11 +165,3 @@ def refuse_scale(name: str, value: object) -> None:
     """For an argument of a diffusers model. The scale that it may hold reaches only PEFT's layers."""
     if name.endswith("attention_kwargs") and isinstance(value, Mapping) and value.get("scale", 1) != 1:
         raise InputError(f"{name} sets a LoRA scale. Give it to set_lora as strength=.")
-
-
-def _as_list(value: object, repeats: int) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value] * repeats
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real) and math.isfinite(value)

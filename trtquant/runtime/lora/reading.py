@@ -1,12 +1,11 @@
-"""Reads a LoRA adapter as PEFT, diffusers, kohya's scripts or ComfyUI save it."""
+"""Reads an adapter as PEFT, diffusers, LyCORIS, kohya's scripts or ComfyUI save it, for one model."""
 
-import math
 import os
 import re
-import warnings
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from torch import Tensor
 
@@ -14,60 +13,61 @@ from trtquant.core.errors import InputError, about
 from trtquant.core.paths import expanded
 from trtquant.core.tensor_files import open_checkpoint
 from trtquant.core.wording import some
-from trtquant.runtime.lora import configuration
+from trtquant.manifest.lora_inputs import Route
+from trtquant.runtime.lora import configuration, keys
+from trtquant.runtime.lora.keys import BIAS, WEIGHT
+from trtquant.runtime.lora.matching import Names, head_by_head
+from trtquant.runtime.lora.products import Product
 
 Adapter = str | os.PathLike[str] | Mapping[str, Tensor]
+Kind = Literal["difference", "replacement", "copy"]
+CHECK = "Check that the adapter is for this model"
 
 _FILES = (configuration.PEFT_FILE, "pytorch_lora_weights.safetensors")
-_KEY = re.compile(
-    r"(?:(?P<layer>.+?)[._])?"
-    r"(?:lora(?:_linear_layer)?[._](?P<role>A|B|down|up)(?:\.(?P<adapter>[^.]+))??(?:\.weight)?"
-    r"|(?:lora[._]down\.weight\.|(?<![^.])(?:lora_)?)(?P<alpha>alpha))"
-)
-_TEXT_ENCODER = re.compile(r"lora_te\d*_|text_encoders?(_\d)?\.")
 _ALPHA_DEFAULTS_TO_RANK = re.compile(
     r"(transformer|unet|(model\.)?diffusion_model)\.(?!base_model\.)|lora_|lycoris_"
 )
 """The key prefixes of diffusers, ComfyUI and kohya. Their loaders use the rank where alpha is missing."""
-_DIFFERENCES = {
-    **dict.fromkeys(("diff", "w_norm"), ("", ".scale", ".weight")),
-    **dict.fromkeys(("diff_b", "b_norm"), (".bias",)),
-    "diff_m": (".modulation",),
-}
-"""For each last part of a key that is added to a whole parameter, what that parameter's name may end in."""
-_PEFT_MATRIX = re.compile(r"(^|\.)lora_[AB](\.|$)")
+_PEFT_KEY = re.compile(r"(^|\.)lora_(embedding_)?[AB](\.|$)|base_model\..*\.(lokr|hada)_")
+_DIFFSYNTH_KEY = re.compile(r"(?!.*base_model\.).*\.lora_A\.default\.")
 
 
 @dataclass(frozen=True)
-class Pair:
-    """One layer's LoRA matrices. They add ``scale * up @ down @ input`` to the layer's output."""
+class Change:
+    """Adds ``scale * product`` to a weight. With a ``magnitude`` (DoRA), the sum then gets those norms."""
 
-    down: Tensor
-    up: Tensor
+    name: str
+    route: Route
+    product: Product
     scale: float
+    magnitude: Tensor | None = None
+    is_by_columns: bool = False
 
 
 @dataclass(frozen=True)
-class Difference:
-    """A change to all of one parameter, whose name is ``owner`` followed by one of ``ends``."""
+class Whole:
+    """A tensor of a parameter's own shape. A copy is one that PEFT did not train, but saved all the same."""
 
-    key: str
-    owner: str
-    ends: tuple[str, ...]
+    name: str
+    route: Route
     values: Tensor
+    kind: Kind
 
 
-Contents = tuple[dict[str, Pair], list[Difference]]
+@dataclass
+class Contents:
+    changes: list[Change] = field(default_factory=list)
+    wholes: list[Whole] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    """The names of the layers and tensors that the model lacks."""
+    repeated: list[str] = field(default_factory=list)
+    """The original names of layers that the adapter also has under the model's own."""
 
 
-def read(adapter: Adapter, alpha: float | None, model_layers: Collection[str]) -> Contents:
-    """Returns the adapter's matrices, by the names that it uses for the layers, and its differences.
-
-    ``alpha`` applies if the adapter stores none. ``model_layers`` are the model's own layer names, which can
-    look like a format's prefix: GPT-2's start with ``transformer``, as the keys of diffusers do.
-    """
+def read(adapter: Adapter, alpha: float | None, names: Names) -> Contents:
+    """``alpha`` applies if the adapter stores none."""
     if isinstance(adapter, Mapping):
-        return _contents(adapter, None, None, alpha, model_layers)
+        return _contents(adapter, None, None, alpha, names)
     if not isinstance(adapter, str | os.PathLike) or not str(adapter) or "\0" in str(adapter):
         raise InputError(f"the adapter is {adapter!r:.60}. Pass a path or a state dict, or None to clear.")
     path = expanded(adapter)
@@ -78,7 +78,7 @@ def read(adapter: Adapter, alpha: float | None, model_layers: Collection[str]) -
         config_file = checkpoint.directory / configuration.NAME
         if config is None and config_file.is_file() and configuration.is_for(checkpoint.path):
             config = configuration.read(config_file)
-        return _contents(checkpoint.tensors, config, config_file, alpha, model_layers)
+        return _contents(checkpoint.tensors, config, config_file, alpha, names)
 
 
 def _contents(
@@ -86,117 +86,128 @@ def _contents(
     config: configuration.Config | None,
     config_file: Path | None,
     alpha: float | None,
-    model_layers: Collection[str],
+    names: Names,
 ) -> Contents:
     """Finds each layer's scale. ``config_file`` is where adapter_config.json would be, if there is a file."""
-    (layers, differences), pairs = _sorted(tensors, model_layers), {}
+    layers, contents = _sorted(tensors, names)
     scale: float | None
-    has_alphas = any("alpha" in found for found in layers.values())
-    has_peft_keys = any(map(_PEFT_MATRIX.search, tensors))
-    has_default = all(name not in model_layers and _ALPHA_DEFAULTS_TO_RANK.match(name) for name in layers)
-    is_from_peft = has_peft_keys and not has_default
+    has_alphas = any("alpha" in found for _, found in layers.values())
+    has_peft_keys = any(map(_PEFT_KEY.search, tensors))
+    is_from_diffsynth = names.has_original_names and any(map(_DIFFSYNTH_KEY.match, tensors))
+    is_from_peft = has_peft_keys and not (is_from_diffsynth or _alpha_defaults_to_rank(list(layers), names))
     if has_peft_keys and config is None and config_file is not None and config_file.is_file():
         # A conversion script may have changed the keys' prefix and left PEFT's configuration in place.
         is_from_peft |= not has_alphas and not config_file.with_name(configuration.PEFT_FILE).exists()
         if is_from_peft:
             configuration.check_ambiguous(config_file)
-    for layer, found in layers.items():
+    for layer, (route, found) in layers.items():
         with about(layer or "the top level"):
-            down, up = _matrices(found)
+            product, rank = keys.product_of(found)
+            magnitude = _magnitude(found, product)
             if "alpha" in found:
-                scale = found["alpha"].double().item() / len(down)
+                scale = found["alpha"].double().item() / rank if rank else 1.0
             elif config is not None:
                 name = re.sub(r"^((transformer|unet)\.)?(base_model\.model\.)?", "", layer)
-                scale = config.scale(layer if layer in model_layers else name, len(down), alpha)
-            elif alpha is not None and (is_from_peft or not has_alphas):
-                scale = alpha / len(down)
+                scale = config.scale(layer if names.is_layer(layer) else name, rank, alpha)
+            elif alpha is not None and rank and (is_from_peft or not has_alphas):
+                scale = alpha / rank
             else:
                 scale = None if is_from_peft else 1.0
         if scale is None:
-            raise _no_alpha(config_file, is_read=config is not None)
-        pairs[layer] = Pair(down, up, scale)
+            raise _no_alpha(config_file, is_read=config is not None, has_rank=bool(rank))
+        route = head_by_head(layer, route, product.shape[0]) if is_from_diffsynth else route
+        contents.changes.append(Change(layer, route, product, scale, *magnitude))
         if "bias" in found:
-            bias = _difference(f"{layer}.lora_B.bias", layer, (".bias",), found["bias"])
-            differences.append(replace(bias, values=bias.values.float() * scale))
-    return pairs, differences
+            key = f"{layer}.lora_B.bias"
+            values = keys.floats(key, found["bias"]).float() * scale
+            contents.wholes.append(Whole(key, names.find(layer, BIAS) or route, values, "difference"))
+    return contents
 
 
-def _no_alpha(config_file: Path | None, *, is_read: bool) -> InputError:
+def _alpha_defaults_to_rank(layers: list[str], names: Names) -> bool:
+    """diffusers also assumes so for a denoiser's original names, whatever their prefix."""
+    if not all(names.is_own(name, WEIGHT) for name in layers):
+        return True
+    return all(not names.is_layer(name) and _ALPHA_DEFAULTS_TO_RANK.match(name) for name in layers)
+
+
+def _magnitude(found: Mapping[str, Tensor], product: Product) -> tuple[Tensor | None, bool]:
+    """DoRA's norms, and whether they are those of the input channels, as LyCORIS may have them."""
+    if (values := found.get("magnitude", found.get("dora_scale"))) is None:
+        return None, False
+    is_by_columns = "dora_scale" in found and values.ndim > 1 and len(values) == 1 < values.numel()
+    (rows, columns), count = product.shape, values.numel()
+    if not count or (columns % count if is_by_columns else count != rows):
+        raise InputError(f"its magnitudes, {list(values.shape)}, do not fit its matrices. {keys.DAMAGED}")
+    return keys.floats("its magnitude", values).float().flatten(), is_by_columns
+
+
+def _no_alpha(config_file: Path | None, *, is_read: bool, has_rank: bool) -> InputError:
     if is_read:
-        cause, advice = "its configuration has no lora_alpha", "Add it there"
+        cause, advice = (
+            f"its configuration has no {'lora_alpha' if has_rank else 'alpha or r'}",
+            "Add it there",
+        )
     elif config_file is None:
         cause, advice = f"a state dict comes without {configuration.NAME}", "Pass the adapter's directory"
     else:
         state = "may be for another file there" if config_file.is_file() else "is missing"
         cause, advice = f"{config_file} {state}", configuration.OWN_DIRECTORY
+    other = ", or give the lora_alpha that it was trained with as alpha= (--lora-alpha)" if has_rank else ""
     return InputError(
-        f"this PEFT adapter's alpha, which sets its strength, is unknown: {cause}. {advice}, or give the "
-        "lora_alpha that it was trained with as alpha= (--lora-alpha)."
+        f"this PEFT adapter's alpha, which sets its strength, is unknown: {cause}. {advice}{other}."
     )
 
 
 def _sorted(
-    tensors: Mapping[str, Tensor], model_layers: Collection[str]
-) -> tuple[dict[str, dict[str, Tensor]], list[Difference]]:
-    """Each layer's tensors by their roles, and the differences that are not all zeros."""
+    tensors: Mapping[str, Tensor], names: Names
+) -> tuple[dict[str, tuple[Route, dict[str, Tensor]]], Contents]:
+    """The route and the tensors by role of each layer that the model has, and all the rest."""
     if not all(isinstance(key, str) and isinstance(x, Tensor) for key, x in tensors.items()):
         raise InputError("the state dict must map names to tensors. Remove its other entries.")
-    has_text_encoder = any(map(_TEXT_ENCODER.match, model_layers))
-    skipped = [key for key in tensors if _TEXT_ENCODER.match(key) and not has_text_encoder]
-    ignored, differences = set(skipped), []
-    for key, x in tensors.items():
-        owner, _, last = key.rpartition(".")
-        if last in _DIFFERENCES and key not in ignored:
-            ignored.add(key)
-            difference = _difference(key, owner, _DIFFERENCES[last], x)
-            differences += [difference] if x.float().any() else []
-    keys = {key: _KEY.fullmatch(key) for key in tensors if key not in ignored}
-    if unknown := [key for key, match in keys.items() if match is None]:
+    layers, contents = dict[str, dict[str, Tensor]](), Contents()
+    for key, values in tensors.items():
+        if (place := keys.role_of(key)) is None or (place[1] == "alpha" and names.find(key, [""])):
+            _add_whole(contents, key, values, names)
+        elif place[1] in layers.setdefault(place[0], {}):
+            raise InputError(f"{key} is a second adapter's tensor. Pass one adapter, or a list of them.")
+        else:
+            layers[place[0]][place[1]] = values
+    routes = {layer: route for layer in layers if (route := names.find(layer, WEIGHT))}
+    contents.left_out[:0] = [layer for layer in layers if layer not in routes]
+    if not routes and (not contents.wholes or any(found.keys() - {"alpha"} for found in layers.values())):
+        if not contents.left_out:
+            raise InputError("it has no LoRA matrix for this model. Check the file.")
         raise InputError(
-            f"{some(unknown, 3)}: neither a LoRA matrix nor its alpha, as PEFT, diffusers, kohya or ComfyUI "
-            "name them. Convert the file, or pass a state dict without those keys."
+            f"{some(contents.left_out, 3)}: the model has none of the adapter's layers. {CHECK}."
         )
-    if not (keys or differences):
-        raise InputError("it has no LoRA matrix for this model. Check the file.")
-    if skipped:
-        warnings.warn(
-            f"{some(skipped)}: for a text encoder, which the engine does not hold, so they are skipped. Load "
-            "them with the pipeline's lora_state_dict and load_lora_into_text_encoder.",
-            stacklevel=1,
-        )
-    layers: dict[str, dict[str, Tensor]] = {}
-    for key, match in keys.items():
-        assert match is not None
-        role = match["alpha"] or {"A": "down", "B": "up"}.get(match["role"], match["role"])
-        layer = match["layer"] or ""
-        if ".processor." in layer:  # Older versions of diffusers kept adapters in the attention processor.
-            layer = re.sub(r"\.to_out$", ".to_out.0", layer).replace(".processor.", ".")
-        found = layers.setdefault(layer, {})
-        role = "bias" if (role, match["adapter"]) == ("up", "bias") else role
-        if role in found or (match["adapter"] == "bias" and role != "bias"):
+    own = {layer: route.parts[0] for layer, route in routes.items() if names.is_own(layer, WEIGHT)}
+    taken = set(own.values())
+    contents.repeated = [n for n, to in routes.items() if n not in own and taken.issuperset(to.parts)]
+    return {n: (to, layers[n]) for n, to in routes.items() if n not in contents.repeated}, contents
+
+
+def _add_whole(contents: Contents, key: str, values: Tensor, names: Names) -> None:
+    owner, _, last = key.rpartition(".")
+    if "original_module" in key.split("."):  # PEFT saves some of what a retrained module was.
+        return
+    is_copy = f".{owner}".endswith(".base_layer") and last == "weight"
+    if last in keys.DIFFERENCES:
+        if not keys.floats(key, values).float().any():
+            return
+        if route := names.find(owner, keys.DIFFERENCES[last]):
+            contents.wholes.append(Whole(key, route, keys.floats(key, values), "difference"))
+            return
+    elif route := names.find(owner, keys.REPLACEMENTS.get(last, [f".{last}"])):
+        if not any(whole.route == route and whole.kind != "difference" for whole in contents.wholes):
+            kind: Kind = "copy" if is_copy else "replacement"  # PEFT may save one under two names.
+            contents.wholes.append(Whole(key, route, keys.floats(key, values), kind))
+        return
+    else:
+        stems = (key[: dot.start()] for dot in re.finditer(r"\.", key))
+        if any(names.find(stem, WEIGHT) for stem in stems) and key.count(".") and last != "bias":
             raise InputError(
-                f"{key} is a second adapter's matrix, or not plain LoRA. Pass one plain adapter."
+                f"{key}: this is for a layer of the model, but from an unknown kind of adapter. "
+                f"{configuration.KINDS}"
             )
-        found[role] = tensors[key]
-    return layers, differences
-
-
-def _difference(key: str, owner: str, ends: tuple[str, ...], values: Tensor) -> Difference:
-    if not values.is_floating_point() or values.is_meta:
-        raise InputError(f"{key} holds no floats. Use an undamaged adapter.")
-    return Difference(key, owner, ends, values.detach())
-
-
-def _matrices(found: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-    if missing := [role for role in ("down", "up") if role not in found]:
-        raise InputError(f"its {missing[0]} matrix is missing. Use a complete adapter.")
-    down, up = found["down"], found["up"]
-    are_floats = down.is_floating_point() and up.is_floating_point() and not (down.is_meta or up.is_meta)
-    if not are_floats or min(down.ndim, up.ndim) < 2 or not 0 < len(down) == math.prod(up.shape[1:]):
-        raise InputError(
-            f"its matrices, {list(down.shape)} and {list(up.shape)}, are not floats of one rank. "
-            "Use an undamaged adapter."
-        )
-    if "alpha" in found and (found["alpha"].numel() != 1 or found["alpha"].is_complex()):
-        raise InputError("its alpha is not one number. Use an undamaged adapter.")
-    return down.detach(), up.detach().flatten(1)
+    contents.left_out.append(key)

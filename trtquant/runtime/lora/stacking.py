@@ -1,0 +1,293 @@
+"""Adds up adapters, at their strengths, into what they change in each layer and parameter of a model."""
+
+import math
+import numbers
+import re
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trtquant.core.errors import InputError, about
+from trtquant.core.wording import some, spelled
+from trtquant.manifest.lora_inputs import Route
+from trtquant.runtime.lora.matching import Names, Shape, joined, rows_of
+from trtquant.runtime.lora.products import Dense, Term
+from trtquant.runtime.lora.reading import CHECK, Adapter, Change, Contents, Whole, read
+
+Adapters = Adapter | Sequence[Adapter] | None
+Strengths = float | Sequence[float]
+Alphas = float | Sequence[float | None] | None
+GIVE_BASE = (
+    "Give the model that it was built from: trtquant.set_lora(engine, adapter, base=model), or --lora-base"
+)
+
+_TEXT_ENCODER = re.compile(r"lora_te\d*_|text_encoders?(_\d)?\.|te\d?\.")
+_SAME = {False: 2.0**-7, True: 0.25}
+"""How far, relatively, a weight may be from its copy: by a 16-bit type's rounding, or by quantization."""
+
+
+class Weight(NamedTuple):
+    """A layer's own weight, as float32 ``[outputs, inputs]`` on the CPU."""
+
+    values: Tensor
+    is_quantized: bool
+
+
+Base = Callable[[str], Weight]
+"""Takes a layer's name."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    shape: tuple[int, ...]
+    """The weight's, with the outputs first."""
+    dtype: torch.dtype
+    transposed: bool
+    """Whether the model stores the weight as ``[inputs, outputs]``."""
+    is_embedding: bool = False
+
+    @property
+    def matrix(self) -> tuple[int, int]:
+        return self.shape[0], math.prod(self.shape[1:])
+
+
+@dataclass(frozen=True)
+class Slots:
+    """What adapters can change in a model."""
+
+    layers: Mapping[str, Layer]
+    parameters: Mapping[str, Shape]
+    constants: Collection[str] | None
+    """The model's other parameters. None if they are unknown, so that nothing can be called absent."""
+    routes: Mapping[str, Route]
+    parameter_routes: Mapping[str, Route]
+    base: Base | None
+    more_room: str
+    """How to make room for a change to one of ``constants``."""
+
+
+@dataclass
+class LayerChange:
+    """The layer's weight becomes ``rows * weight * columns`` plus the terms."""
+
+    terms: list[Term] = field(default_factory=list)
+    rows: Tensor | None = None
+    columns: Tensor | None = None
+    bias: Tensor | None = None
+    """For a layer that has none."""
+
+    def scale(self, rows: Tensor, columns: Tensor | None) -> None:
+        self.rows = rows if self.rows is None else self.rows * rows
+        if columns is not None:
+            self.columns = columns if self.columns is None else self.columns * columns
+
+
+class ParameterChange(NamedTuple):
+    """The parameter becomes ``(1 + gain) * parameter + shift``."""
+
+    gain: float
+    shift: Tensor
+
+
+class Stack:
+    def __init__(
+        self, slots: Slots, given: Adapters = None, strength: Strengths = 1, alpha: Alphas = None
+    ) -> None:
+        self.slots = slots
+        self.layers: dict[str, LayerChange] = {}
+        self.parameters: dict[str, ParameterChange] = {}
+        adapters = [] if given is None else _as_list(given, 1)
+        strengths, alphas = _as_list(strength, len(adapters)), _as_list(alpha, len(adapters))
+        if len(strengths) != len(adapters) or not all(map(_is_number, strengths)):
+            raise InputError(f"strength is {strength!r:.60}. Give a number, or one for each adapter.")
+        if len(alphas) != len(adapters) or not all(x is None or _is_number(x) for x in alphas):
+            raise InputError(f"alpha is {alpha!r:.60}. Give a number, or a number or None for each adapter.")
+        self._weights, self._biases = (
+            {joined(n, end): n for n in slots.layers} for end in (".weight", ".bias")
+        )
+        self._biases = {
+            key: name for key, name in self._biases.items() if not slots.layers[name].is_embedding
+        }
+        own = (*self._weights, *self._biases, *slots.parameters, *(slots.constants or ()))
+        names = Names(own, slots.routes, slots.parameter_routes)
+        for adapter, factor, given_alpha in zip(adapters, strengths, alphas, strict=True):
+            contents = read(adapter, given_alpha, names)
+            with nullcontext() if isinstance(adapter, Mapping) else about(adapter):
+                self._leave_out_unpruned(contents, names)
+                self._warn(contents)
+                for whole in contents.wholes:
+                    with about(whole.name):
+                        self._add_whole(whole, float(factor))
+                for change in contents.changes:
+                    with about(change.name or "the top level"):
+                        self._add_change(change, float(factor))
+
+    def _leave_out_unpruned(self, contents: Contents, names: Names) -> None:
+        """A pruned model lacks the wide layers that an adapter for the full one changes."""
+
+        def is_lacking(change: Change) -> bool:
+            layer = self._weights.get(change.route.parts[0]) if names.is_pruned(change.route) else None
+            return layer is not None and self.slots.layers[layer].matrix[1] != change.product.shape[1]
+
+        lacking = [change.name for change in contents.changes if is_lacking(change)]
+        if lacking and len(lacking) < len(contents.changes):
+            contents.changes = [change for change in contents.changes if change.name not in lacking]
+            contents.left_out += lacking
+
+    def _warn(self, contents: Contents) -> None:
+        encoders = [name for name in contents.left_out if _TEXT_ENCODER.match(name)]
+        others = [name for name in contents.left_out if not _TEXT_ENCODER.match(name)]
+        if others and self.slots.constants is None:
+            raise InputError(f"{some(others, 3)}: the engine has no input for this. {self.slots.more_room}")
+        load = "Load them with the pipeline's lora_state_dict and load_lora_into_text_encoder."
+        for names, reason in (
+            (encoders, f"for a text encoder, which the engine does not hold, so they are skipped. {load}"),
+            (others, f"for parts that the model lacks, so they are left out. {CHECK}."),
+            (
+                contents.repeated,
+                "left out, since the adapter also has these layers under the model's own names.",
+            ),
+        ):
+            if names:
+                warnings.warn(f"{some(names, 8)}: {reason}", stacklevel=1)
+
+    def _layers_of(self, route: Route) -> list[str]:
+        if not self._weights.keys() >= set(route.parts):
+            raise InputError(
+                f"this layer takes no adapter here. Check that the model calls it, and that "
+                f"{spelled('lora_layers')} did not leave the layer out."
+            )
+        return [self._weights[part] for part in route.parts]
+
+    def _rows(self, route: Route, shape: Shape) -> dict[str, Tensor]:
+        """By layer, its rows in an adapter's matrix of this shape, which may be for a fused layer."""
+        layers = self._layers_of(route)
+        shapes = [self.slots.layers[name].matrix for name in layers]
+        _check_shape(shape, shapes)
+        return dict(zip(layers, rows_of(route, shapes), strict=True))
+
+    def _add_change(self, change: Change, strength: float) -> None:
+        """As in PEFT, a DoRA's norms leave out the adapters before it, and its gain applies to them too."""
+        parts, (outputs, inputs) = self._rows(change.route, change.product.shape), change.product.shape
+        gains, ones = _ones(outputs if not change.is_by_columns else inputs), _ones(inputs)
+        if change.magnitude is not None:
+            if (base := self._base(parts)) is None:
+                raise InputError(
+                    f"DoRA needs the layer's weight, which this engine cannot read. {GIVE_BASE}."
+                )
+            gains = _gains(change, change.magnitude, base.values)
+        mixed = 1 + strength * (gains - 1)
+        for name, rows in parts.items():
+            layer = self.layers.setdefault(name, LayerChange())
+            term = Term(change.product, rows, _ones(len(rows)) * (change.scale * strength), ones)
+            if change.is_by_columns:
+                if self.slots.layers[name].is_embedding:
+                    raise InputError(
+                        f"its magnitudes are for a matmul's inputs, but it is an embedding. {CHECK}."
+                    )
+                layer.terms = [*(old.scaled(1, mixed) for old in layer.terms), term.scaled(1, gains)]
+                layer.scale(_ones(len(rows)), mixed)
+            else:
+                layer.terms = [
+                    *(old.scaled(mixed[rows], 1) for old in layer.terms),
+                    term.scaled(gains[rows], 1),
+                ]
+                if change.magnitude is not None:
+                    layer.scale(mixed[rows], None)
+
+    def _base(self, parts: Mapping[str, Tensor]) -> Weight | None:
+        """The layers' own weights, with their rows where the adapter has them."""
+        if self.slots.base is None:
+            return None
+        weights = [self.slots.base(name) for name in parts]
+        if any(x.values.shape != self.slots.layers[n].matrix for n, x in zip(parts, weights, strict=True)):
+            raise InputError(f"its weight in the base has another shape than in the engine. {GIVE_BASE}.")
+        values = torch.cat([weight.values for weight in weights])[torch.cat(list(parts.values())).argsort()]
+        return Weight(values, any(weight.is_quantized for weight in weights))
+
+    def _add_whole(self, whole: Whole, strength: float) -> None:
+        """A new weight for a layer goes beside it, since its own may be tied to another layer's."""
+        parts, is_new = whole.route.parts, whole.kind != "difference"
+        is_matrix, parameters = self._weights.keys() >= set(parts), self.slots.parameters
+        if parameters.keys() >= set(parts) and not (is_matrix and is_new):
+            for name, values in _split(whole, [parameters[part] for part in parts]).items():
+                gain, shift = self.parameters.get(name, (0.0, 0.0))
+                self.parameters[name] = ParameterChange(gain - strength * is_new, shift + strength * values)
+        elif is_matrix:
+            self._add_matrix(whole, strength)
+        elif self._biases.keys() >= set(parts) and not set(parts) & set(self.slots.constants or ()):
+            shapes = [self.slots.layers[self._biases[part]].shape[:1] for part in parts]
+            for name, values in _split(whole, shapes).items():
+                layer = self.layers.setdefault(self._biases[name], LayerChange())
+                layer.bias = strength * values + (0 if layer.bias is None else layer.bias)
+        else:
+            raise InputError(f"this changes {parts[0]}, which is a constant here. {self.slots.more_room}")
+
+    def _add_matrix(self, whole: Whole, strength: float) -> None:
+        matrix = torch.atleast_2d(whole.values).flatten(1)
+        matrix = matrix.t() if self.slots.layers[self._layers_of(whole.route)[0]].transposed else matrix
+        parts = self._rows(whole.route, matrix.shape)
+        if whole.kind != "difference":
+            if (base := self._base(parts)) is None and whole.kind == "copy":
+                warnings.warn(
+                    f"{whole.name}: PEFT did not train this weight, so it is taken to be the model's own. To "
+                    f"have the two compared: {GIVE_BASE[0].lower()}{GIVE_BASE[1:]}.",
+                    stacklevel=1,
+                )
+                return
+            if base is not None and _is_same(matrix.float(), base, is_copy=whole.kind == "copy"):
+                return
+            for name, rows in parts.items():
+                layer = self.layers.setdefault(name, LayerChange())
+                layer.rows = (_ones(len(rows)) if layer.rows is None else layer.rows) - strength
+        self._add_change(Change(whole.name, whole.route, Dense(matrix), 1.0), strength)
+
+
+def _gains(change: Change, magnitude: Tensor, weight: Tensor) -> Tensor:
+    """The factor on each row, or on each column, that gives the changed weight DoRA's norms."""
+    squares = (weight + change.scale * change.product.dense()).square()
+    sums = squares.sum(0).view(len(magnitude), -1) if change.is_by_columns else squares.sum(1, keepdim=True)
+    norms = sums.sum(1).sqrt()
+    return torch.where(norms == 0, 1, magnitude / norms).repeat_interleave(sums.shape[1])
+
+
+def _is_same(matrix: Tensor, base: Weight, *, is_copy: bool) -> bool:
+    """Compares row by row, since a few may be new tokens'. Only a copy may differ, as it was not trained."""
+    limit = _SAME[base.is_quantized] if is_copy else 0.0
+    return bool(((matrix - base.values).norm(dim=1) <= limit * matrix.norm(dim=1)).all())
+
+
+def _split(whole: Whole, shapes: Sequence[Shape]) -> dict[str, Tensor]:
+    if whole.values.shape != (math.prod(_joined(shapes)),):  # Krea 2's files have their tables flat.
+        _check_shape(whole.values.shape, shapes)
+    values, rows = whole.values.float().reshape(_joined(shapes)), rows_of(whole.route, shapes)
+    return {p: values[i].reshape(shape) for p, i, shape in zip(whole.route.parts, rows, shapes, strict=True)}
+
+
+def _joined(parts: Sequence[Shape]) -> list[int]:
+    return [sum(math.prod(shape[:1]) for shape in parts), *parts[0][1:]]
+
+
+def _check_shape(given: Shape, parts: Sequence[Shape]) -> None:
+    """Axes of 1 do not count, because a 1x1 convolution is a linear layer in other versions of a model."""
+    if [n for n in given if n != 1] != [n for n in _joined(parts) if n != 1]:
+        raise InputError(
+            f"the adapter is for a weight of {list(given)}, but the model's is {_joined(parts)}. {CHECK}."
+        )
+
+
+def _ones(count: int) -> Tensor:
+    return torch.ones(count, dtype=torch.float32, device="cpu")
+
+
+def _as_list(value: object, repeats: int) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value] * repeats
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and math.isfinite(value)
