@@ -160,7 +160,7 @@ def set_lora(
     ``Engine.load`` needs ``base``: the model that it was built from, or its checkpoint. See docs/lora.md.
     """
     if isinstance(model, Engine | Lowered):
-        weights = model._base if base is None else Weights.of(base, model.report.target)
+        weights = model._base if base is None else Weights.of(base)
         model._set_lora(adapter, strength, alpha, weights)
     elif base is not None:
         raise InputError("base= is for an Engine or a Lowered. Blocks have their weights, so leave it out.")

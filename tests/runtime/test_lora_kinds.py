@@ -11,10 +11,13 @@ import peft
 import pytest
 import torch
 from adapters import LIMIT
+from all_formats import made
 from models import bnb_weight, eager, error, linear4bit
 from torch import nn
 
 import trtquant
+from trtquant.accuracy.modelopt_in_pytorch import QuantizersInPyTorch
+from trtquant.compiler.lora_paths import Weights
 from trtquant.manifest.engine_json import Manifest
 from trtquant.runtime.lora.packing import packed
 
@@ -336,3 +339,14 @@ def test_an_engine_of_format_1_takes_the_pairs_that_it_took(request):
 def test_wrong_options(call, options, message):
     with pytest.raises(trtquant.TrtQuantError, match=message):
         call(models()[1], target="sm120", **options)
+
+
+@pytest.mark.parametrize(
+    "name", ["comfy-kitchen INT8, rotated", "ModelOpt INT4 AWQ", "GPTQ, 4 bits, act-order"]
+)
+def test_doras_weight_includes_what_a_format_does_to_the_input(name, tmp_path):
+    x = torch.randn(16, 256).half()
+    with QuantizersInPyTorch():
+        model, source = made(name, tmp_path, x)
+    expected = eager(source[0], x) - eager(source[0], x * 0)
+    assert error((x.float() @ Weights.of(model)("0").values.T).half(), expected) < LIMIT

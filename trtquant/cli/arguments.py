@@ -206,6 +206,8 @@ def _size_options(shared: argparse.ArgumentParser) -> None:
     add = shared.add_argument_group("LoRA").add_argument
     add("--lora-rank", type=int, metavar="RANK", help="accept adapters up to this rank, with no rebuild")
     add("--lora-layers", action="append", metavar="PATTERN", help="adapt only these layers (repeatable)")
+    add("--lora-full", action="append", metavar="PATTERN", help="make room for whole matrices (repeatable)")
+    add("--lora-lokr", action="append", type=int, metavar="FACTOR", help="make room for a LoKr (repeatable)")
 
 
 def _generate_options(generate: argparse.ArgumentParser) -> None:
@@ -233,6 +235,7 @@ def _generate_options(generate: argparse.ArgumentParser) -> None:
     repeated("--lora", metavar="PATH", help="a LoRA adapter to apply (repeat it to stack adapters)")
     repeated("--lora-strength", type=float, metavar="X", help="the strength of all adapters, or one for each")
     repeated("--lora-alpha", type=float, metavar="X", help="the alpha for adapters that do not store one")
+    add("--lora-base", metavar="SOURCE", help="the checkpoint of a saved engine's model, which DoRA needs")
 
 
 def _trade_options(shared: argparse.ArgumentParser) -> None:

@@ -16,7 +16,12 @@ def generate(model: Runnable, job: Job, send: Callable[[str], object]) -> dict[s
     """Returns the completions as JSON data. A single prompt's text is also streamed to ``send``."""
     asked = job.generation
     if asked["lora"]:
-        model.set_lora(asked["lora"], asked["strengths"], alpha=asked["alphas"])
+        base = model._base
+        if asked["lora_base"] is not None:
+            from trtquant.compiler.lora_paths import Weights  # Only this needs the compiler.
+
+            base = Weights.of(asked["lora_base"], trust=job.trust)
+        model._set_lora(asked["lora"], asked["strengths"], asked["alphas"], base)
     tokenizer = asked["tokenizer"] and tokenizers.load(str(expanded(asked["tokenizer"])), trust=job.trust)
     prompts: list[Any] = asked["prompts"]
     if (system := asked["system"]) is not None:

@@ -71,6 +71,8 @@ def _generation(args: argparse.Namespace) -> dict[str, Any]:
     for flag, values in (("--lora-strength", args.lora_strength), ("--lora-alpha", args.lora_alpha)):
         if values and not (args.lora and len(values) in (1, len(args.lora))):
             raise InputError(f"{flag} is for --lora. Give it once, or once for each adapter.")
+    if args.lora_base is not None and not args.lora:
+        raise InputError("--lora-base is for --lora. Add that, or leave it out.")
     strengths, alphas = args.lora_strength or [1.0], args.lora_alpha or [None]
     options = {name: value for name in _SAMPLING if (value := getattr(args, name)) is not None}
     for name, value in options.items():
@@ -85,7 +87,7 @@ def _generation(args: argparse.Namespace) -> dict[str, Any]:
         "strengths": strengths if len(strengths) > 1 else strengths[0],
         "alphas": alphas if len(alphas) > 1 else alphas[0],
         "options": options,
-        **{name: getattr(args, name) for name in ("system", "chat", "tokenizer", "lora")},
+        **{name: getattr(args, name) for name in ("system", "chat", "tokenizer", "lora", "lora_base")},
     }
 
 

@@ -44,13 +44,13 @@ class Weights:
         self._layers = lora_branch.layers_of(model, Options())
 
     @classmethod
-    def of(cls, base: nn.Module | str | os.PathLike[str], target: str) -> "Weights":
-        """For a model as the user has it, or for a checkpoint."""
-        model = base if isinstance(base, nn.Module) else checkpoints.load(base)
+    def of(cls, base: nn.Module | str | os.PathLike[str], *, trust: bool = False) -> "Weights":
+        """For a model as the user has it, or for a checkpoint. No target changes what its weights are."""
+        model = (
+            copying.uncompiled(base) if isinstance(base, nn.Module) else checkpoints.load(base, trust=trust)
+        )
         with one_at_a_time():
-            return cls(
-                prepare.prepare(copying.uncompiled(model), Options(target=target), for_blocks=True).module
-            )
+            return cls(prepare.prepare(model, Options(target="sm120"), for_blocks=True).module)
 
     def __call__(self, name: str) -> Weight:
         if name not in self._layers:
