@@ -31,7 +31,7 @@ def own_cache(tmp_path_factory):
 
 def pytest_collection(session):
     """Loads the fixtures only in a process that runs tests, because they import whole libraries."""
-    for name in ("commands", "fast_matmul", "kernel_log", "simulated_gpu", "stock_compile"):
+    for name in ("comfyui_node", "commands", "fast_matmul", "kernel_log", "simulated_gpu", "stock_compile"):
         session.config.pluginmanager.import_plugin(name)
 
 

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from trtquant.backend.dynamo import has_dynamic_name
 from trtquant.backend.symbols import NUMBERS, Point, exported_guards, holds
+from trtquant.compiler import comfy_ops
 from trtquant.core.errors import BuildError
 from trtquant.ops import library as ops
 
@@ -43,10 +44,12 @@ class BlockGraph:
     def __init__(self, module: GraphModule) -> None:
         """Make it while Dynamo is calling its backend, since it adds guards."""
         self.module = module
+        comfy_ops.spell_out(module)
         _remove_unread_weights(module)
         _tie_keys_to_values(module)
         inputs = module.graph.find_nodes(op="placeholder")
         _fix_unmeasurable_integers([value_of(node) for node in inputs if node.users])
+        _fix_rotation_tables(list(map(value_of, inputs)))
         _fix_confined_sizes(list(map(value_of, inputs)))
         self.values: dict[int, Any] = {i: value_of(node) for i, node in enumerate(inputs) if node.users}
         """The symbolic value of each argument that the graph reads, by its position."""
@@ -155,6 +158,20 @@ def _fix_unmeasurable_integers(values: Sequence[Any]) -> None:
     for value in (n for n in values if isinstance(n, torch.SymInt) and expression_of(n) not in axes):
         if value < 2 or value > _LONGEST_RULER:
             int(value)
+
+
+def _fix_rotation_tables(values: Sequence[Any]) -> None:
+    """ComfyUI's RoPE tables end in a 2x2 matrix for each pair of channels, and code only indexes those axes.
+
+    Left dynamic, their ranges would use up TensorRT's limit on elements, which the tokens' range needs.
+    """
+    for x in values:
+        if isinstance(x, Tensor) and x.ndim > 4 and list(map(_hint, x.shape[-2:])) == [2, 2]:
+            list(map(int, x.shape[-3:]))
+
+
+def _hint(size: Any) -> Any:
+    return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
 def _fix_confined_sizes(values: Sequence[Any]) -> None:

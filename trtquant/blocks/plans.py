@@ -70,6 +70,8 @@ class Plans:
     self_check: bool
     builds: bool = True
     """False for networks that are only simulated, and that the cache has no part in."""
+    on_wait: Callable[[], object] = lambda: None
+    """Called between the steps of a build, and a few times a second while it waits. It may raise to stop."""
     _by_key: dict[str, list[Plan]] = field(default_factory=dict)
 
     def for_call(self, graph: BlockGraph, args: Sequence[Any], name: str, label: str) -> Plan:
@@ -89,10 +91,14 @@ class Plans:
                 known.append(plan)
             return plan
 
-    def close(self) -> None:
+    def unload(self) -> None:
+        """Frees the engines' GPU memory. Each is loaded again at its next call."""
         for plan in (plan for plans in self._by_key.values() for plan in plans):
             if plan.entry is not None:
                 plan.entry.engine.unload()
+
+    def close(self) -> None:
+        self.unload()
         self._by_key.clear()
 
     def _key(self, graph: BlockGraph, args: Sequence[Any]) -> str:
@@ -119,7 +125,7 @@ class Plans:
             return Plan(None, _widest(graph, args, self._lower)[0], built=False)
         builder.check_can_build(self.target)
         waiting = functools.cache(lambda: progress.info("Waiting for another process that builds this plan"))
-        with self.cache.building(digest, waiting):
+        with self.cache.building(digest, lambda: (waiting(), self.on_wait())):
             if cached := self._cached(digest, inputs):  # Another process may just have built it.
                 return cached
             reason = "These sizes are outside the plans' ranges" if is_another else "The cache has no plan"
@@ -141,10 +147,17 @@ class Plans:
         return exporting.lower(program, self.target)
 
     def _build(self, program: ExportedProgram) -> tuple[Lowered, Engine]:
+        self.on_wait()
         lowered = self._lower(program)
-        directory = resources.temporary_directory()
+        self.on_wait()
         return lowered, lowered._build(
-            directory, None, self_check=self.self_check, sample=False, weight_streaming=False, in_child=True
+            resources.temporary_directory(),
+            None,
+            self_check=self.self_check,
+            sample=False,
+            weight_streaming=False,
+            in_child=True,
+            on_wait=self.on_wait,
         )
 
 

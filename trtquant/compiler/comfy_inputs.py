@@ -3,7 +3,7 @@
 Export cannot trace that call, which builds a tensor subclass and branches on the input's size. So while a
 prepared module's forward runs, and only in its thread, ``from_float`` calls ``trtquant::quantize`` instead.
 Dynamo cannot follow a change to the library's class, so the method is wrapped once and stays wrapped.
-Anywhere else, the wrapper calls the library's own method.
+Anywhere else, the wrapper calls the library's own method. ``linear_input_act`` is wrapped in the same way.
 """
 
 import functools
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from trtquant.compiler import comfy_ops
 from trtquant.core.errors import about
 from trtquant.core.target import Target
 from trtquant.ops import library as ops
@@ -42,6 +43,8 @@ def intercept(module: nn.Module, name: str, target: Target, source: str = comfy_
     tensor_class = sys.modules["comfy_kitchen.tensor.base"].QuantizedTensor
     if not hasattr(tensor_class.from_float, "_intercepts"):
         tensor_class.from_float = classmethod(_wrapped(tensor_class.from_float.__func__))
+        int8 = sys.modules["comfy_kitchen.tensor.int8"].TensorWiseINT8Layout
+        int8.linear_input_act = classmethod(_with_input_act(int8.linear_input_act.__func__))
     vars(module)[_PLACE] = name, source, target.sm
     cls: Any = type(module)
     if not hasattr(cls.forward, "_intercepts"):
@@ -80,6 +83,17 @@ def _wrapped(library_method: Any) -> Any:
 
     vars(from_float)["_intercepts"] = True
     return from_float
+
+
+def _with_input_act(library_method: Any) -> Any:
+    """The library's own method passes the weight's codes to a kernel."""
+
+    def linear_input_act(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        if _running.place is None:
+            return library_method(cls, *args, **kwargs)
+        return comfy_ops.linear_input_act(*args, **kwargs)
+
+    return linear_input_act
 
 
 def _quantized(place: Place, x: Tensor, layout: str, options: dict[str, Any]) -> Tensor:

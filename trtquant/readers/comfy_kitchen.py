@@ -36,6 +36,13 @@ def is_comfy(value: object) -> bool:
 def read_tensor(name: str, tensor: Any) -> Packed | None:
     if not is_comfy(tensor):
         return None
+    packed = unchecked(name, tensor)
+    layer = dataclasses.replace(packed.layer, weight=packed.layer.weight.checked())
+    return dataclasses.replace(packed, layer=layer)
+
+
+def unchecked(name: str, tensor: Any) -> Packed:
+    """Reads the layout, and none of the values."""
     kind, data, params = _kind(tensor._layout_cls), tensor._qdata, tensor._params
     given = {field.name for field in dataclasses.fields(params)} | set(vars(params))
     unknown = sorted(given - _SHARED_PARAMETERS - _PARAMETERS[kind])
@@ -60,7 +67,7 @@ def read_tensor(name: str, tensor: Any) -> Packed | None:
         weight = layout.int8(data, params.scale)
         rest["activation"] = layout.INT8_INPUTS
         rest["rotation"] = params.convrot_groupsize if params.convrot else 0
-    return Packed(QuantizedLayer(name, SOURCE, weight.checked(), **rest), tensor.dtype, transposed, tensor)
+    return Packed(QuantizedLayer(name, SOURCE, weight, **rest), tensor.dtype, transposed, tensor)
 
 
 def activation(layout_name: str, options: Mapping[str, Any]) -> ActivationQuant:

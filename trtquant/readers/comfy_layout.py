@@ -15,6 +15,11 @@ INT8_INPUTS = ActivationQuant("int8", span="row")
 """The INT8 layout's matmul always quantizes its input, with a run-time scale for each row."""
 
 
+def uncalibrated_inputs(format: str) -> ActivationQuant:
+    """With no stored input scale, ComfyUI uses 1 for FP8, and computes one at run time for the others."""
+    return ActivationQuant(format, 1.0 if format.startswith("fp8") else None)
+
+
 def fp8(codes: Tensor, scale: Tensor) -> QuantizedWeight:
     if codes.dtype not in constructors.FLOAT8_FORMATS or scale.numel() != 1:
         raise InputError(

@@ -1,0 +1,98 @@
+"""Finds what other nodes have put inside a block. A block with any such patch is left to ComfyUI."""
+
+from collections.abc import Iterator, Mapping
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trtquant.comfyui import host
+
+_OVERRIDE = "optimized_attention_override"
+_FOR_OTHER_CODE = frozenset(
+    ("block", "callbacks", "context_window", "easycache", "patches", "patches_replace", "uuids", "wrappers")
+)
+"""The keys of ``transformer_options`` that only patches and the code around the blocks read."""
+_AROUND_BLOCKS = frozenset(
+    (
+        "dit",
+        "double_block",
+        "emb_patch",
+        "forward_timestep_embed_patch",
+        "input_block_patch",
+        "input_block_patch_after_skip",
+        "middle_block_after_patch",
+        "noise_refiner",
+        "output_block_patch",
+        "post_input",
+    )
+)
+"""The kinds of patch that the model calls before, after or in place of a block."""
+_DATA = (type(None), bool, int, float, str, Tensor, torch.dtype, torch.device)
+
+
+class Patched(Exception):
+    """The message is the reason why the block cannot run on TensorRT."""
+
+
+def for_tracing(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The ``transformer_options`` for a bound block. Plain data stays, since Dynamo guards what it reads."""
+    if found := list(dict.fromkeys(_in_options(options))):
+        raise Patched(f"another node acts inside the block, through {' and '.join(found)}.")
+    kept = {key: value for key, value in options.items() if key not in _FOR_OTHER_CODE}
+    return kept | {_OVERRIDE: host.pytorch_attention}
+
+
+def _in_options(options: Mapping[str, Any]) -> Iterator[str]:
+    for kind, patches in options.get("patches", {}).items():
+        yield from (f"{kind} ({origin(patch)})" for patch in patches if kind not in _AROUND_BLOCKS)
+    # A UNet says where the block is. A patch is for a whole stage, or for one block in it.
+    stage = options.get("block")
+    places = stage and (stage, (*stage, options.get("block_index", 0)))
+    for kind, patches in options.get("patches_replace", {}).items():
+        for place, patch in patches.items() if kind not in _AROUND_BLOCKS else ():
+            if not places or place in places:
+                yield f"the replacement of {kind} ({origin(patch)})"
+    for key, value in options.items():
+        if key not in _FOR_OTHER_CODE and not _is_data(value):
+            yield f"{key} ({origin(value)})"
+
+
+def _is_data(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_data, value.values()))
+    return all(map(_is_data, value)) if isinstance(value, list | tuple) else isinstance(value, _DATA)
+
+
+def refuse_object_patches(patches: Mapping[str, object], block: str) -> None:
+    for key, value in patches.items():
+        if f"{key}.".startswith(prefix := f"diffusion_model.{block}."):
+            what = key[len(prefix) :] or "the block"
+            raise Patched(f"another node has replaced {what} ({origin(value)}).")
+
+
+def refuse_in_module(path: str, module: nn.Module) -> None:
+    """For a module inside a block. The hooks of the block itself run around its engine."""
+    for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+        raise Patched(f"another node has a hook on {path} ({origin(hook)}).")
+    refuse_forward(f"{path}.forward", module, vars(module).get("forward"))
+    if hasattr(module, "comfy_cast_weights"):
+        for part in (type(module), type(module).forward, getattr(module, "forward_comfy_cast_weights", None)):
+            if part is not None and part.__module__ != "comfy.ops":
+                raise Patched(f"{path} is not one of ComfyUI's own layers ({origin(part)}).")
+        if hasattr(module, "_v"):
+            raise Patched("its weights are in dynamic VRAM. Start ComfyUI with --disable-dynamic-vram.")
+
+
+def refuse_forward(name: str, module: nn.Module, forward: object) -> None:
+    """Undoing an object patch leaves the class's own method on the instance, which is no patch."""
+    if forward is not None and forward != MethodType(type(module).forward, module):
+        raise Patched(f"another node has replaced {name} ({origin(forward)}).")
+
+
+def origin(value: Any) -> str:
+    """The module's name shows which node pack the code is from."""
+    value = getattr(value, "func", value)  # A partial.
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}.{named.__qualname__}"
