@@ -252,6 +252,26 @@ def test_a_block_that_cannot_be_traced_is_tried_once_and_left_to_comfyui(comfy, 
     assert "blocks.0, blocks.1 and 1 more: left to PyTorch: Dynamo cannot trace it" in warning
 
 
+def test_a_layer_that_was_not_bound_never_loses_its_lora(comfy, engine_calls, warned):
+    class Indirect(Apart):
+        def forward(self, x, transformer_options):
+            return self.held[0](x)
+
+    block = Indirect(comfy.ops.RMSNorm(WIDTH))
+    block.held = list(block.layers)
+    model, name = patcher(comfy, block), "blocks.0.layers.0"
+    model.loras.append({name: torch.randn(WIDTH)})
+    assert torch.equal(node(model).sample(X, [name]), model.sample(X, [name]))
+    assert "other than through its own attributes" in warned[0]
+
+
+def test_training_gets_its_gradients(comfy, engine_calls, warned):
+    model = patcher(comfy, Apart(comfy.ops.Linear(WIDTH, WIDTH)))
+    step = node(model).wrapped("apply_model", lambda x: model.model.diffusion_model(x.clone(), {}))
+    assert step(X.clone().requires_grad_()).requires_grad
+    assert "computing gradients" in warned[0]
+
+
 @pytest.mark.slow
 def test_what_a_block_assigns_reaches_the_real_block(comfy, engine_calls):
     class Remembering(Apart):
@@ -307,6 +327,21 @@ def test_a_build_shows_and_can_be_cancelled_and_everything_can_be_freed(comfy, s
     layer.store(layer.floats())
     gc.collect()
     assert memory() is None
+
+
+def test_a_unets_transformer_blocks_run_and_not_its_stages(comfy, engine_calls, warned):
+    class UNet(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stages = nn.ModuleList([nn.Sequential(nn.Module())])
+            self.stages[0][0].transformer_blocks = nn.ModuleList([Apart(comfy.ops.RMSNorm(WIDTH))])
+
+        def forward(self, x, options):
+            return self.stages[0][0].transformer_blocks[0](x, options)
+
+    model = comfy.model_patcher.ModelPatcher(UNet())
+    assert error(node(model).sample(X), model.sample(X)) < SAME
+    assert (len(engine_calls), warned) == (2, [])
 
 
 def test_it_refuses_what_it_cannot_run(comfy, model, monkeypatch):

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from trtquant.comfyui import linear, patches
-from trtquant.comfyui.host import comfy
+from trtquant.comfyui.host import BOUND, comfy
 from trtquant.core.errors import about
 from trtquant.formats.constructors import FLOAT8_FORMATS
 
-_BOUND_LAYER = {"comfy_cast_weights": True, "weight_function": (), "bias_function": ()}
+_BOUND_LAYER = {BOUND: True, "comfy_cast_weights": True, "weight_function": (), "bias_function": ()}
 
 
 @dataclass
@@ -43,15 +43,21 @@ class Binding:
             state.update(_BOUND_LAYER)
         for table in ("_parameters", "_buffers"):
             state[table] = {name: self._plain(own.get(name, x)) for name, x in state[table].items()}
-        self.watch(module._buffers, state["_buffers"])
+        self._watch(module._buffers, state["_buffers"])
         state["_modules"] = {
             name: None if child is None else self._module(f"{path}.{name}".lstrip("."), child)
             for name, child in module._modules.items()
         }
-        self.watch(vars(module), state)
+        self._watch(vars(module), state)
         return copy
 
-    def watch(self, original: dict[str, Any], copy: dict[str, Any]) -> None:
+    def options(self, given: dict[str, Any] | None) -> dict[str, Any]:
+        """The ``transformer_options`` for the copy."""
+        own = patches.for_tracing(given or {})
+        self._watch({} if given is None else given, own)
+        return own
+
+    def _watch(self, original: dict[str, Any], copy: dict[str, Any]) -> None:
         self._copies.append((original, copy, copy.copy()))
 
     def write_back(self) -> None:
@@ -79,7 +85,7 @@ class Binding:
             tensors["weight"] = linear.dense_weight(layer, weight)
         new: nn.Module = object.__new__(linear.Quantized if children else linear.Dense)
         parameters = {name: self._plain(x) for name, x in tensors.items()}
-        vars(new).update(vars(layer), _parameters=parameters, _buffers={}, _modules=children)
+        vars(new).update(vars(layer) | _BOUND_LAYER, _parameters=parameters, _buffers={}, _modules=children)
         for name in ("forward", "_full_precision_mm", *tensors):
             vars(new).pop(name, None)
         return new

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -28,15 +28,18 @@ _OPTIONS = "transformer_options"
 
 
 def find(model: nn.Module) -> list[str]:
-    try:
+    """A UNet's stages are ``Sequential``. It never calls those, but only the layers in them."""
+    names = []
+    with suppress(InputError):
         found = finding.find(model, None)
-        # A UNet never calls its stages, but only the layers in them.
-        is_unet = any(isinstance(block, nn.Sequential) for block in found.values())
-        return list(finding.find(model, "transformer_blocks.*") if is_unet else found)
-    except InputError:
+        names = [name for name, block in found.items() if not isinstance(block, nn.Sequential)]
+        if len(names) < len(found):
+            names += [name for name in finding.find(model, "transformer_blocks.*") if name not in names]
+    if not names:
         raise InputError(
             f"this {type(model).__name__} has no repeated blocks for TensorRT to run. Bypass the node."
-        ) from None
+        )
+    return names
 
 
 class Blocks:
@@ -77,7 +80,10 @@ class Blocks:
         self, model: nn.Module, dtype: torch.dtype, replaced: Mapping[str, object]
     ) -> Iterator[None]:
         """For one pass. Clones of a patcher share the model, so nothing may be left on it afterwards."""
-        blocks = {model.get_submodule(name): name for name in self.names}
+        blocks = {}
+        for name in self.names:
+            with suppress(AttributeError):  # A later node may have removed the block.
+                blocks[model.get_submodule(name)] = name
         earlier = {block: vars(block).get("forward") for block in blocks}
         self._called.clear()
         self._left.clear()
@@ -115,14 +121,15 @@ class Blocks:
     def _on_engine(
         self, name: str, block: nn.Module, dtype: torch.dtype, args: list[Any], kwargs: dict[str, Any]
     ) -> Any:
+        if torch.is_grad_enabled():
+            raise patches.Patched("a node is computing gradients, which an engine cannot.")
         device = arguments.device_of(args, kwargs)
         binding = Binding(device, Purpose(dtype, self.plans.target, self._quantize_inputs))
         place = _place_of_options(type(block).forward)
-        if place is not None or _OPTIONS in kwargs:
-            given: Any = args if place is not None and place < len(args) else kwargs
-            options = args[place or 0] if given is args else kwargs.get(_OPTIONS)
-            own = given[place if given is args else _OPTIONS] = patches.for_tracing(options or {})
-            binding.watch({} if options is None else options, own)
+        if place is not None and place < len(args):
+            args[place] = binding.options(args[place])
+        elif place is not None or _OPTIONS in kwargs:
+            kwargs[_OPTIONS] = binding.options(kwargs.get(_OPTIONS))
         copy, route = self._route(name, type(block))
         is_done = False
         try:

@@ -10,6 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trtquant.core.errors import InputError
+
+BOUND = "_trtquant_is_bound"
+"""The attribute that marks a layer of a bound block."""
 _HALFWAY_SECONDS = 10
 _STEPS = 100
 
@@ -29,7 +33,7 @@ def traceable() -> Iterator[None]:
 
     The originals choose CUDA streams and kernels, which is now TensorRT's work.
     """
-    changes = [
+    changes: list[tuple[dict[str, Any], str, object]] = [
         (vars(comfy("ops")), "cast_bias_weight", _cast),
         (vars(comfy("ops")), "scaled_dot_product_attention", functional.scaled_dot_product_attention),
     ]
@@ -57,6 +61,8 @@ def _cast(
     **_: object,
 ) -> tuple[Tensor | None, ...]:
     """A bound layer's tensors are patched and on the device, so only their dtype is left to change."""
+    if not hasattr(layer, BOUND):  # A function among the block's arguments may hold one.
+        raise InputError("it reaches a layer other than through its own attributes")
     if input is not None:
         dtype = dtype or input.dtype
         bias_dtype = bias_dtype or dtype
