@@ -154,6 +154,23 @@ def test_a_hook_on_the_model_may_load_the_blocks_and_a_budget_is_then_refused(tm
         fast(x)
 
 
+@pytest.mark.parametrize("hooks", ["cpu_offload", "groups of layers, on disk", "mmgp"])
+def test_an_adapter_counts_or_is_refused(hooks, tmp_path):
+    """Under mmgp, it is set before the hooks."""
+    model, x, adapter = hosted(), tokens(), {}
+    fast = simulated(model)
+    for name in ("layers.0.up", "layers.1.up", "layers.2.up", "head"):
+        down, up = torch.randn(4, 64) / 8, torch.randn(64, 4) / 8
+        adapter |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}
+        model.get_submodule(name).register_forward_hook(lambda _, xs, y, w=up @ down: y + xs[0] @ w.t())
+    steps = [lambda: HOOKS[hooks](fast, CPU, tmp_path), lambda: trtquant.set_lora(fast, adapter, alpha=4)]
+    for step in reversed(steps) if hooks == "mmgp" else steps:
+        step()
+    with pytest.raises(InputError, match=r"cannot be set or removed under .* Call set_lora before"):
+        trtquant.set_lora(fast, None if hooks == "mmgp" else {"layers.1.up.diff_b": torch.ones(64)})
+    assert_on_engines(fast, x, model(x))
+
+
 def test_a_host_that_trtquant_does_not_know():
     model, x = hosted(), tokens()
     fast = simulated(model, offload="host")

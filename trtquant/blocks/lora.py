@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from trtquant.backend.dynamo import dynamic_name
+from trtquant.blocks.offload_host import refuse_adapters
 from trtquant.blocks.offload_weights import CPU, plain_mode, put
 from trtquant.blocks.rehearsal import staged
 from trtquant.compiler import lora_branch, lora_paths
@@ -155,6 +156,7 @@ class Lora:
         with plain_mode():
             layers = self._selected(model) if has_any else {}
             stack = Stack(self._slots(model, layers), *given)
+            refuse_adapters(model, replaces_parameters=bool(stack.parameters or self._originals))
             packed = dict(_packed(stack))
             branches = list(self._planned(model, layers, packed))
             originals, parameters = self._parameters(model, stack.parameters)

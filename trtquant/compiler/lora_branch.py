@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trtquant.core.devices import devices_of
 from trtquant.core.errors import InputError
 from trtquant.core.options import Options, matches
 from trtquant.core.wording import spelled
@@ -154,7 +155,8 @@ def own_name(name: str) -> str:
 
 
 def device_of(layer: nn.Module) -> torch.device:
-    return next(x.device for x in (*layer.parameters(), *layer.buffers()))
+    """A layer that accelerate has offloaded holds meta tensors between its calls."""
+    return next(iter(devices_of(layer)), torch.device("cpu"))
 
 
 def places_of(model: nn.Module) -> dict[str, Place]:

@@ -32,6 +32,7 @@ from trtquant.families.family import unwrapped
 from trtquant.families.origin import origin_of
 from trtquant.families.vae import Vae, decodes
 from trtquant.manifest.report import Report
+from trtquant.ops import added_inputs
 
 Model = nn.Module | ExportedProgram
 Inputs = Sequence[Any] | Tensor
@@ -109,7 +110,10 @@ def lower(
     call, origin = example.call(prepared.module), origin_of(model, generates=options.kv_cache)
     extras = Extras(example.inferred, adapters, origin, tokenizer, example.least_rows)
     program = exported(call, prepared)
-    return lower_program(program, call, target, prepared.layers, notes, extras), prepared.module
+    lowered = lower_program(program, call, target, prepared.layers, notes, extras)
+    if options.quantize_inputs:
+        added_inputs.refuse_idle(lowered.report.layers, prepared.layers)
+    return lowered, prepared.module
 
 
 def inspect(model: Model, options: Options, example: Example | None = None) -> Report:

@@ -57,9 +57,13 @@ def as_called(rows: Sequence[LayerReport], forecast: Sequence[LayerReport]) -> t
         row = row if expected and _ANY_ADVICE.search(expected.note) else without_advice(row)
         return _not_taken(row) if expected and expected.input_added and not row.input_added else row
 
-    if any(row.input_added for row in forecast) and not any(row.input_added for row in rows):
-        raise idle_error({next(row.name for row in forecast if row.input_added): _NOT_TAKEN})
     return tuple(map(corrected, rows))
+
+
+def refuse_idle(rows: Sequence[LayerReport], forecast: Sequence[LayerReport]) -> None:
+    """Raises if the graph has none of the quantizers that ``prepare`` added."""
+    if not any(row.input_added for row in rows):
+        raise idle_error({row.name: _NOT_TAKEN for row in forecast if row.input_added})
 
 
 def idle_error(reasons: Mapping[str, str | None]) -> InputError:
