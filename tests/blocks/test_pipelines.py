@@ -1,11 +1,15 @@
 """Whole diffusers pipelines. The target is one that TensorRT-RTX cannot build for, which saves the builds."""
 
+import copy
+import json
+
 import diffusers
 import pytest
 import tiny_pipelines
 import torch
 from models import quantize
 from offloaded import CPU, Offloaded, budget
+from safetensors.torch import save_file
 from small_blocks import WIDTH, plans, stack, tokens
 from tiny_pipelines import picture
 
@@ -13,6 +17,7 @@ import trtquant
 from trtquant.blocks.model import BlockModel
 from trtquant.blocks.neighbours import Neighbours
 from trtquant.blocks.placement import Placement
+from trtquant.runtime.lora.parts import divided
 
 
 def simulated(pipe, *args, **options):
@@ -148,6 +153,54 @@ def test_refusals(call, message):
 def lora(prefix, layer="layers.1.up"):
     down, up = torch.randn(2, WIDTH) / 4, torch.randn(WIDTH, 2) / 4
     return {f"{prefix}{layer}.lora_A.weight": down, f"{prefix}{layer}.lora_B.weight": up}
+
+
+@pytest.mark.filterwarnings("error:.*text encoder")
+def test_an_adapter_reaches_the_denoiser_and_the_text_encoder(tmp_path):
+    pipe, x = plain(), tokens()
+    fast, original = simulated(pipe), pipe(x)
+    parts = {"transformer": lora("transformer."), "text_encoder": lora("lora_te_", "text_model_layers_1_up")}
+    trtquant.set_lora(fast, parts["transformer"] | parts["text_encoder"], 0.5)
+    merged = copy.deepcopy(pipe)
+    for name, part in parts.items():
+        down, up = part.values()
+        getattr(merged, name).layers[1].up.weight.data += 0.5 * up @ down
+    torch.testing.assert_close(fast(x), merged(x), rtol=1e-4, atol=1e-5)
+    with pytest.raises(trtquant.TrtQuantError, match=r"text_encoder: .*nowhere"):
+        trtquant.set_lora(fast, lora("transformer.") | lora("text_encoder.", "nowhere"))
+    torch.testing.assert_close(fast(x), merged(x), rtol=1e-4, atol=1e-5)
+
+    # diffusers keeps each model's alpha in the header.
+    header = {
+        "transformer.r": 2,
+        "transformer.lora_alpha": 2,
+        "text_encoder.r": 2,
+        "text_encoder.lora_alpha": 4,
+    }
+    down, up = parts["text_encoder"].values()
+    halved = dict(zip(lora("text_encoder."), (down, up / 2), strict=True))
+    path = tmp_path / "lora.safetensors"
+    save_file(parts["transformer"] | halved, path, {"lora_adapter_metadata": json.dumps(header)})
+    trtquant.set_lora(fast, [path], [0.5])
+    torch.testing.assert_close(fast(x), merged(x), rtol=1e-4, atol=1e-5)
+    trtquant.set_lora(fast, None)
+    torch.testing.assert_close(fast(x), original, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("key", "encoders", "owner"),
+    [
+        ("lora_te1_x", 2, "text_encoder"),
+        ("lora_te2_x", 2, "text_encoder_2"),
+        ("lora_te3_x", 2, "text_encoder_2"),  # FLUX.1's T5.
+        ("lora_te3_x", 3, "text_encoder_3"),
+        ("text_encoder_2.x", 2, "text_encoder_2"),
+        ("lora_te2_x", 1, None),
+        ("lora_unet_x", 2, None),
+    ],
+)
+def test_which_model_a_key_is_for(key, encoders, owner):
+    assert list(divided([key], ["text_encoder", "text_encoder_2", "text_encoder_3"][:encoders])) == [owner]
 
 
 def test_the_models_of_a_pipeline_share_one_budget():

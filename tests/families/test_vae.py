@@ -50,6 +50,11 @@ def test_a_vae_with_statistics_of_its_latents_needs_the_original():
     torch.testing.assert_close(module.decode(z).sample, vae.decode(z).sample)
 
 
+@pytest.mark.slow
+def test_check_compares_the_decoder():
+    assert trtquant.check(image_vae(), target="sm120", height=8, width=8).passed
+
+
 def test_inspect_takes_a_dense_vae():
     notes = trtquant.inspect(wan_vae(), target="sm120", frames=(1, 9), **SIZES).notes
     assert "The engine would take height 8..32, width 8..48, batch 1, frames 9." in notes

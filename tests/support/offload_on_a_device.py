@@ -15,7 +15,8 @@ from deferred_streams import Gpu
 from offloaded import CPU, Block, Offloaded, budget, sharing_storage, tensors, threads
 from torch import nn
 
-from trtquant.blocks.placement import reserve_for
+from trtquant.blocks.neighbours import Neighbours
+from trtquant.blocks.placement import Placement, reserve_for
 from trtquant.runtime import buffers
 
 IS_REAL = os.environ.get("OFFLOAD_DEVICE") == "cuda"
@@ -91,6 +92,23 @@ def test_shrinking_streams_more_until_all_do_and_outlasts_a_reset():
         counts.append(len(model.streamed()))
     assert counts == sorted(set(counts))
     assert 0 < counts[0] < counts[-1] == 12
+
+
+@pytest.mark.parametrize("both_fit", [True, False])
+def test_auto_sends_another_model_back_before_it_streams_or_shrinks(both_fit, leave_for_weights):
+    (first, second), neighbours = (Offloaded(4, "auto", DEVICE) for _ in "12"), Neighbours()
+    for model in (first, second):
+        blocks = {str(i): block for i, block in enumerate(model.blocks)}
+        model.placement = Placement(blocks, "auto", neighbours)
+    room = reserve_for(TOTAL) + budget(4, 2) * (2 if both_fit else 1)
+    API.mem_get_info = lambda device: (room - neighbours.held_beside(None), TOTAL)  # The fixture restores it.
+    first.check()
+    second.check()
+    assert (len(first.streamed()), second.streamed()) == (0 if both_fit else 4, [])
+    if both_fit:
+        assert second.placement.shrink()
+        second.check()
+        assert (len(first.streamed()), second.streamed()) == (4, [])
 
 
 @pytest.mark.parametrize("offload", [False, budget(4, 1)])

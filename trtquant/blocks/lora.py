@@ -8,7 +8,7 @@ it was.
 
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -149,7 +149,11 @@ class Lora:
         return stage
 
     def set(self, model: nn.Module, given: Given) -> None:
-        """Nothing changes until all that can fail is done. The caller holds the router's lock."""
+        """The caller holds the router's lock."""
+        self.prepared(model, given)()
+
+    def prepared(self, model: nn.Module, given: Given) -> Callable[[], None]:
+        """Does all that can fail, and returns the function that changes the model."""
         has_any = given.adapter is not None and not (
             isinstance(given.adapter, list | tuple) and not given.adapter
         )
@@ -160,15 +164,20 @@ class Lora:
             packed = dict(_packed(stack))
             branches = list(self._planned(model, layers, packed))
             originals, parameters = self._parameters(model, stack.parameters)
-            for layer in self._layers:
-                _Branch.detach(layer)
-            for branch in branches:
-                branch.attach()
-        for (module, key), parameter in parameters.items():
-            put(module._parameters, key, parameter)
-        self._layers, self._originals = {branch.layer for branch in branches}, originals
-        self.given = Given(*(list(x) if isinstance(x, list) else x for x in given)) if has_any else None  # type: ignore[arg-type]
-        self.notes = list(_notes(packed, stack.parameters))
+
+        def apply() -> None:
+            with plain_mode():
+                for layer in self._layers:
+                    _Branch.detach(layer)
+                for branch in branches:
+                    branch.attach()
+            for (module, key), parameter in parameters.items():
+                put(module._parameters, key, parameter)
+            self._layers, self._originals = {branch.layer for branch in branches}, originals
+            self.given = Given(*(list(x) if isinstance(x, list) else x for x in given)) if has_any else None  # type: ignore[arg-type]
+            self.notes = list(_notes(packed, stack.parameters))
+
+        return apply
 
     def _refuse_scale(self, model: nn.Module, args: object, kwargs: Mapping[str, Any]) -> None:
         for name, value in kwargs.items() if self.given else ():

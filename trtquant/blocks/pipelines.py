@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import re
+from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
@@ -19,6 +20,9 @@ from trtquant.core.libraries import is_from
 from trtquant.core.options import Options
 from trtquant.families.family import is_transformers_model
 from trtquant.manifest.report import Report
+from trtquant.runtime.lora.parts import Part, divided
+from trtquant.runtime.lora.reading import keys_in
+from trtquant.runtime.lora.stacking import listed
 
 _DENOISER, _TEXT_ENCODER = re.compile(r"(^|_)(transformer|unet)($|_)"), re.compile(r"(^|_)text_encoder($|_)")
 _BY_ITSELF = "Call compile_blocks on that model by itself first, such as pipe.{}. The pipeline then keeps it."
@@ -91,13 +95,34 @@ def report(pipe: Any, options: Options) -> Report:
 
 
 def set_lora(pipe: Any, given: Given) -> None:
-    models = {name: found for name, found in _compiled(pipe).items() if _DENOISER.search(name)}
-    if len(models) > 1 and given.adapter is not None:
-        each = " and ".join(f"pipe.{name}" for name in models)
-        raise InputError(f"an adapter is for one of this pipeline's denoisers. Call set_lora on {each}.")
-    for model, state in models.values():
-        with state.router.lock:
-            state.lora.set(model, given)
+    """Each model gets its own part of each adapter. None changes unless all can."""
+    models = _compiled(pipe)
+    encoders = [name for name in _models(pipe) if not _DENOISER.search(name)]
+    denoisers = [name for name in _models(pipe) if name not in encoders]
+    shares: dict[str, list[tuple[Part, float, float | None]]] = {name: [] for name in models}
+    for adapter, strength, alpha in listed(*given):
+        assert not isinstance(adapter, Part)
+        for encoder, keys in (divided(keys_in(adapter), encoders) or {None: {}}).items():
+            if len(names := [encoder] if encoder else denoisers) > 1:
+                each = " or ".join(f"pipe.{name}" for name in names)
+                raise InputError(
+                    f"an adapter does not say which denoiser it is for. Call set_lora on {each}."
+                )
+            if not names or names[0] not in models:
+                raise InputError(
+                    f"the adapter has keys for the pipeline's {encoder or 'denoiser'}, which does not run as "
+                    "blocks. Call set_lora on one model, which skips the keys of the others."
+                )
+            shares[names[0]].append((Part(adapter, keys, encoder), strength, alpha))
+    with ExitStack() as locks:
+        changes = []
+        for name, (model, state) in models.items():
+            locks.enter_context(state.router.lock)
+            columns: list[Any] = [[share[i] for share in shares[name]] for i in range(3)]
+            with about(name):
+                changes.append(state.lora.prepared(model, Given(*columns)))
+        for change in changes:
+            change()
 
 
 def _models(pipe: Any) -> dict[str, nn.Module]:

@@ -58,13 +58,14 @@ def _for_layer(patterns: Mapping[str, _Number], layer: str, usual: _Number | Non
     return patterns.get(next(matching, layer), usual)
 
 
-def in_header(header: Mapping[str, str]) -> Config | None:
+def in_header(header: Mapping[str, str], encoder: str | None = None) -> Config | None:
     """The settings that diffusers stores in a file's header, under a prefix for each model of a pipeline."""
     data = json_metadata.parse(
         header.get("lora_adapter_metadata", "{}"), "the lora_adapter_metadata in its header"
     )
-    denoiser = {key.partition(".")[2]: value for key, value in data.items() if key.startswith(_DENOISERS)}
-    data = denoiser or {key: value for key, value in data.items() if "." not in key}
+    starts = _DENOISERS if encoder is None else f"{encoder}."
+    own = {key.partition(".")[2]: value for key, value in data.items() if key.startswith(starts)}
+    data = own or {key: value for key, value in data.items() if "." not in key}
     return _known_kind(data, "its header") if data else None
 
 

@@ -12,7 +12,7 @@ from trtquant.manifest.lora_inputs import Route
 Shape = Sequence[int]
 _PREFIX = re.compile(
     r"(base_model\.model|transformer|unet|diffusion_model|model|pipe|dit|module|net)\."
-    r"|(lora_unet|lora_transformer|lycoris|lora)[._]+"
+    r"|(lora_unet|lora_transformer|lycoris|lora|text_model)[._]+"
 )
 """What the training tools put before a layer's name. There may be several."""
 _WRAPPER = re.compile(

@@ -11,15 +11,16 @@ from torch import Tensor
 
 from trtquant.core.errors import InputError, about
 from trtquant.core.paths import expanded
-from trtquant.core.tensor_files import open_checkpoint
+from trtquant.core.tensor_files import Checkpoint, open_checkpoint
 from trtquant.core.wording import some
 from trtquant.manifest.lora_inputs import Route
 from trtquant.runtime.lora import configuration, keys
 from trtquant.runtime.lora.keys import BIAS, WEIGHT
 from trtquant.runtime.lora.matching import Names, head_by_head
+from trtquant.runtime.lora.parts import Part
 from trtquant.runtime.lora.products import Product
 
-Adapter = str | os.PathLike[str] | Mapping[str, Tensor]
+Adapter = str | os.PathLike[str] | Mapping[str, Tensor] | Part
 Kind = Literal["difference", "replacement", "copy"]
 CHECK = "Check that the adapter is for this model"
 
@@ -64,21 +65,31 @@ class Contents:
     """The original names of layers that the adapter also has under the model's own."""
 
 
-def read(adapter: Adapter, alpha: float | None, names: Names) -> Contents:
-    """``alpha`` applies if the adapter stores none."""
-    if isinstance(adapter, Mapping):
-        return _contents(adapter, None, None, alpha, names)
+def keys_in(adapter: Adapter) -> list[str]:
+    return list(adapter if isinstance(adapter, Mapping) else _opened(adapter)[1].tensors)
+
+
+def _opened(adapter: object) -> tuple[Path, Checkpoint]:
     if not isinstance(adapter, str | os.PathLike) or not str(adapter) or "\0" in str(adapter):
         raise InputError(f"the adapter is {adapter!r:.60}. Pass a path or a state dict, or None to clear.")
     path = expanded(adapter)
     file = next((path / name for name in _FILES if os.path.isfile(path / name)), path)  # noqa: PTH113
-    checkpoint = open_checkpoint(file)
+    return path, open_checkpoint(file)
+
+
+def read(adapter: Adapter, alpha: float | None, names: Names) -> Contents:
+    """``alpha`` applies if the adapter stores none."""
+    part, adapter = (adapter, adapter.adapter) if isinstance(adapter, Part) else (None, adapter)
+    if isinstance(adapter, Mapping):
+        return _contents(part.of(adapter) if part else adapter, None, None, alpha, names)
+    path, checkpoint = _opened(adapter)
     with about(path):
-        config = configuration.in_header(checkpoint.header)
+        config = configuration.in_header(checkpoint.header, part.encoder if part else None)
         config_file = checkpoint.directory / configuration.NAME
         if config is None and config_file.is_file() and configuration.is_for(checkpoint.path):
             config = configuration.read(config_file)
-        return _contents(checkpoint.tensors, config, config_file, alpha, names)
+        tensors = part.of(checkpoint.tensors) if part else checkpoint.tensors
+        return _contents(tensors, config, config_file, alpha, names)
 
 
 def _contents(

@@ -16,6 +16,7 @@ from trtquant.core.errors import InputError, about
 from trtquant.core.wording import some, spelled
 from trtquant.manifest.lora_inputs import Route
 from trtquant.runtime.lora.matching import Names, Shape, joined, rows_of
+from trtquant.runtime.lora.parts import Part
 from trtquant.runtime.lora.products import Dense, Term
 from trtquant.runtime.lora.reading import CHECK, Adapter, Change, Contents, Whole, read
 
@@ -101,12 +102,6 @@ class Stack:
         self.slots = slots
         self.layers: dict[str, LayerChange] = {}
         self.parameters: dict[str, ParameterChange] = {}
-        adapters = [] if given is None else _as_list(given, 1)
-        strengths, alphas = _as_list(strength, len(adapters)), _as_list(alpha, len(adapters))
-        if len(strengths) != len(adapters) or not all(map(_is_number, strengths)):
-            raise InputError(f"strength is {strength!r:.60}. Give a number, or one for each adapter.")
-        if len(alphas) != len(adapters) or not all(x is None or _is_number(x) for x in alphas):
-            raise InputError(f"alpha is {alpha!r:.60}. Give a number, or a number or None for each adapter.")
         self._weights, self._biases = (
             {joined(n, end): n for n in slots.layers} for end in (".weight", ".bias")
         )
@@ -115,9 +110,10 @@ class Stack:
         }
         own = (*self._weights, *self._biases, *slots.parameters, *(slots.constants or ()))
         names = Names(own, slots.routes, slots.parameter_routes)
-        for adapter, factor, given_alpha in zip(adapters, strengths, alphas, strict=True):
+        for adapter, factor, given_alpha in listed(given, strength, alpha):
             contents = read(adapter, given_alpha, names)
-            with nullcontext() if isinstance(adapter, Mapping) else about(adapter):
+            source = adapter.adapter if isinstance(adapter, Part) else adapter
+            with nullcontext() if isinstance(source, Mapping) else about(source):
                 self._leave_out_unpruned(contents, names)
                 self._warn(contents)
                 for whole in contents.wholes:
@@ -144,7 +140,7 @@ class Stack:
         others = [name for name in contents.left_out if not _TEXT_ENCODER.match(name)]
         if others and self.slots.constants is None:
             raise InputError(f"{some(others, 3)}: the engine has no input for this. {self.slots.more_room}")
-        load = "Load them with the pipeline's lora_state_dict and load_lora_into_text_encoder."
+        load = "Call set_lora on a whole pipeline from compile_blocks, or use load_lora_into_text_encoder."
         for names, reason in (
             (encoders, f"for a text encoder, which the engine does not hold, so they are skipped. {load}"),
             (others, f"for parts that the model lacks, so they are left out. {CHECK}."),
@@ -283,6 +279,17 @@ def _check_shape(given: Shape, parts: Sequence[Shape]) -> None:
 
 def _ones(count: int) -> Tensor:
     return torch.ones(count, dtype=torch.float32, device="cpu")
+
+
+def listed(given: Adapters, strength: Strengths, alpha: Alphas) -> list[tuple[Adapter, float, float | None]]:
+    """Each adapter with its own strength and alpha."""
+    adapters = [] if given is None else _as_list(given, 1)
+    strengths, alphas = _as_list(strength, len(adapters)), _as_list(alpha, len(adapters))
+    if len(strengths) != len(adapters) or not all(map(_is_number, strengths)):
+        raise InputError(f"strength is {strength!r:.60}. Give a number, or one for each adapter.")
+    if len(alphas) != len(adapters) or not all(x is None or _is_number(x) for x in alphas):
+        raise InputError(f"alpha is {alpha!r:.60}. Give a number, or a number or None for each adapter.")
+    return list(zip(adapters, strengths, alphas, strict=True))
 
 
 def _as_list(value: object, repeats: int) -> list[Any]:

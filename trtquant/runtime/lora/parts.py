@@ -1,0 +1,45 @@
+"""Divides an adapter that was trained for a whole pipeline among that pipeline's models."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+_PREFIX = re.compile(r"(?P<name>text_encoder(_\d)?)\.|(lora_te(?P<kohya>\d?)_|te(?P<number>\d?)\.)")
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some of an adapter's tensors."""
+
+    adapter: str | os.PathLike[str] | Mapping[str, Tensor]
+    keys: Mapping[str, str]
+    """For each of its keys in the adapter, the key to read it by."""
+    encoder: str | None
+    """The name of the text encoder that it is for, or None for the denoiser."""
+
+    def of(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {new: tensors[old] for old, new in self.keys.items()}
+
+
+def divided(keys: Iterable[str], encoders: Sequence[str]) -> dict[str | None, dict[str, str]]:
+    """``Part.keys`` for each of these text encoders that the adapter has keys for, and the rest under None.
+
+    kohya's scripts number the encoders as Stable Diffusion 3 has them, so a third is a pipeline's last.
+    """
+    parts: dict[str | None, dict[str, str]] = {}
+    for key in keys:
+        name = None
+        if found := _PREFIX.match(str(key)):
+            number = int(found["kohya"] or found["number"] or 1)
+            number = 2 if number == 3 and "text_encoder_3" not in encoders else number
+            name = found["name"] or ("text_encoder" if number == 1 else f"text_encoder_{number}")
+        if (
+            found and name in encoders
+        ):  # The new prefix says, as the old did, that alpha defaults to the rank.
+            parts.setdefault(name, {})[key] = f"transformer.{key[found.end() :]}"
+        else:
+            parts.setdefault(None, {})[key] = key
+    return parts
