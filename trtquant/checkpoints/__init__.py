@@ -128,9 +128,10 @@ def model_for_file(
         return encoder.empty_model(config, given, dtype)
     if name is not None:
         return diffusers.in_pipeline(diffusers.of_config(str(name), given, checkpoint, dtype), directory)
+    known = [row.name for row in DENOISERS] + [row.name for row in TEXT_ENCODERS]
     raise InputError(
         f"{checkpoint.path} has weights but no model: there is no config.json, and its keys are not the "
-        f"original keys of {', '.join(row.name for row in (*DENOISERS, *TEXT_ENCODERS))}. If they are "
+        f"original keys of {', '.join(known)}. If they are "
         f"diffusers' keys, give its config.json as {spelled('model_config')}. Otherwise pass into=module, "
         "or on the command line give the model as SOURCE and this file with --weights."
     )

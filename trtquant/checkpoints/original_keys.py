@@ -67,7 +67,11 @@ class OriginalFile:
         layout, contents = self.layout, Contents.of(skimmed(self.checkpoint), config, self.prefix)
         own = {k: t for k, t in self.checkpoint.tensors.items() if k.startswith(self.prefix)}
         spellings = {layout.mended(key): key for key in self.keys}
-        shape = functools.cache(lambda key: shape_in(contents, self.keys, spellings.get(key, key)))
+
+        @functools.cache
+        def shape(key: str) -> tuple[int, ...]:
+            return shape_in(contents, self.keys, spellings.get(key, key))
+
         file = Shapes(spellings, shape, self.checkpoint.header)
         with about(self.checkpoint.path):
             found = self._config(file, given)

@@ -64,7 +64,7 @@ class EncoderFile:
             (r for r in rows if into is None or into.config.get_text_config().model_type == r.model_type),
             None,
         )
-        return row and cls(row, checkpoint, start, keys)
+        return None if row is None else cls(row, checkpoint, start, keys)
 
     def empty_model(
         self, config: ConfigArgument, given: Mapping[str, Any], dtype: torch.dtype | None
