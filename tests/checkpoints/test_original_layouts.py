@@ -1,19 +1,23 @@
 """Single files of today's diffusion models, in their authors' key names. All are tiny and random."""
 
 import json
+import re
+from pathlib import Path
 
 import diffusers
 import pytest
 import torch
 import zoo
 from diffusion_files import WRITERS, tree, values
+from models import error
 from original_names import BEYOND_DIFFUSERS, CASES, Case, pruned_h3
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from saved import WEIGHTS, comfyui, state_of
-from transformers_zoo import randomize, tensors
+from transformers_zoo import MODELS, randomize, tensors
 
 import trtquant
 from trtquant import families
+from trtquant.accuracy import limits
 from trtquant.core.options import Options
 from trtquant.families.example_inputs import infer
 from trtquant.ops.modules import NOTES
@@ -219,6 +223,7 @@ def test_a_file_in_diffusers_names_loads_with_its_configuration(tmp_path):
         ({"adaln_t_table": torch.ones(1, 8)}, {}, "adaln_t_table is 1x8, not a table"),
         ({}, {"model_config": {"ffn_dim": 64}}, "has the shape 256x64 in the file, and 128x64"),
         ({}, {"model_config": {"_class_name": "AutoencoderTiny"}}, "is missing"),
+        ({}, {"model_config": {"ffn_size": 64}}, "configuration has no ffn_size"),
         ({}, {"model_config": "nowhere"}, "nowhere does not exist"),
         ({}, {"model_config": {}, "into": torch.nn.Module()}, "pass only one"),
     ],
@@ -242,3 +247,33 @@ def test_shards_of_h3_are_refused_since_their_rows_may_be_interleaved(tmp_path):
 def test_a_call_that_follows_the_sizes_is_not_for_a_whole_engine():
     with pytest.raises(trtquant.TrtQuantError, match="Qwen-Image only for its blocks"):
         trtquant.lower(CASES["qwen"].make(), target="sm120", height=32, width=32)
+
+
+@pytest.mark.slow
+def test_one_command_builds_the_blocks_of_a_pruned_h3_file(workplace, run):
+    """As published: the blocks' matrices are rotated INT8, the modulations float16, and the ends float32."""
+    state = pruned_h3(CASES["h3"].make(hidden_size=256, ffn_dim=256, num_attention_heads=2))
+    inner = {key: x.bfloat16() for key, x in state.items() if re.match(r"blocks\.0\.(attn|mlp|norm)", key)}
+    FORMATS["rotated"](tree(inner), None, Path())
+    state = {key: x.half() if "adaln_proj" in key else x for key, x in state.items()}
+    file = saved(Path(), state | {key: x.clone() for key, x in load_file(WEIGHTS).items()})
+    sizes = "--height 64 --width 64 --frames 5 --block MiniMaxH3TransformerBlock"
+    status, out, err = run(f"build {file} --blocks {sizes} --target sm120 -o plans --json")
+    assert status == 0, err
+    assert [plan["built"] for plan in json.loads(out)["plans"]] == [True]
+
+    model, blocks = trtquant.load(file), "MiniMaxH3TransformerBlock"
+    assert model.dtype == torch.bfloat16
+    fast = trtquant.compile_blocks(model, blocks=blocks, target="sm120", cache="plans", simulate=True)
+    for ours, eager in zip(*(MODELS["minimax_h3"].run(m, 0, 9) for m in (fast, model)), strict=True):
+        assert error(ours, eager) < limits.for_module(trtquant.inspect(fast).layers)
+    assert [plan.built for plan in trtquant.inspect(fast).plans] == [False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "flags"), [("flux3_fused", "--blocks"), ("flux2", "")])
+def test_one_command_checks_a_file_with_no_inputs(name, flags, workplace, run):
+    state = CASES[name].original(CASES[name].make().bfloat16().state_dict())
+    FORMATS["int8"](tree(state), None, Path())
+    status, out, err = run(f"check {WEIGHTS} {flags} --height 32..64 --width 48 --tokens 8 --target sm120")
+    assert (status, "\nPassed\n" in out) == (0, True), out + err

@@ -5,6 +5,7 @@ ComfyUI and Forge use such files. They have no ``config.json``, so the configura
 
 import dataclasses
 import functools
+import inspect
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -21,10 +22,11 @@ from trtquant.checkpoints.layer_tensors import keys_in, split_key
 from trtquant.checkpoints.quantization_config import ConfigArgument
 from trtquant.core.errors import InputError, about, blaming_input
 from trtquant.core.tensor_files import Checkpoint, skimmed
-from trtquant.core.wording import spelled
+from trtquant.core.wording import some, spelled
 from trtquant.families.denoisers import LAYOUTS
 from trtquant.families.key_routes import by_layer
 from trtquant.families.layout import Layout, Shapes, Unknown
+from trtquant.manifest.provenance import model_class
 
 _ASK = f"Give {spelled('model_config')} diffusers' config.json, or a directory with one."
 
@@ -92,7 +94,9 @@ class OriginalFile:
         return KeyMapping(lambda key: renamed.get(key, key), split, orders, conversion.unflattened, dropped)
 
     def _config(self, file: Shapes, given: Mapping[str, Any]) -> dict[str, Any]:
-        name = self.layout.name
+        name, takes = self.layout.name, inspect.signature(model_class(self.layout.class_name)).parameters
+        if "_class_name" not in given and (unknown := [str(key) for key in given if key not in takes]):
+            raise InputError(f"{name}'s configuration has no {some(unknown)}. Fix {spelled('model_config')}.")
         try:
             with blaming_input(f"its shapes are not those of {name}", "Use an undamaged checkpoint."):
                 found = {**self.layout.config_of(file), **given}
@@ -107,7 +111,10 @@ class OriginalFile:
 
     def _type(self, tensors: Mapping[str, Tensor]) -> torch.dtype:
         """The commonest 16-bit type. Such files may keep some layers in float32, or hold only FP8."""
-        types = Counter(x.dtype for key, x in tensors.items() if key.endswith((".weight", ".bias", ".scale")))
+        keys = (key for key in tensors if key.endswith((".weight", ".bias", ".scale")))
+        types = Counter(
+            tensors[k].dtype for k in keys if not any(part in k for part in self.layout.stored_apart)
+        )
         if found := [dtype for dtype, _ in types.most_common() if dtype in (torch.float16, torch.bfloat16)]:
             return found[0]
         return torch.float32 if torch.float32 in types else self.layout.dtype

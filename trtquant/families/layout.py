@@ -70,6 +70,8 @@ class Layout:
     """Infers diffusers' configuration. What it leaves out has the class's default."""
     dtype: torch.dtype = torch.bfloat16
     """The type that the model usually runs in, for a file that does not show one."""
+    stored_apart: tuple[str, ...] = ()
+    """Parts of the keys whose stored type is not the one that the model runs in."""
 
     mends: Mapping[str, str] = field(default_factory=dict)
     """Parts of keys that diffusers' mapping does not know, each with what to hand it in their place."""

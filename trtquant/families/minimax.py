@@ -72,6 +72,7 @@ H3 = Denoiser(
     config_of=_config,
     call=_call,
     needs_blocks=True,
+    stored_apart=(".adaln_proj.",),  # A pruned file has them in float16, whatever the rest has.
     mends={"adaln_t_table": minimax_pruned.TABLE},
     adapt=minimax_pruned.adapt,
     shards_differ="interleave the rows of qkv_proj head by head",

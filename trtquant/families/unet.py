@@ -77,8 +77,8 @@ def _original_keys(model: Any) -> Iterable[str]:
     names = [name for name, _ in model.named_modules()]
     inner = {name.partition(".attentions.")[2].partition(".")[2] for name in names} - {""}
     inner = {f"1.{name}" for name in inner}
-    resnet = ("in_layers.2", "out_layers.3", "emb_layers.1", "skip_connection")
-    layers = ["input_blocks.0.0", "out.2"]
+    resnet = ("in_layers.0", "in_layers.2", "out_layers.0", "out_layers.3", "emb_layers.1", "skip_connection")
+    layers = ["input_blocks.0.0", "out.0", "out.2"]
     layers += [f"{embedding}.{i}" for embedding in ("time_embed", "label_emb.0") for i in (0, 2)]
     layers += [f"middle_block.{name}" for name in (*inner, *(f"{i}.{r}" for i in (0, 2) for r in resnet))]
     inner |= {f"0.{name}" for name in resnet}
