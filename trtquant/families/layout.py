@@ -144,7 +144,7 @@ class Layout:
         mapping = self._mapping()
 
         def convert(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-            named = {}
+            named: dict[str, Tensor] = {}
             for original, rows in tensors.items():
                 if (key := self.mended(original)).startswith(self.only):
                     fused = next((name for name in self.fused if name in key), None)
