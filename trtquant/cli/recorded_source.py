@@ -30,13 +30,9 @@ def is_asked_for(args: argparse.Namespace) -> bool:
 def filled_in(args: argparse.Namespace) -> argparse.Namespace:
     """The arguments of the check that the user would otherwise type, with ``built`` set to the directory."""
     directory, parser = expanded(args.source), model_parser()
-    manifest, actions = (
-        storage.read_manifest(directory),
-        [a for a in parser._actions if a.dest not in _THE_USERS],
-    )
-    if typed := [
-        action.option_strings[-1] for action in actions if getattr(args, action.dest) != action.default
-    ]:
+    manifest = storage.read_manifest(directory)
+    actions = [action for action in parser._actions if action.dest not in _THE_USERS]
+    if typed := [a.option_strings[-1] for a in actions if getattr(args, a.dest) != a.default]:
         raise InputError(
             f"{typed[0]} cannot change {directory}, which is checked with the options that it was built "
             "with. Leave it out, or give the model as SOURCE."
