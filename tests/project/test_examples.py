@@ -62,6 +62,7 @@ def test_each_family_has_one():
         "causal",
         "encoder",
         "diffusion",
+        "vae",
     }
 
 
