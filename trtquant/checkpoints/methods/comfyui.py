@@ -95,7 +95,6 @@ def _read(saved: SavedLayer, settings: object, place: str) -> Loaded:
 
 
 def _inputs(saved: SavedLayer, format: str, full_precision: bool) -> ActivationQuant | None:
-    """With no stored input scale, ComfyUI uses 1 for FP8, and computes one at run time for NVFP4."""
     key = saved.present(*INPUT_SCALE)
     saved.unused.add(key)  # This has no effect if the scale is taken below.
     if full_precision:
@@ -104,4 +103,4 @@ def _inputs(saved: SavedLayer, format: str, full_precision: bool) -> ActivationQ
         return layout.INT8_INPUTS if format == "int8" else ActivationQuant(format)
     if saved.has(key):
         return saved.activation(format, key)
-    return ActivationQuant(format, None if format == "nvfp4" else 1.0)
+    return layout.uncalibrated_inputs(format)
