@@ -14,6 +14,7 @@ from types import CodeType
 from typing import Any
 from unittest.mock import patch
 
+from torch._C._dynamo.guards import GuardManager
 from torch._dynamo import convert_frame, guards, trace_rules
 from torch._guards import Guard
 from torch.nn.modules import module
@@ -51,7 +52,7 @@ class _Guards(guards.CheckFunctionManager):
     def build_guards(self, sorted_guards: list[Guard], *args: Any, **kwargs: Any) -> Any:
         needed = [guard for guard in sorted_guards if not _is_idle(guard)]
         # These notice a new ``mark_dynamic``. A tensor's sizes have guards of their own.
-        with patch.object(guards.GuardManager, "add_dimension_marking_guard", lambda *_: None):
+        with patch.object(GuardManager, "add_dimension_marking_guard", lambda *_: None):
             return super().build_guards(needed, *args, **kwargs)
 
     def id_ref(self, obj: object, obj_str: str) -> int:
