@@ -260,6 +260,7 @@ ON_CONVOLUTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ON_CONVOLUTIONS)
 def test_convolutions(kind, tmp_path):
     model, x, whole = with_convolutions()
@@ -275,6 +276,7 @@ def test_convolutions(kind, tmp_path):
     torch.testing.assert_close(traced(x), eager(tuned.base_model.model[1:6], x))
 
 
+@pytest.mark.slow
 def test_locons_three_convolutions():
     model, x, whole = with_convolutions()
     shapes = {"down": (8, 3, 1), "mid": (3, 3, (3, 2), (1, 2), (1, 0)), "up": (3, 16, 1)}

@@ -146,6 +146,21 @@ def test_a_fused_layer_beside_its_own_parts_counts_once():
 
 
 @pytest.mark.slow
+def test_lycoris_changes_every_norm_and_bias_of_a_unet():
+    model = denoisers.MODELS["sdxl"]()
+    fast = trtquant.compile_blocks(model, blocks="BasicTransformerBlock", target="sm120", simulate=True)
+    changes = {key: torch.randn_like(x) * (x.ndim == 1) for key, x in model.state_dict().items()}
+    state = {}
+    for key, x in denoisers.ORIGINAL["sdxl"](changes).items():
+        layer, _, last = key.removeprefix("model.diffusion_model.").rpartition(".")
+        state[f"lora_unet_{layer.replace('.', '_')}.{last[0]}_norm"] = x
+    trtquant.set_lora(fast, state)
+    torch.testing.assert_close(
+        fast.state_dict(), {key: x + changes[key] for key, x in model.state_dict().items()}
+    )
+
+
+@pytest.mark.slow
 def test_xlabs():
     model, fast = made("flux")
     shapes = {

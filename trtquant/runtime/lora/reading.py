@@ -155,10 +155,8 @@ def _magnitude(found: Mapping[str, Tensor], product: Product) -> tuple[Tensor | 
 
 def _no_alpha(config_file: Path | None, *, is_read: bool, has_rank: bool) -> InputError:
     if is_read:
-        cause, advice = (
-            f"its configuration has no {'lora_alpha' if has_rank else 'alpha or r'}",
-            "Add it there",
-        )
+        missing = "lora_alpha" if has_rank else "alpha or r"
+        cause, advice = f"its configuration has no {missing}", "Add it there"
     elif config_file is None:
         cause, advice = f"a state dict comes without {configuration.NAME}", "Pass the adapter's directory"
     else:
@@ -216,7 +214,7 @@ def _add_whole(contents: Contents, key: str, values: Tensor, names: Names) -> No
         return
     else:
         stems = (key[: dot.start()] for dot in re.finditer(r"\.", key))
-        if any(names.find(stem, WEIGHT) for stem in stems) and key.count(".") and last != "bias":
+        if any(names.find(stem, WEIGHT) for stem in stems) and last != "bias":
             raise InputError(
                 f"{key}: this is for a layer of the model, but from an unknown kind of adapter. "
                 f"{configuration.KINDS}"

@@ -96,18 +96,14 @@ class ParameterChange(NamedTuple):
 
 
 class Stack:
-    def __init__(
-        self, slots: Slots, given: Adapters = None, strength: Strengths = 1, alpha: Alphas = None
-    ) -> None:
+    """What some adapters change, by the model's own names. Nothing in the model is touched."""
+
+    def __init__(self, slots: Slots, given: Adapters, strength: Strengths, alpha: Alphas) -> None:
         self.slots = slots
         self.layers: dict[str, LayerChange] = {}
         self.parameters: dict[str, ParameterChange] = {}
-        self._weights, self._biases = (
-            {joined(n, end): n for n in slots.layers} for end in (".weight", ".bias")
-        )
-        self._biases = {
-            key: name for key, name in self._biases.items() if not slots.layers[name].is_embedding
-        }
+        self._weights = {joined(name, ".weight"): name for name in slots.layers}
+        self._biases = {joined(name, ".bias"): name for name, x in slots.layers.items() if not x.is_embedding}
         own = (*self._weights, *self._biases, *slots.parameters, *(slots.constants or ()))
         names = Names(own, slots.routes, slots.parameter_routes)
         for adapter, factor, given_alpha in listed(given, strength, alpha):
@@ -144,10 +140,7 @@ class Stack:
         for names, reason in (
             (encoders, f"for a text encoder, which the engine does not hold, so they are skipped. {load}"),
             (others, f"for parts that the model lacks, so they are left out. {CHECK}."),
-            (
-                contents.repeated,
-                "left out, since the adapter also has these layers under the model's own names.",
-            ),
+            (contents.repeated, "left out, since the adapter also has these layers under their own names."),
         ):
             if names:
                 warnings.warn(f"{some(names, 8)}: {reason}", stacklevel=1)
@@ -155,7 +148,7 @@ class Stack:
     def _layers_of(self, route: Route) -> list[str]:
         if not self._weights.keys() >= set(route.parts):
             raise InputError(
-                f"this layer takes no adapter here. Check that the model calls it, and that "
+                "this layer takes no adapter here. Check that the model calls it, and that "
                 f"{spelled('lora_layers')} did not leave the layer out."
             )
         return [self._weights[part] for part in route.parts]
@@ -170,7 +163,7 @@ class Stack:
     def _add_change(self, change: Change, strength: float) -> None:
         """As in PEFT, a DoRA's norms leave out the adapters before it, and its gain applies to them too."""
         parts, (outputs, inputs) = self._rows(change.route, change.product.shape), change.product.shape
-        gains, ones = _ones(outputs if not change.is_by_columns else inputs), _ones(inputs)
+        gains, ones = _ones(inputs if change.is_by_columns else outputs), _ones(inputs)
         if change.magnitude is not None:
             if (base := self._base(parts)) is None:
                 raise InputError(
