@@ -56,6 +56,17 @@ def test_a_convolution_keeps_its_input_and_the_advice_works():
     assert ["let FP8 convolutions be fused" in str(report.notes) for report in reports] == [True, False]
 
 
+def test_a_note_names_the_layers_that_modelopt_passes_over():
+    """As it does with the half of CLIP that reads pictures."""
+    model = nn.Sequential()
+    for name in ("text_model", "vision_model", "excluded"):
+        model.add_module(name, nn.Linear(64, 64).half())
+    model = done("a:b --quantize fp8 --exclude excluded", Source(model, (torch.ones(4, 64).half(),)))[0].model
+    report = trtquant.inspect(model, target="sm120")
+    assert [row.name for row in report.layers] == ["text_model"]
+    assert any(note.startswith("vision_model: left in float") for note in report.notes)
+
+
 def test_a_functions_real_inputs_calibrate():
     x = CAT[100:164, 100:164, 0].exp()
     source, result = done("a:b --quantize fp8", Source(mlp(dtype=torch.float32), (x,)))

@@ -37,6 +37,18 @@ def converted(mtq: Any, model: nn.Module, setting: str, keep: Collection[nn.Modu
     return layers
 
 
+def passed_over(mtq: Any, model: nn.Module, recipe: str, keep: Collection[nn.Module]) -> list[str]:
+    """A note on the linear layers that ModelOpt leaves out by their names, such as a whole vision tower."""
+    names = [
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear) and hasattr(layer, "weight_quantizer") and layer not in keep
+        if not any(quantizer.is_enabled for quantizer in _quantizers(mtq, layer))
+    ]
+    cause = f"ModelOpt's {recipe} recipe passes over such names. Another library's recipe does not."
+    return [f"{some(names)}: left in float, since {cause}"] if names else []
+
+
 def calibrate(mtq: Any, model: nn.Module, recipe: str, data: Data) -> list[str]:
     """Calibrates the model in place, and returns notes for the report.
 

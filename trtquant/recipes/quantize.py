@@ -53,7 +53,8 @@ class Quantization:
                 return _replace(model, layers, functools.partial(quantize_layer, library, recipe.setting))
             # ModelOpt converts and calibrates the whole model at once.
             self._refuse_unused_patterns(model, modelopt.converted(library, model, recipe.setting, keep))
-            notes = modelopt.calibrate(library, model, self.recipe, data if recipe.calibrates else NO_DATA)
+            notes = modelopt.passed_over(library, model, self.recipe, keep | self._always_float(model))
+            notes += modelopt.calibrate(library, model, self.recipe, data if recipe.calibrates else NO_DATA)
             vars(model)[NOTES] = (*vars(model).get(NOTES, ()), *notes)
             return model
 
