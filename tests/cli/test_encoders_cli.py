@@ -129,6 +129,7 @@ def engine_of(*words):
         (["pickled", "--quantize=fp8"], "", "Pickled weights need --trust"),
         (["vit", "--quantize=fp8", "--calibration=gone"], "", "calibration data gone is gone"),
         (["./gone"], "", "the model ./gone is gone"),
+        (["vit", r"--weights=\\.\x\model.safetensors"], "", "on another machine"),
         ([], "", "records no model"),
         (["vit"], "--quantize fp8", "--quantize cannot change out"),
         (["vit"], "--target sm75", "Leave out the target"),
@@ -142,6 +143,16 @@ def test_what_the_file_says_is_not_trusted(run, words, flags, message):
     engine_of(*words)
     status, _, err = run(f"check out {flags}")
     assert (status, message in err, Path("ran").exists()) == (2, True, False), err
+
+
+@pytest.mark.parametrize("named", ["nobody/kernel", {"": "nobody/kernel"}])
+def test_a_configuration_cannot_ask_for_a_kernel_from_the_hub(run, monkeypatch, named):
+    monkeypatch.setattr(hf.ViTModel, "_from_config", lambda *_, **__: pytest.fail("The model was made."))
+    path = Path("vit/config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"attn_implementation": named}))
+    engine_of("vit", "--quantize=fp8")
+    status, _, err = run("check out")
+    assert (status, "'nobody/kernel', which is code on the hub" in err) == (2, True), err
 
 
 def test_on_its_gpu_the_saved_plan_is_what_runs(monkeypatch, capsys):

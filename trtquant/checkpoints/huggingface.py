@@ -88,6 +88,11 @@ def maker(config: Any, *, trust: bool) -> Callable[..., Any]:
     """Returns a function that creates the model without loading weights, and that accepts ``dtype=``."""
     from transformers.initialization import meta_device_safe_creation_ops
 
+    if not trust and (kernel := next(_hub_kernels(config), None)):
+        raise InputError(
+            f"its config.json takes its attention from {kernel[:80]!r}, which is code on the hub. Remove "
+            "attn_implementation from the file, or allow it with trust=True or --trust."
+        )
     cls = model_class(config)
     make = getattr(cls, "_from_config", None) or functools.partial(cls.from_config, trust_remote_code=trust)
 
@@ -96,6 +101,14 @@ def maker(config: Any, *, trust: bool) -> Callable[..., Any]:
             return make(config, **options)
 
     return made
+
+
+def _hub_kernels(config: Any) -> Iterator[str]:
+    """transformers downloads and imports an attention implementation that is named like a repository."""
+    if "/" in (name := str(getattr(config, "_attn_implementation", ""))):
+        yield name
+    for part in getattr(config, "sub_configs", ()):
+        yield from _hub_kernels(getattr(config, part, None))
 
 
 def empty_model(

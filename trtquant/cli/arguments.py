@@ -119,7 +119,7 @@ def _loading_options(command: argparse.ArgumentParser) -> None:
     add(
         "--model-config",
         metavar="PATH",
-        help="diffusers' config.json, or a directory with one, for a single file whose tensors lack a size",
+        help="the model's config.json, or a directory with one, for a single file whose tensors lack a size",
     )
     add("--prefix", help="the prefix of the model's keys in the checkpoint (default: detected)")
     patterns("--ignore", help="skip matching tensors of the checkpoint that the model has no place for")

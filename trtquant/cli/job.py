@@ -216,7 +216,7 @@ class Job:
         if self.model_config is not None and kind != "weights":
             raise InputError("--model-config is only for a single file as SOURCE. Leave it out.")
         _require(
-            self.model_config, Path.exists, "does not exist. Give --model-config diffusers' config.json."
+            self.model_config, Path.exists, "does not exist. Give --model-config the model's config.json."
         )
         if self.prefix is not None and self.weights is None and kind != "weights":
             raise InputError("--prefix is only for --weights, or a single-file SOURCE. Leave it out.")

@@ -6,6 +6,7 @@ only from the user, and a function that the file names is never imported.
 
 import argparse
 import os
+from pathlib import PureWindowsPath
 
 from trtquant.cli import streams
 from trtquant.cli.arguments import model_parser
@@ -73,6 +74,10 @@ def _parsed(words: list[str], parser: argparse.ArgumentParser) -> argparse.Names
     recorded, unknown = parser.parse_known_args(words)
     if unknown or recorded.trust or recorded.target:
         raise InputError("its arguments are not ones that a build records. Give the model as SOURCE.")
+    # Windows signs in to the host of a share as soon as the path is looked at.
+    for name in (recorded.source, recorded.weights, recorded.model_config, recorded.calibration):
+        if PureWindowsPath(name or "").drive.startswith("\\\\"):
+            raise InputError(f"it names {name}, which is on another machine. Give the model as SOURCE.")
     # Data that came through a pipe is gone, and reading that name again could wait for ever.
     if (data := recorded.calibration) and not (os.path.isfile(data) or os.path.isdir(data)):  # noqa: PTH112, PTH113
         raise InputError(f"the calibration data {data} is gone. Put it back, or give the model as SOURCE.")
