@@ -234,6 +234,33 @@ def test_a_wrong_file_or_configuration_is_refused(change, arguments, message, tm
         trtquant.load(saved(tmp_path, state | change), **arguments)
 
 
+@pytest.mark.parametrize(
+    ("name", "block"), [("h3", "blocks.0"), ("qwen2.1", "transformer_blocks.0"), ("flux2", "single_blocks.0")]
+)
+def test_comfyuis_choice_of_an_attention_kernel_is_left_out(name, block, tmp_path):
+    model, key = CASES[name].make(), f"{block}.attn.comfy_attention.config"
+    hint = torch.tensor(list(b'{"attention": "comfy_kitchen_int8"}'), dtype=torch.uint8)
+    loaded = trtquant.load(saved(tmp_path, CASES[name].original(model.state_dict()) | {key: hint}))
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert any(key in note for note in vars(loaded)[NOTES])
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "stated", "marker", "other"),
+    [
+        ("wan_first_last", {}, {"model_type": "animate2"}, {}, "its variant 'animate2'"),
+        ("wan_first_last", {}, {"causal_ar": True}, {}, "its causal variant"),
+        ("z_image", {}, {"image_model": "ming_image"}, {}, "Ming-Image"),
+        ("z_image", {}, {}, {"__ming_image__": torch.ones(0)}, "Ming-Image"),
+        ("qwen", {"joint_attention_dim": 2560, "patch_size": 1, "out_channels": 128}, {}, {}, "Mage-Flow"),
+    ],
+)
+def test_another_model_with_the_same_keys_is_refused(name, changes, stated, marker, other, tmp_path):
+    state = CASES[name].original(CASES[name].build(**changes).state_dict()) | marker
+    with pytest.raises(trtquant.TrtQuantError, match=f"but is {other}, which computes"):
+        trtquant.load(saved(tmp_path, state, config=json.dumps({"transformer": stated})))
+
+
 def test_shards_of_h3_are_refused_since_their_rows_may_be_interleaved(tmp_path):
     state = CASES["h3"].original(CASES["h3"].make().state_dict())
     shards = {key: f"{'blocks' in key}.safetensors" for key in state}

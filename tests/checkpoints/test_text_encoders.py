@@ -186,6 +186,12 @@ def test_keys_that_several_models_have_need_a_configuration(tmp_path):
     assert_same(states(trtquant.load(path, prefix=prefix, model_config=folder)), states(model))
 
 
+def test_qwen3_vl_without_its_tower_is_not_taken_for_qwen3(tmp_path):
+    path = write(qwen3(), "model.language_model.{}".format, "int8", tmp_path)
+    with pytest.raises(trtquant.TrtQuantError, match="does not show its rope_parameters"):
+        trtquant.load(path)
+
+
 @pytest.mark.slow
 def test_the_class_with_a_vision_tower_takes_gemmas_file(tmp_path):
     tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -77,6 +77,8 @@ def _reason_to_leave_out(extra: ExtraTensor, model: _Model, ignore: Collection[s
         return "a scale that its layer does not use"
     if has_layer and suffix == "bias" and _is_all(extra.tensor, 0):  # GPTQ saves one if the layer has none.
         return "a bias of zeros"
+    if extra.key.endswith(".comfy_attention.config"):
+        return "ComfyUI's choice of an attention kernel"
     if _is_stale_buffer(extra, model):
         return "a copy of a buffer that the model computes"
     if _is_declared_unused(extra, model):

@@ -99,6 +99,11 @@ class OriginalFile:
             raise InputError(f"{name}'s configuration has no {some(unknown)}. Fix {spelled('model_config')}.")
         try:
             with blaming_input(f"its shapes are not those of {name}", "Use an undamaged checkpoint."):
+                if "_class_name" not in given and (other := self.layout.lookalike(file)):
+                    raise InputError(
+                        f"it has the keys of {name}, but is {other}, which computes something else. Load it "
+                        "with its own library, and give trtquant the model."
+                    )
                 found = {**self.layout.config_of(file), **given}
         except _NoShapeError:
             if "_class_name" not in given:  # It is no whole config.json.

@@ -167,7 +167,7 @@ class EncoderFile:
     def _inferred(self, config: ConfigArgument) -> dict[str, Any]:
         contents = Contents.of(skimmed(self.checkpoint), config, self.prefix)
         own = set(self.keys.values())
-        file = Shapes(self.keys, lambda key: shape_in(contents, own, self.keys.get(key, key)), {})
+        file = Shapes({*self.keys, *own}, lambda key: shape_in(contents, own, self.keys.get(key, key)), {})
         with blaming_input(f"its shapes are not those of {self.row.name}", _ASK):
             found = self.row.config_of(file)
         for key, value in config_claims.fields(found):

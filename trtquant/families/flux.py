@@ -36,7 +36,8 @@ def _call(model: Any, asked: SizeOptions) -> dict[str, Input]:
     return inputs
 
 
-def _config(file: Shapes) -> dict[str, Any]:
+def shared_config(file: Shapes) -> dict[str, Any]:
+    """What FLUX.1 and FLUX.2 have in common."""
     width, channels = file.shape("img_in.weight")
     (head,) = file.shape("double_blocks.0.img_attn.norm.query_norm.scale")
     return {
@@ -48,9 +49,12 @@ def _config(file: Shapes) -> dict[str, Any]:
         "attention_head_dim": head,
         **rotary_axes(head),
         "joint_attention_dim": file.columns("txt_in"),
-        "pooled_projection_dim": file.columns("vector_in.in_layer"),
         "guidance_embeds": "guidance_in.in_layer.weight" in file,
     }
+
+
+def _config(file: Shapes) -> dict[str, Any]:
+    return shared_config(file) | {"pooled_projection_dim": file.columns("vector_in.in_layer")}
 
 
 def _original_keys(model: Any) -> Iterable[str]:

@@ -7,26 +7,15 @@ import torch
 from trtquant.core.sizes import SizeRange
 from trtquant.families.diffusion import PICTURE, Denoiser, latent_sides
 from trtquant.families.family import Input, SizeOptions, constant, uniform
-from trtquant.families.flux import NORM_SCALES
-from trtquant.families.layout import Shapes, rotary_axes
+from trtquant.families.flux import NORM_SCALES, shared_config
+from trtquant.families.layout import Shapes
 from trtquant.ops.modules import float_type
 
 
 def _config(file: Shapes) -> dict[str, Any]:
-    width, channels = file.shape("img_in.weight")
-    (head,) = file.shape("double_blocks.0.img_attn.norm.query_norm.scale")
-    return {
-        "in_channels": channels,
-        "out_channels": file.rows("final_layer.linear"),
-        "num_layers": file.count("double_blocks."),
-        "num_single_layers": file.count("single_blocks."),
-        "num_attention_heads": width // head,
-        "attention_head_dim": head,
-        "joint_attention_dim": file.columns("txt_in"),
+    return shared_config(file) | {
         "timestep_guidance_channels": file.columns("time_in.in_layer"),
-        "mlp_ratio": file.columns("double_blocks.0.img_mlp.2") / width,
-        "guidance_embeds": "guidance_in.in_layer.weight" in file,
-        **rotary_axes(head),
+        "mlp_ratio": file.columns("double_blocks.0.img_mlp.2") / file.rows("img_in"),
     }
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trtquant.core import json_metadata
 from trtquant.core.errors import InputError, require
 from trtquant.core.libraries import is_from
 from trtquant.families import key_routes
@@ -14,6 +15,7 @@ from trtquant.families.key_routes import Conversion
 from trtquant.manifest.lora_inputs import Route
 from trtquant.ops import modules
 
+IN_HEADER = "the config in its header"
 HEAD = 128
 """The head size of the published transformers, for which diffusers' default rotary axes are meant."""
 
@@ -36,6 +38,13 @@ class Shapes:
 
     def __contains__(self, key: str) -> bool:
         return key in self.keys
+
+    def stated(self) -> dict[str, Any]:
+        """The settings in the header. ComfyUI lets them replace what it infers from the keys."""
+        found = json_metadata.parse(self.header.get("config", "{}"), IN_HEADER).get("transformer", {})
+        if not isinstance(found, dict):
+            raise InputError(f"in {IN_HEADER}, transformer is not a JSON object. Fetch the file again.")
+        return found
 
     def rows(self, layer: str) -> int:
         return self.shape(f"{layer}.weight")[0]
@@ -68,6 +77,8 @@ class Layout:
     """A file that has all these keys, under any one prefix, has this layout."""
     config_of: Callable[[Shapes], dict[str, Any]]
     """Infers diffusers' configuration. What it leaves out has the class's default."""
+    lookalike: Callable[[Shapes], str | None] = lambda file: None
+    """Names the model that the file really is, if that has the same keys and computes something else."""
     dtype: torch.dtype = torch.bfloat16
     """The type that the model usually runs in, for a file that does not show one."""
     stored_apart: tuple[str, ...] = ()

@@ -10,7 +10,7 @@ from trtquant.core.errors import InputError
 from trtquant.core.sizes import SizeRange
 from trtquant.families.diffusion import Denoiser, sides, usual
 from trtquant.families.family import Input, SizeOptions, constant, uniform
-from trtquant.families.layout import Layout, Shapes, Unknown, heads_in
+from trtquant.families.layout import IN_HEADER, Layout, Shapes, Unknown, heads_in
 from trtquant.ops.modules import float_type
 
 _SIDES, _FRAMES, _FPS = (SizeRange(256, 512, 1088), SizeRange(256, 768, 1920)), SizeRange(1, 121, 241), 24
@@ -38,11 +38,11 @@ class _Settings(json_metadata.Lenient):
 
 
 def _settings(file: Shapes) -> _Settings:
-    place = "the config in its header"
-    stated = json_metadata.parse(file.header.get("config", "{}"), place).get("transformer", {})
-    settings = json_metadata.validated(_Settings, stated, place)
+    settings = json_metadata.validated(_Settings, file.stated(), IN_HEADER)
     if not (settings.use_middle_indices_grid and settings.causal_temporal_positioning):
-        raise InputError(f"{place} asks for rotary positions that diffusers lacks. Use a published LTX-2.")
+        raise InputError(
+            f"{IN_HEADER} asks for rotary positions that diffusers lacks. Use a published LTX-2."
+        )
     return settings
 
 

@@ -39,6 +39,10 @@ def _config(file: Shapes) -> dict[str, Any]:
     }
 
 
+def _lookalike(file: Shapes) -> str | None:
+    return "Mage-Flow" if (file.rows("txt_norm"), file.rows("proj_out")) == (2560, 128) else None
+
+
 def _config_21(file: Shapes) -> dict[str, Any]:
     return _shared_config(file) | {
         "out_channels": file.rows("proj_out"),
@@ -85,6 +89,7 @@ QWEN_IMAGE = Denoiser(
     class_name="QwenImageTransformer2DModel",
     marker_keys=("txt_norm.weight", "txt_in.weight", "transformer_blocks.0.txt_mod.1.weight"),
     config_of=_config,
+    lookalike=_lookalike,
     call=_call,
     needs_blocks=True,
 )

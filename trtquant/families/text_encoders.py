@@ -57,7 +57,10 @@ def _rope(theta: float, **more: Any) -> Config:
 
 
 def _qwen3(file: Shapes) -> Config:
-    return _with_norms(file) | {"rope_parameters": _rope(1e6), "max_position_embeddings": 40960}
+    """Qwen3-VL without its vision tower has the same tensors, and another rotary embedding."""
+    is_part = any("language_model." in key for key in file.keys)
+    rope = Unknown("they are under language_model, as Qwen3-VL's are") if is_part else _rope(1e6)
+    return _with_norms(file) | {"rope_parameters": rope, "max_position_embeddings": 40960}
 
 
 def _tower(file: Shapes, up: str) -> Config:

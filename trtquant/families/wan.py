@@ -63,6 +63,14 @@ def _config(file: Shapes) -> dict[str, Any]:
     return config
 
 
+def _lookalike(file: Shapes) -> str | None:
+    """Only the header tells these from plain Wan. Wan Animate 2 is one of them."""
+    stated = file.stated()
+    if (kind := stated.get("model_type", "t2v")) not in ("t2v", "i2v", "ti2v", "flf2v", "vace"):
+        return f"its variant {str(kind)[:40]!r}"
+    return "its causal variant" if stated.get("causal_ar") else None
+
+
 def _vace_call(model: Any, asked: SizeOptions) -> dict[str, Input]:
     inputs, config = _call(model, asked), model.config
     batch, _, *latents = inputs["hidden_states"].shape
@@ -91,6 +99,7 @@ WAN = Denoiser(
     class_name="WanTransformer3DModel",
     marker_keys=("patch_embedding.weight", "head.modulation", "blocks.0.self_attn.q.weight"),
     config_of=_config,
+    lookalike=_lookalike,
     call=_call,
     mends={"img_emb.emb_pos": _POSITIONS},
 )

@@ -28,6 +28,11 @@ def _config(file: Shapes) -> dict[str, Any]:
     }
 
 
+def _lookalike(file: Shapes) -> str | None:
+    is_ming = "__ming_image__" in file or file.stated().get("image_model") == "ming_image"
+    return "Ming-Image" if is_ming else None
+
+
 def _call(model: Any, asked: SizeOptions) -> dict[str, Input]:
     config, dtype = model.config, float_type(model)
     height, width = usual(*latent_sides(model, asked, PICTURE, pixels=8, patch=2))
@@ -45,6 +50,7 @@ Z_IMAGE = Denoiser(
     class_name="ZImageTransformer2DModel",
     marker_keys=("cap_pad_token", "cap_embedder.1.weight", "context_refiner.0.attention_norm1.weight"),
     config_of=_config,
+    lookalike=_lookalike,
     call=_call,
     needs_blocks=True,
     # The authors' own names are diffusers'. Its mapping is for ComfyUI's, and would garble those.
