@@ -162,6 +162,23 @@ def test_wrappers_from_before_call_the_copy_and_not_the_source(wrap):
     assert not torch.allclose(model(x), plain(x))
 
 
+@slow
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_to_the_results_of_unbind_fixes_no_size(mode):
+    def forward(self, x):
+        both = self.up(x).unflatten(-1, (2, -1))
+        first, second = both.unbind(dim=2)
+        first.mul_(second)
+        return both.flatten(2)
+
+    model = with_forward(forward, depth=1)
+    fast = trtquant.compile_blocks(model, target="sm100", simulate=True)
+    for count in (5, 9):
+        with mode():
+            assert_same(fast, model, tokens(count))
+    assert len(plans(fast)) == 1
+
+
 def test_a_model_that_calls_no_block_warns():
     fast = simulated(model := stack())
     fast.forward = model.forward

@@ -1,5 +1,6 @@
 """The node, against the stand-in for ComfyUI. Expected values come from the same model without the node."""
 
+import copy
 import functools
 import gc
 import importlib
@@ -197,6 +198,7 @@ PATCHES = {
     "attn1_patch (test_node.doubled)": (in_options(patches={"attn1_patch": [doubled]}), 0),
     "optimized_attention_override (": (in_options(optimized_attention_override=lambda f, *a: 2 * f(*a)), 0),
     "unknown (test_node.doubled)": (in_options(unknown=doubled), 0),
+    "unknown (pathlib.": (in_options(unknown=Path()), 0),
     "replacement of attn1": (in_options(patches_replace={"attn1": {("middle", 0, 1): doubled}}), 2),
     "replaced up.forward (test_node.doubled)": (as_object(".up.forward", doubled), 2),
     "replaced norm (torch.nn.modules.activation.Tanh)": (as_object(".norm", nn.Tanh()), 2),
@@ -225,17 +227,70 @@ def test_a_patch_inside_a_block_sends_it_to_pytorch(model, named, engine_calls, 
     assert (len(engine_calls), len(warned)) == (on_engines + 4, 1)
 
 
+class Layout:
+    """It is from the same package as the blocks."""
+
+
 @pytest.mark.slow
 def test_data_in_the_options_counts_and_patches_around_blocks_cost_nothing(model, engine_calls, warned):
     plain = model.clone()
     plain.options = {
         "gain": 0.5,
-        "patches": {"post_input": [doubled]},
+        "minimax_h3_layout": Layout(),
+        "stg_self_attn_blocks": frozenset([1]),
+        "patches": {"post_input": [doubled], "single_block": [doubled]},
         "patches_replace": {"dit": {0: doubled}},
     }
     assert error(plain.sample(X), model.sample(X)) > 0.01
     assert error(node(plain).sample(X), plain.sample(X)) < SAME
     assert (len(engine_calls), warned) == (4, [])
+
+
+@pytest.mark.slow
+def test_a_function_among_the_arguments_is_traced_only_if_it_is_the_models_own(comfy, engine_calls, warned):
+    class Attending(Apart):
+        def forward(self, x, attention, transformer_options):
+            return attention(self.layers[0](x)[:, None])
+
+    class Passing(Denoiser):
+        foreign = None
+
+        def forward(self, x, options):
+            def own(h):
+                return comfy.ldm.modules.attention.optimized_attention(h, h, h, transformer_options=options)
+
+            y = self.blocks[0](x, self.foreign or own, options)
+            assert list(options) == ["uuids"]
+            return y
+
+    denoiser = Passing(Attending(comfy.ops.Linear(WIDTH, WIDTH)))
+    model = comfy.model_patcher.ModelPatcher(denoiser)
+    denoiser.foreign = copy.deepcopy
+    assert torch.equal(node(model).sample(X), model.sample(X))
+    assert "the argument attention (copy.deepcopy)" in warned.pop()
+    denoiser.foreign = None
+    assert error(node(model).sample(X), model.sample(X)) < SAME
+    assert (len(engine_calls), warned) == (2, [])
+
+
+def test_a_model_that_is_read_again_to_turn_off_dynamic_vram_keeps_its_traces(model, engine_calls):
+    def read_again(disable_dynamic):
+        return type(model)(Denoiser(*model.model.diffusion_model.blocks))
+
+    dynamic, traces = model.clone(), torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER
+    dynamic.clone = read_again
+    node(dynamic).sample(X)
+    before = traces.total()
+    node(dynamic).sample(X)
+    assert (traces.total(), len(engine_calls)) == (before, 8)
+
+
+def test_a_model_on_several_gpus_is_left_to_pytorch(model, engine_calls, warned):
+    step = node(model).wrapped("apply_model", model.model.diffusion_model)
+    with torch.inference_mode():
+        assert torch.equal(step(X.clone(), {"multigpu_thread_device": X.device}), model.sample(X)[0])
+    assert not engine_calls
+    assert "several GPUs" in warned[0]
 
 
 def test_a_block_that_cannot_be_traced_is_tried_once_and_left_to_comfyui(comfy, engine_calls, warned):

@@ -177,6 +177,16 @@ def test_an_input_that_the_models_code_quantizes_or_multiplies_is_left_alone(as_
     assert [row.name for row in report.layers if row.input_added] == ["0.plain"]
 
 
+@pytest.mark.slow
+def test_blocks_warn_if_their_own_code_leaves_it_no_layer():
+    block = Function(lambda self, x: x @ self.read.weight.t(), read=made("fp8")[0])
+    fast = trtquant.compile_blocks(
+        nn.Sequential(block), blocks=Function, target="sm100", simulate=True, quantize_inputs="fp8"
+    )
+    with pytest.warns(UserWarning, match="helps no layer in the blocks"):
+        fast(tokens())
+
+
 def test_with_requantize_a_weight_of_that_format_keeps_its_bits():
     model = nn.Sequential(made("fp8"), made("bitsandbytes NF4"))
     rows = trtquant.inspect(model, **SM120, requantize="fp8", quantize_inputs="fp8").layers

@@ -46,6 +46,7 @@ class BlockGraph:
         self.module = module
         comfy_ops.spell_out(module)
         _remove_unread_weights(module)
+        _select_written_views(module)
         _tie_keys_to_values(module)
         inputs = module.graph.find_nodes(op="placeholder")
         _fix_unmeasurable_integers([value_of(node) for node in inputs if node.users])
@@ -140,6 +141,21 @@ def _remove_unread_weights(module: GraphModule) -> None:
     """
     for node in module.graph.find_nodes(op="call_function", target=ops.DEQUANTIZE):
         if not node.users:
+            module.graph.erase_node(node)
+    module.recompile()
+
+
+def _select_written_views(module: GraphModule) -> None:
+    """PyTorch fixes all sizes to undo a write to a result of ``unbind``, but none for one of ``select``."""
+    for node in list(module.graph.nodes):
+        is_unbind = getattr(node.target, "__name__", node.target) == "unbind" and node.op != "placeholder"
+        if is_unbind and any(view._version for view in value_of(node)):
+            operands = dict(zip(("input", "dim"), node.args, strict=False)) | node.kwargs
+            for item in list(node.users):
+                item.target, item.args = (
+                    torch.select,
+                    (operands["input"], operands.get("dim", 0), item.args[1]),
+                )
             module.graph.erase_node(node)
     module.recompile()
 

@@ -126,7 +126,7 @@ def compile_blocks(
     lora.guard(fast)
     placement = Placement(blocks, settings.offload, neighbours)
     router.attach(blocks, placement)
-    router.watch(fast, placement)
+    router.watch(fast, placement, quantizes_inputs=options.quantize_inputs is not None)
     vars(fast)[copying.BLOCKS] = BlockModel(
         source, options, blocks, prepared.layers, prepared.notes, router, placement, lora
     )

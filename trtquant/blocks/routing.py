@@ -20,6 +20,8 @@ from trtquant.blocks.placement import Placement
 from trtquant.blocks.runner import Backend, NeedsOriginals
 from trtquant.compiler import offloaders
 from trtquant.core.errors import BuildError, InputError
+from trtquant.manifest.report import LayerReport
+from trtquant.ops import added_inputs
 
 Forward = Callable[..., Any]
 _WATCHING = "_trtquant_watching"
@@ -45,13 +47,22 @@ class Router:
             route = Route(self, placement, name, block, vars(block).get("forward"), may_wrap=False)
             vars(block).update(forward=route, _compiled_call_impl=route.call_module)
 
-    def watch(self, model: nn.Module, placement: Placement) -> None:
+    def layers(self) -> list[LayerReport]:
+        """The rows of all the plans that have been used."""
+        plans = {plan for used in list(self.backend.used.values()) for plan in list(used)}
+        return [row for plan in plans for row in plan.report.layers]
+
+    def watch(self, model: nn.Module, placement: Placement, *, quantizes_inputs: bool = False) -> None:
         """Places the weights before the model's own code runs, since that may call a layer inside a block."""
 
         def before(module: nn.Module, args: Any, kwargs: Any) -> None:
             placement.new_pass(arguments.device_of(args, kwargs))
 
         def after(*_: object) -> None:
+            nonlocal quantizes_inputs
+            if quantizes_inputs and self.engine_calls:
+                quantizes_inputs = False
+                added_inputs.warn_if_idle(self.layers())
             if not (self.engine_calls or self.backend.in_pytorch):
                 warnings.warn(
                     f"this {type(model).__name__} called none of its blocks, so nothing ran on TensorRT. If "

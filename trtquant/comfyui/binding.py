@@ -51,10 +51,10 @@ class Binding:
         self._watch(vars(module), state)
         return copy
 
-    def options(self, given: dict[str, Any] | None) -> dict[str, Any]:
+    def options(self, given: dict[str, Any]) -> dict[str, Any]:
         """The ``transformer_options`` for the copy."""
-        own = patches.for_tracing(given or {})
-        self._watch({} if given is None else given, own)
+        own = patches.for_tracing(given)
+        self._watch(given, own)
         return own
 
     def _watch(self, original: dict[str, Any], copy: dict[str, Any]) -> None:

@@ -97,9 +97,13 @@ class Blocks:
                 vars(block).pop("forward", None)
                 vars(block).update({} if forward is None else {"forward": forward})
         for message in self._warnings():
-            if message not in self._said:
-                self._said.add(message)
-                progress.warning(f"trtquant: {message}")
+            self.warn(message)
+
+    def warn(self, message: str) -> None:
+        """Once in each run."""
+        if message not in self._said:
+            self._said.add(message)
+            progress.warning(f"trtquant: {message}")
 
     def _forward(
         self, name: str, block: nn.Module, earlier: Any, dtype: torch.dtype, replaced: Mapping[str, object]
@@ -125,11 +129,10 @@ class Blocks:
             raise patches.Patched("a node is computing gradients, which an engine cannot.")
         device = arguments.device_of(args, kwargs)
         binding = Binding(device, Purpose(dtype, self.plans.target, self._quantize_inputs))
-        place = _place_of_options(type(block).forward)
-        if place is not None and place < len(args):
-            args[place] = binding.options(args[place])
-        elif place is not None or _OPTIONS in kwargs:
-            kwargs[_OPTIONS] = binding.options(kwargs.get(_OPTIONS))
+        names = _parameters(type(block).forward)
+        given = dict(zip(names, args, strict=False)) | kwargs
+        options = {} if given.get(_OPTIONS) is None else given[_OPTIONS]
+        patches.refuse_in_call(block, given, options)
         copy, route = self._route(name, type(block))
         is_done = False
         try:
@@ -139,7 +142,11 @@ class Blocks:
             if self._failures and kind in self._failures:
                 raise patches.Patched(self._failures[kind])
             try:
-                with host.traceable():
+                with host.traceable(), patches.with_pytorch_attention(options):
+                    if _OPTIONS in names[: len(args)]:
+                        args[names.index(_OPTIONS)] = binding.options(options)
+                    elif _OPTIONS in (*names, *kwargs):
+                        kwargs[_OPTIONS] = binding.options(options)
                     result = route(*args, **kwargs)
             except TrtQuantError as error:
                 self._failures[kind] = str(error).removeprefix(f"{name}: ")
@@ -166,11 +173,10 @@ class Blocks:
             yield f"{some(list(dict.fromkeys(names)))}: left to PyTorch: {reason}"
         if not self._called:
             yield "the model called none of its blocks, so nothing ran on TensorRT."
-        plans = {plan for used in self._router.backend.used.values() for plan in used}
-        rows = [row for plan in plans for row in plan.report.layers]
+        rows = self._router.layers()
         inexact = (row for row in rows if not (row.exact or row.input_added))
         yield from sorted({f"some layers differ from ComfyUI's: {row.note}" for row in inexact})
-        if self._quantize_inputs and plans and not any(row.input_added for row in rows):
+        if self._quantize_inputs and self._router.backend.used and not any(row.input_added for row in rows):
             yield (
                 f"quantize_inputs changes nothing, since no layer has {self._quantize_inputs} weights and "
                 "float inputs in a form that TensorRT can fuse."
@@ -178,6 +184,5 @@ class Blocks:
 
 
 @functools.cache
-def _place_of_options(forward: Callable[..., Any]) -> int | None:
-    names = list(inspect.signature(forward).parameters)[1:]
-    return names.index(_OPTIONS) if _OPTIONS in names else None
+def _parameters(forward: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]

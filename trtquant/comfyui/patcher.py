@@ -17,7 +17,11 @@ from trtquant.core.target import Target
 
 _KEY = "trtquant"
 _KNOWN: "weakref.WeakKeyDictionary[nn.Module, dict[object, Blocks]]" = weakref.WeakKeyDictionary()
-"""ComfyUI runs the node again whenever one before it changes, which must not cost new traces."""
+"""ComfyUI runs the node again whenever one before it changes, which must not cost new traces.
+
+The key is the denoiser that came in, since turning off dynamic VRAM reads a new one from its file each time.
+"""
+_ON_SEVERAL_GPUS = "multigpu_thread_device"
 
 
 def accelerate(
@@ -34,7 +38,8 @@ def accelerate(
     is_newer = "disable_dynamic" in inspect.signature(model.clone).parameters
     clone = model.clone(disable_dynamic=True) if is_newer else model.clone()
     denoiser = clone.get_model_object("diffusion_model")
-    known, settings = _KNOWN.setdefault(denoiser, {}), (gpu, quantize_inputs, simulate)
+    known = _KNOWN.setdefault(model.get_model_object("diffusion_model"), {})
+    settings = gpu, quantize_inputs, simulate
     if settings not in known:
         known[settings] = Blocks(blocks.find(denoiser), *settings)
     _add_hooks(clone, known[settings], _dense_bytes(denoiser, known[settings].names))
@@ -45,6 +50,10 @@ def _add_hooks(patcher: Any, own: Blocks, room: int) -> None:
     """These are plain functions, since ComfyUI deep-copies an object."""
 
     def apply_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
+        # Each GPU has a thread, and they would share the bound blocks and ComfyUI's replaced functions.
+        if any(isinstance(x, dict) and _ON_SEVERAL_GPUS in x for x in (*args, *kwargs.values())):
+            own.warn("another node runs the model on several GPUs, so all its blocks are left to PyTorch.")
+            return executor(*args, **kwargs)
         model = executor.class_obj
         replaced = getattr(getattr(model, "current_patcher", None), "object_patches", {})
         with own.attached(model.diffusion_model, model.manual_cast_dtype or model.get_dtype(), replaced):

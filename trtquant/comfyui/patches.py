@@ -1,6 +1,7 @@
 """Finds what other nodes have put inside a block. A block with any such patch is left to ComfyUI."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -26,6 +27,7 @@ _AROUND_BLOCKS = frozenset(
         "noise_refiner",
         "output_block_patch",
         "post_input",
+        "single_block",
     )
 )
 """The kinds of patch that the model calls before, after or in place of a block."""
@@ -36,15 +38,36 @@ class Patched(Exception):
     """The message is the reason why the block cannot run on TensorRT."""
 
 
+def refuse_in_call(block: nn.Module, arguments: Mapping[str, object], options: Mapping[str, Any]) -> None:
+    """A model may pass its blocks functions and objects of its own, which are no patches."""
+    home = _package(block)
+    passed = (
+        f"the argument {name} ({origin(value)})"
+        for name, value in arguments.items()
+        if callable(value) and _package(value) not in (home, "torch")
+    )
+    if found := list(dict.fromkeys((*_in_options(options, home), *passed))):
+        raise Patched(f"another node acts inside the block, through {' and '.join(found)}.")
+
+
 def for_tracing(options: Mapping[str, Any]) -> dict[str, Any]:
     """The ``transformer_options`` for a bound block. Plain data stays, since Dynamo guards what it reads."""
-    if found := list(dict.fromkeys(_in_options(options))):
-        raise Patched(f"another node acts inside the block, through {' and '.join(found)}.")
-    kept = {key: value for key, value in options.items() if key not in _FOR_OTHER_CODE}
-    return kept | {_OVERRIDE: host.pytorch_attention}
+    return {key: value for key, value in options.items() if key not in _FOR_OTHER_CODE}
 
 
-def _in_options(options: Mapping[str, Any]) -> Iterator[str]:
+@contextmanager
+def with_pytorch_attention(options: dict[str, Any]) -> Iterator[None]:
+    """It goes into the model's own options, since a function among the block's arguments may hold those."""
+    before = {key: options[key] for key in options.keys() & {_OVERRIDE}}
+    options[_OVERRIDE] = host.pytorch_attention
+    try:
+        yield
+    finally:
+        del options[_OVERRIDE]
+        options.update(before)
+
+
+def _in_options(options: Mapping[str, Any], home: str) -> Iterator[str]:
     for kind, patches in options.get("patches", {}).items():
         yield from (f"{kind} ({origin(patch)})" for patch in patches if kind not in _AROUND_BLOCKS)
     # A UNet says where the block is. A patch is for a whole stage, or for one block in it.
@@ -55,14 +78,19 @@ def _in_options(options: Mapping[str, Any]) -> Iterator[str]:
             if not places or place in places:
                 yield f"the replacement of {kind} ({origin(patch)})"
     for key, value in options.items():
-        if key not in _FOR_OTHER_CODE and not _is_data(value):
+        if key not in _FOR_OTHER_CODE and not _is_data(value, home):
             yield f"{key} ({origin(value)})"
 
 
-def _is_data(value: object) -> bool:
-    if isinstance(value, dict):
-        return all(map(_is_data, value.values()))
-    return all(map(_is_data, value)) if isinstance(value, list | tuple) else isinstance(value, _DATA)
+def _is_data(value: object, home: str) -> bool:
+    """``home`` is the model's package. MiniMax H3 keeps the layout of its tokens in the options."""
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        return all(_is_data(x, home) for x in (value.values() if isinstance(value, dict) else value))
+    return isinstance(value, _DATA) or (not callable(value) and _package(value) == home)
+
+
+def _package(value: object) -> str:
+    return origin(value).partition(".")[0]
 
 
 def refuse_object_patches(patches: Mapping[str, object], block: str) -> None:

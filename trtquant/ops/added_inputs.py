@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 
 from trtquant.core.errors import InputError
@@ -64,6 +65,16 @@ def refuse_idle(rows: Sequence[LayerReport], forecast: Sequence[LayerReport]) ->
     """Raises if the graph has none of the quantizers that ``prepare`` added."""
     if not any(row.input_added for row in rows):
         raise idle_error({row.name: _NOT_TAKEN for row in forecast if row.input_added})
+
+
+def warn_if_idle(rows: Sequence[LayerReport]) -> None:
+    """For the plans of a model's blocks, which are known only once it has run."""
+    if not any(row.input_added for row in rows):
+        warnings.warn(
+            f"{spelled('quantize_inputs')} helps no layer in the blocks that have run. The report gives each "
+            "layer's reason. Leave the option out.",
+            stacklevel=1,
+        )
 
 
 def idle_error(reasons: Mapping[str, str | None]) -> InputError:
