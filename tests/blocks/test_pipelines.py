@@ -195,6 +195,9 @@ def test_an_adapter_reaches_the_denoiser_and_the_text_encoder(tmp_path):
         ("lora_te3_x", 2, "text_encoder_2"),  # FLUX.1's T5.
         ("lora_te3_x", 3, "text_encoder_3"),
         ("text_encoder_2.x", 2, "text_encoder_2"),
+        ("lora_te3_x", 1, "text_encoder"),  # Chroma's T5.
+        ("text_encoders.clip_l.transformer.x", 2, "text_encoder"),
+        ("text_encoders.t5xxl.transformer.x", 2, "text_encoder_2"),
         ("lora_te2_x", 1, None),
         ("lora_unet_x", 2, None),
     ],

@@ -19,6 +19,7 @@ DIFFERENCES = {
 }
 """For each last part of a key that is added to a whole parameter, what that parameter's name may end in."""
 REPLACEMENTS = {**dict.fromkeys(("weight", "scale", "set_weight"), WEIGHT), "bias": BIAS}
+TEXT_ENCODER = re.compile(r"lora_te\d*_|text_encoders?(_\d)?\.|te\d?\.")
 
 _ROLES = (
     r"lora(?:_linear_layer|_embedding)?[._](?P<role>A|B|down|up|mid|magnitude_vector)"

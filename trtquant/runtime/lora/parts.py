@@ -7,7 +7,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-_PREFIX = re.compile(r"(?P<name>text_encoder(_\d)?)\.|(lora_te(?P<kohya>\d?)_|te(?P<number>\d?)\.)")
+_IN_COMFYUI = {"clip_l": 1, "clip_g": 2, "t5xxl": 3}
+_PREFIX = re.compile(
+    r"(?P<name>text_encoder(_\d)?)\.|(lora_te(?P<kohya>\d?)_|te(?P<number>\d?)\.)"
+    rf"|text_encoders\.(?P<comfyui>{'|'.join(_IN_COMFYUI)})\.(transformer\.)?"
+)
 
 
 @dataclass(frozen=True)
@@ -33,12 +37,11 @@ def divided(keys: Iterable[str], encoders: Sequence[str]) -> dict[str | None, di
     for key in keys:
         name = None
         if found := _PREFIX.match(str(key)):
-            number = int(found["kohya"] or found["number"] or 1)
-            number = 2 if number == 3 and "text_encoder_3" not in encoders else number
-            name = found["name"] or ("text_encoder" if number == 1 else f"text_encoder_{number}")
-        if (
-            found and name in encoders
-        ):  # The new prefix says, as the old did, that alpha defaults to the rank.
+            number = int(found["kohya"] or found["number"] or _IN_COMFYUI.get(found["comfyui"], 1))
+            numbered = {1: "text_encoder", 3: max(encoders, default="")}
+            name = found["name"] or numbered.get(number, f"text_encoder_{number}")
+        if found and name in encoders:
+            # The new prefix says, as the old did, that alpha defaults to the rank.
             parts.setdefault(name, {})[key] = f"transformer.{key[found.end() :]}"
         else:
             parts.setdefault(None, {})[key] = key

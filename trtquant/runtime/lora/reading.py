@@ -23,6 +23,8 @@ from trtquant.runtime.lora.products import Product
 Adapter = str | os.PathLike[str] | Mapping[str, Tensor] | Part
 Kind = Literal["difference", "replacement", "copy"]
 CHECK = "Check that the adapter is for this model"
+NAMED = 8
+"""How many of the parts that are left out a warning names."""
 
 _FILES = (configuration.PEFT_FILE, "pytorch_lora_weights.safetensors")
 _ALPHA_DEFAULTS_TO_RANK = re.compile(
@@ -189,6 +191,14 @@ def _sorted(
             raise InputError("it has no LoRA matrix for this model. Check the file.")
         raise InputError(
             f"{some(contents.left_out, 3)}: the model has none of the adapter's layers. {CHECK}."
+        )
+    # Unrelated models share names and widths, so that a Qwen-Image adapter fits the first blocks of FLUX.
+    lacking = [layer for layer in layers if layer not in routes and not keys.TEXT_ENCODER.match(layer)]
+    if len(lacking) > max(len(routes), NAMED):
+        raise InputError(
+            f"{some(lacking, 3)}: the model has only {len(routes)} of the adapter's "
+            f"{len(routes) + len(lacking)} layers. {CHECK}. To apply those alone, pass a state dict without "
+            "the others."
         )
     own = {layer: route.parts[0] for layer, route in routes.items() if names.is_own(layer, WEIGHT)}
     taken = set(own.values())

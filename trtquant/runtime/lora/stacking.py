@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import re
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
@@ -15,10 +14,11 @@ from torch import Tensor
 from trtquant.core.errors import InputError, about
 from trtquant.core.wording import some, spelled
 from trtquant.manifest.lora_inputs import Route
+from trtquant.runtime.lora.keys import TEXT_ENCODER
 from trtquant.runtime.lora.matching import Names, Shape, joined, rows_of
 from trtquant.runtime.lora.parts import Part
 from trtquant.runtime.lora.products import Dense, Term
-from trtquant.runtime.lora.reading import CHECK, Adapter, Change, Contents, Whole, read
+from trtquant.runtime.lora.reading import CHECK, NAMED, Adapter, Change, Contents, Whole, read
 
 Adapters = Adapter | Sequence[Adapter] | None
 Strengths = float | Sequence[float]
@@ -27,7 +27,6 @@ GIVE_BASE = (
     "Give the model that it was built from: trtquant.set_lora(engine, adapter, base=model), or --lora-base"
 )
 
-_TEXT_ENCODER = re.compile(r"lora_te\d*_|text_encoders?(_\d)?\.|te\d?\.")
 _SAME = {False: 2.0**-7, True: 0.25}
 """How far, relatively, a weight may be from its copy: by a 16-bit type's rounding, or by quantization."""
 
@@ -132,8 +131,8 @@ class Stack:
             contents.left_out += lacking
 
     def _warn(self, contents: Contents) -> None:
-        encoders = [name for name in contents.left_out if _TEXT_ENCODER.match(name)]
-        others = [name for name in contents.left_out if not _TEXT_ENCODER.match(name)]
+        encoders = [name for name in contents.left_out if TEXT_ENCODER.match(name)]
+        others = [name for name in contents.left_out if not TEXT_ENCODER.match(name)]
         if others and self.slots.constants is None:
             raise InputError(f"{some(others, 3)}: the engine has no input for this. {self.slots.more_room}")
         load = "Call set_lora on a whole pipeline from compile_blocks, or use load_lora_into_text_encoder."
@@ -143,7 +142,7 @@ class Stack:
             (contents.repeated, "left out, since the adapter also has these layers under their own names."),
         ):
             if names:
-                warnings.warn(f"{some(names, 8)}: {reason}", stacklevel=1)
+                warnings.warn(f"{some(names, NAMED)}: {reason}", stacklevel=1)
 
     def _layers_of(self, route: Route) -> list[str]:
         if not self._weights.keys() >= set(route.parts):
