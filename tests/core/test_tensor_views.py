@@ -1,7 +1,10 @@
 """``open_checkpoint`` makes its own views of a file. They must be what safetensors gives."""
 
 import json
+import os
+import sys
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -57,3 +60,15 @@ def test_what_pytorch_cannot_hold_is_refused(dtype, shape, message, tmp_path):
     path = write(tmp_path / "file", {"x": {"dtype": dtype, "shape": shape, "data_offsets": [0, 3]}}, bytes(3))
     with pytest.raises(trtquant.TrtQuantError, match=message):
         open_checkpoint(path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The file must be sparse.")
+def test_a_file_larger_than_memory_and_swap_opens(tmp_path):
+    size = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total)
+    path = write(tmp_path / "file", {"x": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}, b"")
+    with path.open("r+b") as file:
+        file.seek(size - 1, os.SEEK_END)
+        file.write(b"\x07")
+    x = open_checkpoint(path).tensors["x"]
+    path.unlink()
+    assert (len(x), x[-1].item()) == (size, 7)

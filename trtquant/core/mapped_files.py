@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from trtquant.core.errors import InputError
 
-_MADV_PAGEOUT = 21
+_MADV_PAGEOUT, _MAP_NORESERVE = 21, 0x4000
 _WORTH_RELEASING = 1 << 16
 _LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 """Both calls that give memory back are Linux's. Other systems are left to reclaim it themselves."""
@@ -56,6 +56,22 @@ class MappedFile:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MappedFile.holding, (bytes(self.view()),)
+
+
+def copy_on_write(file: IO[bytes]) -> mmap.mmap:
+    """A mapping that may be written to, with no effect on the file.
+
+    Linux would count all of it as memory that is in use, and so refuse a file larger than RAM and swap.
+    """
+    try:
+        if sys.platform == "linux":
+            return mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise InputError(
+            f"it cannot be memory-mapped ({error.strerror}). Keep it on a local disk, and check the limits "
+            "on virtual memory and on open files. On Windows, the page file must have room for it."
+        ) from error
 
 
 def checksum(file: Any) -> str:

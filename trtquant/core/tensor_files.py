@@ -13,6 +13,7 @@ from torch import Tensor
 
 from trtquant.core import json_metadata
 from trtquant.core.errors import InputError, about, summary
+from trtquant.core.mapped_files import copy_on_write
 from trtquant.core.paths import WEIGHT_SUFFIXES, weight_files
 from trtquant.core.wording import some
 
@@ -156,8 +157,9 @@ def _add(checkpoint: Checkpoint, path: Path) -> None:
                 if twice := [key for key in keys if key in checkpoint.tensors]:
                     raise InputError(f"{twice[0]} is also in {checkpoint.homes[twice[0]]}. Keep one of them.")
                 checkpoint.header.update(file.metadata() or {})
-            entries, size = json.loads(header), path.stat().st_size
-            data = torch.UntypedStorage.from_file(str(path), shared=False, nbytes=size)[8 + length :]
+            with path.open("rb") as whole:
+                entries, memory = json.loads(header), copy_on_write(whole)
+            data = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()[8 + length :]
             for key in keys:
                 checkpoint.tensors[key], checkpoint.homes[key] = _view(data, key, entries[key]), path
         except (SafetensorError, RuntimeError, OSError, ValueError, TypeError, KeyError) as error:
