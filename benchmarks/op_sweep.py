@@ -276,8 +276,8 @@ def in_onnx_runtime(lowered):
         session = onnxruntime.InferenceSession(Path(folder, "model.onnx"))
     names = [output.name for output in session.get_outputs()]
 
-    def execute(tensors):
-        results = session.run(names, {name: x.numpy() for name, x in tensors.items()})
+    def execute(tensors, fixed):
+        results = session.run(names, {name: x.numpy() for name, x in (tensors | fixed).items()})
         return dict(zip(names, map(torch.from_numpy, results), strict=True))
 
     lowered._executor = execute

@@ -18,7 +18,7 @@ from trtquant.accuracy.result_rows import LayerCheck, OutputCheck
 from trtquant.accuracy.samples import Sample
 from trtquant.blocks.model import BlockModel
 from trtquant.blocks.placement import Placement
-from trtquant.blocks.routing import Route, Router
+from trtquant.blocks.routing import Router
 from trtquant.core.devices import beside
 from trtquant.core.errors import TrtQuantError
 from trtquant.manifest.report import LayerReport
@@ -66,8 +66,6 @@ class BlockLayers(LayerChecks):
         if path in self._failed or not is_plain:  # A KV cache must not be written twice.
             return None
         layer = call_copies.isolated(self.prepared[path])
-        if isinstance(vars(layer).get("forward"), Route):
-            del vars(layer)["forward"]
         holder = _Holder(layer)
         block = next((name for name in ancestors(path) if name in self._state.blocks), None)
         if block is not None and block not in self._state.router.backend.in_pytorch:

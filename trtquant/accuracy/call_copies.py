@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trtquant.blocks.routing import Route
 from trtquant.compiler import copying, redirecting
 from trtquant.core.errors import blaming_input
 from trtquant.ops.modules import PackedWeight
@@ -79,6 +80,10 @@ def isolated(part: nn.Module) -> nn.Module:
     """A copy that can be called without changing ``part``. It has the very same parameters."""
     copies = state_copies(part) | {id(x): x for x in part.parameters()}
     new: nn.Module = copying.copied(part, copies, {})
+    if isinstance(
+        vars(new).get("forward"), Route
+    ):  # It would run the original, and leads to its whole model.
+        del vars(new)["forward"]
     # A wrapped forward must call the copy. The check's own hooks must keep their objects, so are left out.
     hooks = [(state, {key: state.pop(key) for key in _HOOKS}) for state in map(vars, new.modules())]
     redirecting.redirect(new, copies)
