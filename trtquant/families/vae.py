@@ -22,9 +22,9 @@ _FRAMES = {
     "AutoencoderKLFlux2": None,
     "AutoencoderKLQwenImage": 1,
     "AutoencoderKLQwenImage21": 1,
-    "AutoencoderKLWan": 81,
+    "AutoencoderKLWan": 17,
 }
-"""The usual number of frames, or None if the latents have no such axis. Each video decoder is causal."""
+"""The default number of frames, or None if the latents have no such axis. Each video decoder is causal."""
 _ENCODING = ("encoder", "quant_conv")
 
 
