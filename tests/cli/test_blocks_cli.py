@@ -74,7 +74,7 @@ def test_the_pipelines_call_finds_the_plans_that_were_built(workplace, run, name
     tuned = case.make(2, seed=1)
     for batch in batches:
         kwargs = case.call(tuned, 1, 20, batch)[1]
-        fast = trtquant.compile_blocks(tuned, kwargs=kwargs, target="sm120", cache="plans")
+        fast = trtquant.compile_blocks(tuned, kwargs=kwargs, target="sm120", cache="plans", self_check=False)
         assert origins(fast) == [False] * len(case.containers)
 
 
@@ -83,20 +83,22 @@ def test_a_range_gets_a_plan_for_each_part_and_an_engine_in_the_directory_is_kep
     shutil.copytree(SAMPLE, "out")
     status, out, err = run(f"{BUILD} --input 1..2x2..9000x64 -o out")
     assert (status, "Nothing is quantized" in out) == (0, True), err
-    assert f"trtquant.compile_blocks(model, cache={str(Path('out').absolute())!r})" in out
+    assert f"trtquant.compile_blocks(model, cache={str(Path('out').absolute())!r}, self_check=False)" in out
     assert all(file.read_bytes() == Path("out", file.name).read_bytes() for file in SAMPLE.iterdir())
     assert run("inspect out")[1] == run(f"inspect {SAMPLE}")[1]
 
     model = stacks["stack"]()[0]
     for shape in ((1, 2), (1, 8500), (2, 3), (2, 9000)):
-        fast = trtquant.compile_blocks(model, (torch.ones(*shape, 64),), target="sm120", cache="out")
+        fast = trtquant.compile_blocks(
+            model, (torch.ones(*shape, 64),), target="sm120", cache="out", self_check=False
+        )
         assert origins(fast) == [False], shape
 
 
 @pytest.mark.slow
 def test_inspect_shows_a_models_plans_a_cache_and_an_entry(stacks, run, monkeypatch):
     monkeypatch.setenv("TRTQUANT_CACHE", "own")
-    built = json.loads(run(f"{BUILD} --quantize int8-weights --json")[1])
+    built = json.loads(run(f"{BUILD.removesuffix(' --no-self-check')} --quantize int8-weights --json")[1])
     assert [plan["blocks"] for plan in built["plans"]] == [["0", "1", "2", "3"]]
     assert built["against_float"]["recipe"] == "int8-weights"
 
@@ -121,10 +123,10 @@ def test_a_block_that_cannot_be_built_is_left_out_only_on_request(stacks, run, c
     status, _, err = run(line)
     assert (status, "4: Dynamo cannot trace it" in err, "add --fallback" in err) == (1, True, True)
     status, out, _ = run(f"{line} --fallback")
-    assert (status, "4: left to PyTorch" in out, "fallback=True)" in out) == (0, True, True)
+    assert (status, "4: left to PyTorch" in out, "fallback=True, " in out) == (0, True, True)
     assert "4 and the blocks like it run in PyTorch" in caplog.text
     status, out, _ = run(f"{line} --block Block")
-    assert (status, "Blocks: 4, with" in out, "blocks=['Block'])" in out) == (0, True, True)
+    assert (status, "Blocks: 4, with" in out, "blocks=['Block'], " in out) == (0, True, True)
     status, _, err = run(f"{line} --block Branching --fallback")
     assert (status, "no block could be built" in err) == (1, True)
     status, _, err = run(f"{line} --block absent")

@@ -80,9 +80,7 @@ def isolated(part: nn.Module) -> nn.Module:
     """A copy that can be called without changing ``part``. It has the very same parameters."""
     copies = state_copies(part) | {id(x): x for x in part.parameters()}
     new: nn.Module = copying.copied(part, copies, {})
-    if isinstance(
-        vars(new).get("forward"), Route
-    ):  # It would run the original.
+    if isinstance(vars(new).get("forward"), Route):  # It would run the original.
         del vars(new)["forward"]
     # A wrapped forward must call the copy. The check's own hooks must keep their objects, so are left out.
     hooks = [(state, {key: state.pop(key) for key in _HOOKS}) for state in map(vars, new.modules())]

@@ -48,6 +48,7 @@ def block_lines(job: Job, report: Report) -> list[str]:
     keywords = "".join(
         f", {name}={value!r}" for name, value in given.items() if value not in (None, False, ())
     )
+    keywords += "" if job.self_check else ", self_check=False"
     built = sum(plan.built for plan in report.plans)
     model = (
         f"in the same dtype and quantized as by --quantize {job.quantize}"
