@@ -1,6 +1,6 @@
 """``BlockGraph``: the graph that Dynamo traced for a block, and the sizes that can vary between its calls."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,8 +98,7 @@ class BlockGraph:
 
     def guards(self) -> list[Any]:
         """Dynamo's conditions on the sizes, as sympy expressions."""
-        numbers = (n for x in self.values.values() for n in (x.shape if isinstance(x, Tensor) else [x]))
-        size = next((n for n in numbers if isinstance(n, torch.SymInt)), None)
+        size = next(_dynamic_sizes(self.values.values()), None)
         return (
             [] if size is None else [guard for guard, _ in exported_guards(size.node.shape_env, self.sizes)]
         )
@@ -195,8 +194,7 @@ def _fix_confined_sizes(values: Sequence[Any]) -> None:
 
     Dynamo starts with every axis dynamic, and settles only those that must equal a constant outright.
     """
-    numbers = (n for x in values for n in (x.shape if isinstance(x, Tensor) else [x]))
-    sizes: dict[Any, Any] = {n.node.expr: n for n in numbers if isinstance(n, torch.SymInt)}
+    sizes: dict[Any, Any] = {n.node.expr: n for n in _dynamic_sizes(values)}
     while free := {e: n for e, n in sizes.items() if e.is_Symbol and n.node.expr == e}:
         point = {symbol: int(size.node.hint) for symbol, size in free.items()}
         guards = {guard for guard, _ in exported_guards(next(iter(free.values())).node.shape_env, free)}
@@ -206,6 +204,11 @@ def _fix_confined_sizes(values: Sequence[Any]) -> None:
             break
         for symbol in confined:
             int(sizes.pop(symbol))
+
+
+def _dynamic_sizes(values: Iterable[Any]) -> Iterator[torch.SymInt]:
+    numbers = (n for x in values for n in (x.shape if isinstance(x, Tensor) else [x]))
+    return (n for n in numbers if isinstance(n, torch.SymInt))
 
 
 def _may_grow(symbol: Any, guard: Any, point: Point) -> bool:

@@ -166,9 +166,9 @@ class Placement:
         finally:
             self._lock.release()
 
-    def lent(self, name: str, device: torch.device | None) -> AbstractContextManager[None]:
+    def lent(self, name: str, *, is_loaded: bool) -> AbstractContextManager[None]:
         """Surrounds the block's engine, between ``enter`` and ``leave``. See ``Host.lending``."""
-        return self.host.lending(name, device) if self._is_hosted else _AS_IT_IS
+        return self.host.lending(name, self._device if is_loaded else None) if self._is_hosted else _AS_IT_IS
 
     def new_pass(self, device: torch.device = CPU) -> None:
         """Says that the user's code may have run, so that no copy that was made before is used.

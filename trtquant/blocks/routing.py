@@ -156,11 +156,10 @@ class Route:
             (args, kwargs), router.backend.has_copies = arguments.in_standard_layout(args, kwargs)
         if self._reads_flags:
             args, kwargs = arguments.with_known_flags(args, kwargs)
-        # A wrapper may be the hook that loads the block, so the weights need not be there yet.
-        device = None if self._may_wrap else arguments.device_of(args, kwargs)
         args = args if self._forward else (self._block, *args)
         try:
-            with self._placement.lent(self._names[0], device):
+            # A wrapper may be the hook that loads the block, so the weights need not be there yet.
+            with self._placement.lent(self._names[0], is_loaded=not self._may_wrap):
                 result = router.traced(self._forward or type(self._block).forward, args, kwargs)
         except NeedsOriginals:
             self._may_copy = False

@@ -7,7 +7,6 @@ Only ``load`` is public. It groups a file's tensors by layer (``contents``), rea
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -26,6 +25,7 @@ from trtquant.checkpoints.original_keys import OriginalFile
 from trtquant.checkpoints.quantization_config import ConfigArgument
 from trtquant.checkpoints.text_encoders import EncoderFile
 from trtquant.core.collector import only_new_garbage
+from trtquant.core.devices import cpu_by_default
 from trtquant.core.errors import InputError, about, blaming_paths
 from trtquant.core.locking import one_at_a_time
 from trtquant.core.logs import progress
@@ -80,8 +80,8 @@ def load(
     ignore = [ignore] if isinstance(ignore, str) else ignore
     _check_arguments(source, into, prefix, config, model_config, split, dtype, ignore)
     path = expanded(source)
-    # The caller may be making modules on the meta device. Setting the device slows every op down.
-    with blaming_paths(), nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+    # The caller may be making modules on the meta device.
+    with blaming_paths(), cpu_by_default():
         # These calls raise if the folder cannot be searched, so such a path is never mistaken for an id.
         is_local = path.exists() or path.is_symlink()
         is_remote = isinstance(source, str) and not is_local and is_hub_id(source)

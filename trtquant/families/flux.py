@@ -7,7 +7,7 @@ import torch
 
 from trtquant.core.sizes import SizeRange
 from trtquant.families.diffusion import PICTURE, Denoiser, latent_sides
-from trtquant.families.family import Input, SizeOptions, constant, uniform
+from trtquant.families.family import Axis, Input, SizeOptions, constant, uniform
 from trtquant.families.layout import Shapes, rotary_axes
 from trtquant.ops.modules import float_type
 
@@ -18,14 +18,22 @@ NORM_SCALES = {"_norm.weight": "_norm.scale"}
 """ComfyUI may save a norm's ``scale`` as ``weight``, and diffusers knows only the first name."""
 
 
-def _call(model: Any, asked: SizeOptions) -> dict[str, Input]:
+def streams(model: Any, asked: SizeOptions, text: SizeRange) -> tuple[dict[str, Input], tuple[Axis, ...]]:
+    """The picture and the text that every FLUX takes, and the axes: batch, height, patches and tokens."""
     config, dtype, batch = model.config, float_type(model), asked.batch(1)
     height, width = latent_sides(model, asked, PICTURE, pixels=8, patch=2)
-    patches, tokens = height.times(width), asked.axis("tokens", SizeRange(1, 512, 512))
-    axes = len(config.axes_dims_rope)
+    patches, tokens = height.times(width), asked.axis("tokens", text)
     inputs = {
         "hidden_states": Input((batch, patches, config.in_channels), dtype),
         "encoder_hidden_states": Input((batch, tokens, config.joint_attention_dim), dtype),
+    }
+    return inputs, (batch, height, patches, tokens)
+
+
+def _call(model: Any, asked: SizeOptions) -> dict[str, Input]:
+    config, dtype, axes = model.config, float_type(model), len(model.config.axes_dims_rope)
+    inputs, (batch, height, patches, tokens) = streams(model, asked, SizeRange(1, 512, 512))
+    inputs |= {
         "pooled_projections": Input((batch, config.pooled_projection_dim), dtype),
         "timestep": Input((batch,), dtype, uniform(1)),
         "img_ids": Input((patches, axes), dtype, uniform(height.sizes.usual)),

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from trtquant.core.sizes import SizeRange
-from trtquant.families.diffusion import PICTURE, Denoiser, latent_sides
+from trtquant.families.diffusion import Denoiser
 from trtquant.families.family import Input, SizeOptions, uniform
-from trtquant.families.flux import NORM_SCALES
+from trtquant.families.flux import NORM_SCALES, streams
 from trtquant.families.layout import Shapes, rotary_axes
 from trtquant.ops.modules import float_type
 
@@ -31,13 +31,9 @@ def _config(file: Shapes) -> dict[str, Any]:
 
 
 def _call(model: Any, asked: SizeOptions) -> dict[str, Input]:
-    config, dtype, batch = model.config, float_type(model), asked.batch(1)
-    height, width = latent_sides(model, asked, PICTURE, pixels=8, patch=2)
-    patches, tokens = height.times(width), asked.axis("tokens", SizeRange(80, 160, 560))
-    axes = len(config.axes_dims_rope)
-    inputs = {
-        "hidden_states": Input((batch, patches, config.in_channels), dtype),
-        "encoder_hidden_states": Input((batch, tokens, config.joint_attention_dim), dtype),
+    config, dtype, axes = model.config, float_type(model), len(model.config.axes_dims_rope)
+    inputs, (batch, height, patches, tokens) = streams(model, asked, SizeRange(80, 160, 560))
+    inputs |= {
         "timestep": Input((batch,), dtype, uniform(1)),
         "img_ids": Input((patches, axes), torch.float32, uniform(height.sizes.usual)),
         "txt_ids": Input((tokens, axes), torch.float32, uniform(tokens.sizes.usual)),

@@ -12,10 +12,10 @@ from trtquant.core.libraries import is_from
 from trtquant.core.options import Options
 from trtquant.core.sizes import ELEMENT_LIMIT, SizeRange
 from trtquant.core.wording import spelled
+from trtquant.families.diffusion import PICTURE, sides
 from trtquant.families.family import Axis, Family, Input, SizeOptions
 from trtquant.ops.modules import float_type
 
-_PICTURE = (SizeRange(256, 1024, 1536),) * 2
 _VIDEO = SizeRange(256, 480, 832), SizeRange(256, 832, 832)
 _FRAMES = {
     "AutoencoderKL": None,
@@ -60,12 +60,7 @@ class Vae(Family):
             )
         levels = config.block_out_channels if frames is None else config.dim_mult
         pixels = 2 ** (len(levels) - 1) * ((frames and config.get("patch_size")) or 1)
-        height, width = (
-            asked.axis(side, default, least=pixels).mapped(lambda n: n // pixels)
-            for side, default in zip(
-                ("height", "width"), _VIDEO if (frames or 1) > 1 else _PICTURE, strict=True
-            )
-        )
+        height, width = sides(asked, _VIDEO if (frames or 1) > 1 else PICTURE, pixels)
         batch = asked.batch(1)
         _refuse_large_attention(batch, height, width)
         if frames is None:

@@ -116,10 +116,9 @@ def packed(
     """The tensor for each LoRA input of an engine of the whole model, by name."""
     lora, zeros = signature.lora, Zeros()
     assert lora is not None
+    held = lora.names
     tensors = {
-        b.name: zeros(tuple(b.max_shape), getattr(torch, b.dtype))
-        for b in signature.inputs
-        if b.name in lora.names
+        b.name: zeros(tuple(b.max_shape), getattr(torch, b.dtype)) for b in signature.inputs if b.name in held
     }
     layers = {
         name: Layer(
