@@ -123,10 +123,10 @@ def test_a_block_that_cannot_be_built_is_left_out_only_on_request(stacks, run, c
     status, _, err = run(line)
     assert (status, "4: Dynamo cannot trace it" in err, "add --fallback" in err) == (1, True, True)
     status, out, _ = run(f"{line} --fallback")
-    assert (status, "4: left to PyTorch" in out, "fallback=True, " in out) == (0, True, True)
+    assert (status, "4: left to PyTorch" in out, "fallback=True, self_check=False)" in out) == (0, True, True)
     assert "4 and the blocks like it run in PyTorch" in caplog.text
     status, out, _ = run(f"{line} --block Block")
-    assert (status, "Blocks: 4, with" in out, "blocks=['Block'], " in out) == (0, True, True)
+    assert (status, "Blocks: 4, with" in out, "blocks=['Block'], self_check=False)" in out) == (0, True, True)
     status, _, err = run(f"{line} --block Branching --fallback")
     assert (status, "no block could be built" in err) == (1, True)
     status, _, err = run(f"{line} --block absent")

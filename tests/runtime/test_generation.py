@@ -298,7 +298,10 @@ def test_the_command_line_takes_an_adapters_alpha(workplace, run, llama):
         ("generate llama --simulate --prompt a --lora llama", "Add --lora-rank"),
         ("generate llama --simulate --prompt a --lora-base llama", "--lora-base is for --lora"),
         ("generate llama --simulate --prompt a --lora-alpha 8", "--lora-alpha is for --lora"),
-        ("generate llama --quantize nf4 --simulate --prompt a --tokens 65", "the model takes 1 to 64"),
+        (
+            "generate llama --quantize nf4 --simulate --prompt a --tokens 65",
+            "is 65, but the model takes 1 to 64",
+        ),
         ("generate llama --simulate --prompt a --input 1x4", "either it or --input"),
         ("generate sources.py:dense --simulate --prompt a", "--kv-cache (kv_cache=) is for a module whose"),
         ("onnx llama --kv-cache -o a.onnx", "is for build and generate"),
